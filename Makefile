@@ -1,0 +1,19 @@
+.PHONY: test-fast test-live lint format quality-gate
+
+test-fast:
+	uv run pytest -n 2
+
+test-live:
+	uv run pytest -m live
+
+lint:
+	uv run ruff check .
+	uv run ruff format --check .
+	uv run mypy
+	uv run lint-imports
+
+format:
+	uv run ruff check --fix .
+	uv run ruff format .
+
+quality-gate: lint test-fast

@@ -1,0 +1,62 @@
+"""Every error that fleet-rlm raises.
+
+CodeInterpreterError            DSPy's: the run cannot go on
+    CodeExecutionError          DSPy's: the model sees it and can go on
+        ExecutionTimeout
+        ExecutionInterrupted
+        ExecutionCrashed
+    ConfigurationError
+    SandboxError
+        AuthenticationError
+        ConfinementError
+        ImageError
+        QuotaError
+        WorkspaceError
+        SandboxLost
+"""
+
+from dspy.primitives.code_interpreter import CodeExecutionError, CodeInterpreterError
+
+
+class ExecutionTimeout(CodeExecutionError):
+    """The cell ran past its time limit and was stopped."""
+
+
+class ExecutionInterrupted(CodeExecutionError):
+    """The cell was stopped by `interrupt()`."""
+
+
+class ExecutionCrashed(CodeExecutionError):
+    """The cell killed its process, and the state from before it was restored."""
+
+
+class ConfigurationError(CodeInterpreterError, ValueError):
+    """A setting or argument is wrong, or asks for something that the provider cannot do."""
+
+
+class SandboxError(CodeInterpreterError):
+    """A sandbox could not be made or used."""
+
+
+class AuthenticationError(SandboxError):
+    """Daytona refused the key."""
+
+
+class ConfinementError(SandboxError):
+    """This machine cannot confine an offline sandbox."""
+
+
+class ImageError(SandboxError):
+    """The image or snapshot is missing, failed to build, or has no usable Python."""
+
+
+class QuotaError(SandboxError):
+    """The account has no room for another sandbox now."""
+
+
+class WorkspaceError(SandboxError):
+    """The repo or the context files could not be put in the sandbox."""
+
+
+class SandboxLost(SandboxError):
+    """The sandbox and its variables are gone: it ended, expired, broke the protocol or cannot be reached."""

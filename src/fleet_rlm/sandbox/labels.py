@@ -1,0 +1,30 @@
+"""The labels that mark a sandbox as ours and name its owner."""
+
+import os
+import socket
+from collections.abc import Mapping
+
+OURS = {"fleet-rlm": "1"}
+_HOST = "fleet-rlm-host"
+_PID = "fleet-rlm-pid"
+
+
+def owner_labels() -> dict[str, str]:
+    return {**OURS, _HOST: socket.gethostname(), _PID: str(os.getpid())}
+
+
+def owner(labels: Mapping[str, str]) -> str:
+    return f"{labels.get(_HOST, '?')}:{labels.get(_PID, '?')}"
+
+
+def is_orphan(labels: Mapping[str, str]) -> bool:
+    """Whether the owner is known to be dead, which can be told only on the owner's machine."""
+    if labels.get(_HOST) != socket.gethostname():
+        return False
+    try:
+        os.kill(int(labels[_PID]), 0)
+    except ProcessLookupError:
+        return True
+    except (PermissionError, KeyError, ValueError, OverflowError):
+        pass
+    return False

@@ -1,0 +1,74 @@
+"""What a provider must do: make a machine, run the driver on it, and carry bytes and files.
+
+Everything else (cells, tools, git, commands) goes through the driver, so it is the same everywhere. Methods block, may
+be called from any thread, and raise only errors of `fleet_rlm.errors`.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import IO, Protocol
+
+from fleet_rlm.errors import SandboxError
+from fleet_rlm.sandbox.spec import SandboxSpec
+
+
+class Receiver(Protocol):
+    """Takes what the driver writes. Its methods return quickly, and may call `Sandbox.send`."""
+
+    def feed(self, data: bytes) -> None:
+        """More of the driver's stdout, split anywhere."""
+
+    def resync(self) -> None:
+        """Some of that output was lost: have the driver send it again."""
+
+    def end(self, error: SandboxError) -> None:
+        """The driver or its sandbox is gone for good. The error holds the end of the driver's stderr."""
+
+
+class Sandbox(Protocol):
+    """One machine with the driver starting or running on it.
+
+    The driver is `driver.supervisor.main()`, imported as the package `_fleet_rlm`. It speaks ASCII lines on stdin and
+    stdout, and keeps its folders under the path in the environment value `FLEET_RLM_ROOT`.
+    """
+
+    id: str
+    isolation: str
+    """The layers that hold, such as `daytona`, `landlock+seccomp` or `none`."""
+    remote: bool
+    """Whether bytes cross a network, so that compressing them can pay."""
+
+    def send(self, lines: bytes) -> None:
+        """Deliver whole lines to the driver's stdin at least once, in any order. Failure goes to `Receiver.end`."""
+
+    def reconnect(self) -> None:
+        """The driver has been silent for too long: open the output stream afresh, without waiting for it."""
+
+    def put(self, name: str, chunks: Iterable[bytes], timeout: float) -> None:
+        """Write the new file `$FLEET_RLM_ROOT/transfer/<name>`, without holding it in memory."""
+
+    def take(self, name: str, max_bytes: int, timeout: float) -> IO[bytes]:
+        """Open the file `$FLEET_RLM_ROOT/transfer/<name>`, which the untrusted sandbox wrote."""
+
+    def delete(self) -> None:
+        """Destroy the sandbox. Safe to call twice, or when it is already gone."""
+
+
+@dataclass(frozen=True)
+class SandboxInfo:
+    """A sandbox that carries our labels."""
+
+    id: str
+    state: str
+    labels: dict[str, str]
+
+
+class Provider(Protocol):
+    name: str
+
+    def create(self, spec: SandboxSpec, receiver: Receiver, *, timeout: float, outage_seconds: float) -> Sandbox:
+        """Make a sandbox and launch the driver. If this fails or is interrupted, nothing is left behind."""
+
+    def list_sandboxes(self) -> list[SandboxInfo]: ...
+
+    def delete_sandbox(self, sandbox_id: str) -> None: ...

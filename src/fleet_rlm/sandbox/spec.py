@@ -1,0 +1,57 @@
+"""What a user can ask of a sandbox."""
+
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError, model_validator
+
+from fleet_rlm.errors import ConfigurationError
+
+
+class _Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    def __init__(self, **options: Any) -> None:
+        try:
+            super().__init__(**options)
+        except ValidationError as error:
+            problems = "; ".join(": ".join([*map(str, item["loc"][:1]), item["msg"]]) for item in error.errors())
+            raise ConfigurationError(f"Bad {type(self).__name__}: {problems}") from None
+
+
+class SandboxSpec(_Options):
+    """The machine to run on. `None` leaves a choice to the provider, which refuses what it cannot do."""
+
+    image: str | None = None
+    """A registry reference, such as `python:3.12`."""
+    snapshot: str | None = None
+    """The name of an image that is already built or registered."""
+    cpu: PositiveFloat | None = None
+    memory_mib: PositiveInt | None = None
+    disk_mib: PositiveInt | None = None
+    file_size_mib: PositiveInt | None = None
+    """The largest file that code may write. Offline only."""
+    env: dict[str, str] = {}
+    labels: dict[str, str] = {}
+    network: bool | tuple[str, ...] | None = None
+    """`False` closes the network; domains and CIDR ranges are an allow-list."""
+    lease_seconds: PositiveInt = 600
+    """How long a Daytona sandbox outlives a host that died."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.image and self.snapshot:
+            raise ValueError("give image or snapshot, not both")
+        return self
+
+
+class Limits(_Options):
+    """Bounds on what passes between the host and a sandbox."""
+
+    output_bytes: PositiveInt = 2 * 2**20
+    """Kept of each of a cell's stdout and stderr: half from the start, half from the end."""
+    value_bytes: PositiveInt = 2 * 2**30
+    value_depth: PositiveInt = 200
+    tool_calls: PositiveInt = 256
+    """Host tool calls in flight at once."""
+    outage_seconds: PositiveFloat = 60
+    """How long a sandbox may be out of reach before it counts as lost."""
