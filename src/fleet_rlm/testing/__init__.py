@@ -1,0 +1,30 @@
+"""Test code that uses fleet-rlm, with no account, model or network."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fleet_rlm.testing.emulator import Emulator
+    from fleet_rlm.testing.mock_daytona import MockAsyncDaytona
+    from fleet_rlm.testing.scripted import ScriptedLM, ScriptedServer
+
+__all__ = ["Emulator", "MockAsyncDaytona", "ScriptedLM", "ScriptedServer"]
+
+_MODULES = {
+    "Emulator": "emulator",
+    "MockAsyncDaytona": "mock_daytona",
+    "ScriptedLM": "scripted",
+    "ScriptedServer": "scripted",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    except ModuleNotFoundError as error:
+        if error.name != "aiohttp":
+            raise
+        message = f'{name} needs the `testing` extra: run `pip install ".[testing]"` in a clone of fleet-rlm.'
+        raise ModuleNotFoundError(message, name=error.name) from None

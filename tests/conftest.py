@@ -1,0 +1,63 @@
+import ipaddress
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest_plugins = ["fleet_rlm.testing.fixtures", "pytester"]
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=50,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+
+live_test_is_running = False
+
+
+def is_loopback(host):
+    host = host.decode() if isinstance(host, bytes) else host
+    try:
+        return host in (None, "", "localhost") or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def refuse_outside_hosts(event, arguments):
+    if event in ("socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr"):
+        host = arguments[0]
+    elif event == "socket.getnameinfo":
+        host = arguments[0][0]
+    elif event in ("socket.connect", "socket.sendto", "socket.sendmsg") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    else:
+        return
+    if not (live_test_is_running or is_loopback(host)):
+        # Not an OSError, which clients would take for a passing outage and retry.
+        raise RuntimeError(f"A test that is not marked live tried to reach {host!r}")
+
+
+sys.addaudithook(refuse_outside_hosts)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    global live_test_is_running
+    live_test_is_running = item.get_closest_marker("live") is not None
+    try:
+        return (yield)
+    finally:
+        live_test_is_running = False
+
+
+@pytest.fixture(params=["offline", "daytona", pytest.param("live", marks=pytest.mark.live)])
+def provider(request, clean_environment, monkeypatch):
+    """Each provider in turn, as the one that a plain `DaytonaInterpreter()` uses."""
+    monkeypatch.setenv("FLEET_RLM_PROVIDER", "offline" if request.param == "offline" else "daytona")
+    emulator = request.getfixturevalue("emulator") if request.param == "daytona" else None
+    yield request.param
+    assert not (emulator and emulator.sandboxes), "a sandbox was left behind"
