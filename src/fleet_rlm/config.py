@@ -1,0 +1,256 @@
+"""Settings, and the models that they name. An argument beats the environment, which beats `.env`."""
+
+import io
+import os
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+import dspy
+from dotenv import dotenv_values
+from dotenv.parser import parse_stream
+from platformdirs import user_data_path
+from pydantic import AfterValidator, AliasChoices, Field, PositiveInt, SecretStr, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from fleet_rlm.errors import ConfigurationError
+
+ProviderName = Literal["daytona", "daytona-v0", "offline"]
+
+_MASK = "********"
+# DSPy will not call a server without a key, though a local one ignores it.
+_PLACEHOLDER_KEY = "no-key"
+
+
+def _http_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("expected a URL that starts with http:// or https://")
+    return url.rstrip("/")
+
+
+def _header_safe(key: SecretStr) -> SecretStr:
+    # An HTTP client would refuse such a key later, and quote it in its error.
+    if not re.fullmatch(r"[!-~]+", key.get_secret_value()):
+        raise ValueError("a key has no spaces, line breaks or non-ASCII characters such as curly quotes")
+    return key
+
+
+_Url = Annotated[str, AfterValidator(_http_url)]
+_Key = Annotated[SecretStr, AfterValidator(_header_safe)]
+_Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+
+
+def _variables(*names: str, **default: Any) -> Any:
+    return Field(validation_alias=AliasChoices(*names), **(default or {"default": None}))
+
+
+class Settings(BaseSettings):
+    """Everything that the environment can set. Get one from `load_settings`."""
+
+    model_config = SettingsConfigDict(
+        frozen=True,
+        case_sensitive=True,
+        str_strip_whitespace=True,
+        env_ignore_empty=True,
+        env_file_encoding="utf-8-sig",
+        dotenv_filtering="only_existing",
+    )
+
+    provider: Literal["auto", ProviderName] = _variables("FLEET_RLM_PROVIDER", default="auto")
+    allow_unconfined: bool = _variables("FLEET_RLM_ALLOW_UNCONFINED", default=False)
+    app_env: Annotated[str, AfterValidator(str.lower)] = _variables("APP_ENV", default="local")
+    home: _Folder = _variables("FLEET_RLM_HOME", default_factory=lambda: user_data_path("fleet-rlm"))
+
+    daytona_api_key: _Key | None = _variables("DAYTONA_API_KEY")
+    daytona_api_url: _Url | None = _variables("DAYTONA_API_URL")
+    daytona_v2_api_url: _Url | None = _variables("DAYTONA_V2_API_URL")
+    daytona_target: str | None = _variables("DAYTONA_TARGET")
+
+    lm_model: str | None = _variables("DSPY_LM_MODEL")
+    lm_api_key: _Key | None = _variables("DSPY_LLM_API_KEY", "DSPY_LM_API_KEY")
+    lm_api_base: _Url | None = _variables("DSPY_LM_API_BASE")
+    lm_max_tokens: PositiveInt | None = _variables("DSPY_LM_MAX_TOKENS")
+
+    delegate_lm_model: str | None = _variables("DSPY_DELEGATE_LM_MODEL")
+    delegate_lm_api_key: _Key | None = _variables("DSPY_DELEGATE_LM_API_KEY")
+    delegate_lm_api_base: _Url | None = _variables("DSPY_DELEGATE_LM_API_BASE")
+    delegate_lm_max_tokens: PositiveInt | None = _variables("DSPY_DELEGATE_LM_MAX_TOKENS")
+
+    def __repr_args__(self) -> list[tuple[str, object]]:
+        return [(name, _masked(value)) for name, value in self]
+
+    def resolve_provider(self) -> ProviderName:
+        """The provider to use, with `auto` decided."""
+        if self.provider == "auto":
+            if self.daytona_api_key:
+                return "daytona-v0" if self.daytona_api_url else "daytona"
+            if self.app_env == "production":
+                raise ConfigurationError(
+                    "APP_ENV is production and DAYTONA_API_KEY is not set. "
+                    "Set it, or run code on this machine with FLEET_RLM_PROVIDER=offline."
+                )
+            return "offline"
+        if self.provider != "offline" and not self.daytona_api_key:
+            raise ConfigurationError(f"The provider {self.provider} needs DAYTONA_API_KEY, in the environment or .env.")
+        if self.provider == "daytona" and self.daytona_api_url and not self.daytona_v2_api_url:
+            raise ConfigurationError(
+                "The provider daytona ignores DAYTONA_API_URL and would send your key and code to Daytona's cloud. "
+                "Use the provider daytona-v0, or unset DAYTONA_API_URL."
+            )
+        return self.provider
+
+    def masked(self) -> dict[str, Any]:
+        """Each variable and its value as JSON data, with keys and the credentials in URLs hidden."""
+        return {_VARIABLES[name][0]: _masked(value) for name, value in self}
+
+    def planner_lm(self) -> dspy.LM | None:
+        """The model that plans and writes code, or `None` if no model is set."""
+        if not self.lm_model:
+            return None
+        return _build_lm("DSPY_LM", self.lm_model, self.lm_api_key, self.lm_api_base, self.lm_max_tokens)
+
+    def delegate_lm(self) -> dspy.LM | None:
+        """The model for sub-queries. What is not set for it comes from the planner."""
+        model = self.delegate_lm_model or self.lm_model
+        if not model:
+            return None
+        key, base = self.delegate_lm_api_key, self.delegate_lm_api_base
+        # The planner's key goes only to the service that it is for.
+        same_vendor = not self.lm_model or _vendor(model) == _vendor(self.lm_model)
+        if base == self.lm_api_base is not None or (base is None and same_vendor):
+            key, base = key or self.lm_api_key, self.lm_api_base
+        return _build_lm("DSPY_DELEGATE_LM", model, key, base, self.delegate_lm_max_tokens or self.lm_max_tokens)
+
+
+_VARIABLES = {
+    name: [str(variable) for variable in field.validation_alias.choices]
+    for name, field in Settings.model_fields.items()
+    if isinstance(field.validation_alias, AliasChoices)
+}
+
+
+def load_settings(**arguments: Any) -> Settings:
+    """The settings as they are now. Arguments are named as the fields of `Settings`; `None` is "not given"."""
+    given = {name: value for name, value in arguments.items() if value is not None}
+    if unknown := sorted(arguments.keys() - _VARIABLES.keys()):
+        raise ConfigurationError(f"Unknown setting: {', '.join(unknown)}")
+    path = find_env_file()
+    return _validated(path, _read_env_file(path), (Path.cwd(), *os.environ.items()), **given)
+
+
+def find_env_file() -> Path | None:
+    """`FLEET_RLM_ENV_PATH`, else the nearest `.env` from the working directory upward."""
+    if named := os.environ.get("FLEET_RLM_ENV_PATH"):
+        return Path(named).expanduser()
+    here = Path.cwd()
+    return next((path for folder in (here, *here.parents) if os.path.isfile(path := folder / ".env")), None)
+
+
+def get_planner_lm_from_env() -> dspy.LM | None:
+    """The model of `DSPY_LM_*`, or `None` if `DSPY_LM_MODEL` is not set."""
+    return load_settings().planner_lm()
+
+
+def get_delegate_lm_from_env() -> dspy.LM | None:
+    """The model of `DSPY_DELEGATE_LM_*`, else the planner's, else `None`."""
+    return load_settings().delegate_lm()
+
+
+def configure_planner_from_env() -> bool:
+    """Make the planner DSPy's default model. With no model set, change nothing and return `False`."""
+    if lm := get_planner_lm_from_env():
+        dspy.configure(lm=lm)  # type: ignore[no-untyped-call, unused-ignore]
+    return lm is not None
+
+
+def _read_env_file(path: Path | None) -> str:
+    if path is None:
+        return ""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ConfigurationError(f"Cannot read {path} (.env, or FLEET_RLM_ENV_PATH): {error.strerror}") from None
+    except UnicodeDecodeError:
+        text = None
+    if text is None or "\0" in text:
+        raise ConfigurationError(f"{path} is not UTF-8 (PowerShell's > writes UTF-16). Save it as UTF-8.")
+    return text
+
+
+# Every interpreter start loads the settings, and pydantic-settings takes milliseconds: the key is all that it reads.
+@lru_cache(maxsize=8, typed=True)
+def _validated(path: Path | None, text: str, surroundings: object, /, **arguments: Any) -> Settings:
+    _refuse_broken_lines(path, text)
+    values: dict[str, Any] = {_VARIABLES[name][0]: value for name, value in arguments.items()}
+    try:
+        return Settings(_env_file=path, **values)
+    except ValidationError as error:
+        problems = [
+            f"Bad {_origin(str(item['loc'][0]), arguments, path)}: {item['msg'].removeprefix('Value error, ')}"
+            for item in error.errors()
+        ]
+    # Raised out here so that it has no context: pydantic's error quotes the values.
+    raise ConfigurationError("; ".join(problems))
+
+
+def _refuse_broken_lines(path: Path | None, text: str) -> None:
+    """python-dotenv skips a line that it cannot parse, and a skipped key would quietly select another provider."""
+    ours = re.compile("|".join(rf"\b{variable}\b" for variables in _VARIABLES.values() for variable in variables))
+    for line in parse_stream(io.StringIO(text)):
+        if line.error and (variable := ours.search(line.original.string)):
+            raise ConfigurationError(f"Bad {variable[0]} in {path}: write {variable[0]}=value, and close any quotes")
+
+
+def _origin(variable: str, arguments: Mapping[str, Any], path: Path | None) -> str:
+    name = next(name for name, variables in _VARIABLES.items() if variable in variables)
+    if name in arguments:
+        return name
+    in_environment = next(filter(os.environ.get, _VARIABLES[name]), None)
+    return in_environment or f"{' or '.join(_VARIABLES[name])} in {path}"
+
+
+def _masked(value: object) -> object:
+    if isinstance(value, SecretStr):
+        return _MASK
+    if isinstance(value, str) and "://" in value:
+        url = urlsplit(value)
+        return url._replace(netloc=re.sub(".*@", f"{_MASK}@", url.netloc), query=url.query and _MASK).geturl()
+    return str(value) if isinstance(value, Path) else value
+
+
+def _vendor(model: str) -> str:
+    return model.partition("/")[0] if "/" in model else ""
+
+
+def _build_lm(prefix: str, model: str, key: SecretStr | None, base: str | None, max_tokens: int | None) -> dspy.LM:
+    from dspy.clients.engines.lm15_engine import LM15Engine
+    from dspy.lm15 import RouterConfig, UnknownModelError
+
+    # DSPy looks for a vendor's own variables in the process environment only, so `.env` needs this look-up.
+    from_file = dotenv_values(stream=io.StringIO(_read_env_file(find_env_file())))
+    variables = {name: value for name, value in (*from_file.items(), *os.environ.items()) if value}
+    if base and not _vendor(model):
+        model = f"openai/{model}"
+    try:
+        route = LM15Engine(RouterConfig(env=variables), model_type="auto").resolve(model)
+    except UnknownModelError:  # DSPy hands these to LiteLLM
+        route = None
+    vendor = (_vendor(model) or (route.provider if route else "")).upper()
+    base = base or variables.get(f"{vendor}_API_BASE") or variables.get(f"{vendor}_BASE_URL")
+    api_key = key.get_secret_value() if key else variables.get(route.env_key if route else f"{vendor}_API_KEY")
+    if base and not api_key and route and route.credential_policy == "key":
+        api_key = _PLACEHOLDER_KEY
+    connection: dict[str, Any] = {
+        name: value for name, value in {"api_key": api_key, "api_base": base}.items() if value
+    }
+    if base and vendor == "OPENAI":
+        # DSPy would use OpenAI's Responses API, which most compatible servers lack.
+        connection["model_type"] = "chat"
+    try:
+        return dspy.LM(model, max_tokens=max_tokens, **connection)
+    except (ValueError, dspy.LMConfigurationError) as error:
+        raise ConfigurationError(f"Bad {prefix}_MODEL or {prefix}_MAX_TOKENS: {error}") from error
