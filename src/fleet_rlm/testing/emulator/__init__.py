@@ -1,0 +1,10 @@
+"""Daytona on loopback: the unmodified SDK talks to it, and offline sandboxes stand behind it.
+
+server.py, network.py, faults.py    what a test holds, the wire, and what goes wrong on it
+v2/                                 the routes and bodies of one API
+cloud.py and the rest               sandboxes, images, processes and files, whichever API asks
+"""
+
+from fleet_rlm.testing.emulator.server import Emulator
+
+__all__ = ["Emulator"]

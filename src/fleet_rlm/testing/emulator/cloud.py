@@ -1,0 +1,177 @@
+"""The account: its images, its sandboxes and the clock on which their leases end."""
+
+import asyncio
+import secrets
+import subprocess
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from fleet_rlm.errors import SandboxError
+from fleet_rlm.integrations.providers.offline import jail
+from fleet_rlm.testing.emulator.disk import Disk
+from fleet_rlm.testing.emulator.images import Image, Images
+from fleet_rlm.testing.emulator.log import Log
+from fleet_rlm.testing.emulator.process import Process
+from fleet_rlm.testing.emulator.refusal import Refusal
+
+
+@dataclass(eq=False)
+class Sandbox:
+    source: Image
+    body: dict[str, Any]
+    """The request that created it."""
+    labels: dict[str, str]
+    env: dict[str, str]
+    memory_mib: int | None
+    created_at: float
+    id: str = field(default_factory=lambda: str(uuid.uuid4()))
+    status: str = "running"
+    lease_seconds: int = 0
+    expires_at: float = 0
+    disk: Disk = field(default_factory=Disk, repr=False)
+    processes: dict[str, Process] = field(default_factory=dict, repr=False)
+    starting: asyncio.Lock = field(default_factory=asyncio.Lock, repr=False)
+    """Held while a process starts, so that deletion cannot miss it."""
+    deleted: asyncio.Event = field(default_factory=asyncio.Event, repr=False)
+
+    @property
+    def image(self) -> str:
+        return self.source.name or self.source.id
+
+    def require_running(self) -> None:
+        if self.status == "deleted":
+            raise Refusal("NOT_FOUND", f"sandbox {self.id} not found")
+        if self.status != "running":
+            raise Refusal("SANDBOX_NOT_RUNNING", f"sandbox {self.id} is {self.status}")
+
+
+class Cloud:
+    """Used only on the emulator's loop."""
+
+    def __init__(self, images: Images, *, max_sandboxes: int | None, log_bytes: int, allow_unconfined: bool) -> None:
+        self.api_key = f"dtn_{secrets.token_hex(24)}"
+        self.images = images
+        self.sandboxes: dict[str, Sandbox] = {}
+        """Every one ever made, oldest first."""
+        self.running: dict[Sandbox, asyncio.TimerHandle] = {}
+        """Each with the timer that ends its lease."""
+        self.frame_bytes: int | None = None
+        self._max_sandboxes = max_sandboxes
+        self._log_bytes = log_bytes
+        self._allow_unconfined = allow_unconfined
+        self._skipped = 0.0
+        self._deletions: set[asyncio.Task[None]] = set()
+        self._closed = False
+
+    def now(self) -> float:
+        return time.time() + self._skipped
+
+    async def advance_clock(self, seconds: float) -> None:
+        self._skipped += seconds
+        for sandbox in list(self.running):
+            self._watch_lease(sandbox)
+        await asyncio.gather(*self._deletions)
+
+    def create(
+        self,
+        image: str | None,
+        body: dict[str, Any],
+        *,
+        labels: dict[str, str],
+        env: dict[str, str],
+        memory_mib: int | None,
+        lease_seconds: int,
+    ) -> Sandbox:
+        source = self.images.bootable(image)
+        if self._closed:
+            raise Refusal("SERVICE_UNAVAILABLE", "the emulator is stopping")
+        count, most = len(self.running), self._max_sandboxes
+        if most is not None and count >= most:
+            message = f"the limit of {most} sandboxes is reached"
+            raise Refusal("LIMIT_EXCEEDED", message, limit="max_sandboxes", current=count, max=most)
+        sandbox = Sandbox(source, body, labels, env, memory_mib, self.now())
+        self.sandboxes[sandbox.id] = sandbox
+        self.renew(sandbox, lease_seconds)
+        return sandbox
+
+    def get(self, sandbox_id: str) -> Sandbox:
+        if sandbox_id not in self.sandboxes:
+            raise Refusal("NOT_FOUND", f"sandbox {sandbox_id} not found")
+        return self.sandboxes[sandbox_id]
+
+    def renew(self, sandbox: Sandbox, seconds: int) -> None:
+        sandbox.lease_seconds, sandbox.expires_at = seconds, self.now() + seconds
+        self._watch_lease(sandbox)
+
+    def delete(self, sandbox: Sandbox) -> None:
+        """Begin to delete a sandbox; `sandbox.deleted` tells when it is done."""
+        if timer := self.running.pop(sandbox, None):
+            timer.cancel()
+            sandbox.status = "deleting"
+            deletion = asyncio.create_task(self._destroy(sandbox))
+            self._deletions.add(deletion)
+            deletion.add_done_callback(self._deletions.discard)
+
+    async def close(self) -> None:
+        self._closed = True
+        for sandbox in list(self.running):
+            self.delete(sandbox)
+        await asyncio.gather(*self._deletions)
+
+    async def start_process(
+        self,
+        sandbox: Sandbox,
+        argv: list[str],
+        *,
+        name: str | None,
+        env: Mapping[str, str],
+        cwd: str | None,
+        open_stdin: bool,
+        timeout: float | None,
+    ) -> Process:
+        # Nothing can be mounted at an absolute path, so our own settings are told where their paths really are.
+        env = {
+            key: str(sandbox.disk.host_path(value)) if key.startswith("FLEET_RLM_") and value[:1] == "/" else value
+            for key, value in {**sandbox.env, **env}.items()
+        }
+        async with sandbox.starting:
+            sandbox.require_running()
+            if name and any(other.name == name and other.returncode is None for other in sandbox.processes.values()):
+                raise Refusal("NAME_CONFLICT", f"a running process is already named {name}")
+            try:
+                jailed = await asyncio.to_thread(
+                    jail.spawn,
+                    sandbox.source.command(argv),
+                    folder=sandbox.disk.folder,
+                    env=env,
+                    cwd=sandbox.disk.host_path(cwd) if cwd else None,
+                    site_packages=None if sandbox.source.has_packages else [],
+                    memory_mib=sandbox.memory_mib,
+                    allow_unconfined=self._allow_unconfined,
+                    stdin=subprocess.PIPE if open_stdin else subprocess.DEVNULL,
+                )
+            except (SandboxError, OSError, ValueError) as error:
+                raise Refusal("PROCESS_START_FAILED", f"failed to start {argv[0]}: {error}") from error
+            process = Process(jailed, name, Log(self._log_bytes), lambda: self.frame_bytes)
+            await process.watch(timeout)
+            sandbox.processes[process.id] = process
+        return process
+
+    def _watch_lease(self, sandbox: Sandbox) -> None:
+        if sandbox in self.running:
+            self.running[sandbox].cancel()
+        left = sandbox.expires_at - self.now()
+        self.running[sandbox] = asyncio.get_running_loop().call_later(left, self.delete, sandbox)
+        if left <= 0:
+            self.delete(sandbox)
+
+    async def _destroy(self, sandbox: Sandbox) -> None:
+        async with sandbox.starting:
+            await asyncio.gather(*(process.kill() for process in sandbox.processes.values()))
+        sandbox.processes.clear()
+        sandbox.disk.erase()
+        sandbox.status = "deleted"
+        sandbox.deleted.set()

@@ -1,0 +1,81 @@
+"""Images. None is downloaded: each says how the host's Python is made to look."""
+
+import itertools
+import re
+import secrets
+import time
+from dataclasses import dataclass, field
+
+from fleet_rlm.testing.emulator.refusal import Refusal
+
+_REFERENCE = re.compile(
+    r"(?:[A-Za-z0-9.-]+(?::\d+)?/)?(?:[a-z0-9][a-z0-9._-]*/)*(?P<name>[a-z0-9][a-z0-9._-]*)"
+    r"(?::\w[\w.-]*)?(?:@sha256:[0-9a-f]{64})?"
+)
+_PYTHON = re.compile(r"(?:.*/)?python[\d.]*")
+
+
+@dataclass
+class Image:
+    name: str | None
+    reference: str | None = None
+    """Where it was pulled from. The platform's own images have none."""
+    has_python: bool = True
+    has_packages: bool = False
+    prelude: str | None = None
+    """A shell command that runs before each process."""
+    status: str = "ready"
+    error: str | None = None
+    id: str = field(default_factory=lambda: f"img_{secrets.token_hex(8)}")
+    number: int = field(default_factory=itertools.count().__next__)
+    created_at: float = field(default_factory=time.time)
+
+    def command(self, argv: list[str]) -> list[str]:
+        """What the host runs in place of `argv`."""
+        if not self.has_python and _PYTHON.fullmatch(argv[0]):
+            raise Refusal("PROCESS_START_FAILED", f"failed to start {argv[0]}: No such file or directory (os error 2)")
+        return ["/bin/sh", "-c", f'{self.prelude}; exec "$@"', "sh", *argv] if self.prelude else argv
+
+
+class Images:
+    def __init__(self, default: str | None) -> None:
+        self.default = default
+        self.all = [
+            Image("default", has_packages=True),
+            Image("bare"),
+            Image("no-python", has_python=False),
+            Image("noisy", prelude="echo warming up"),
+            Image("mute", prelude="exec sleep 86400"),
+        ]
+
+    def get(self, name_or_id: str) -> Image:
+        for image in reversed(self.all):  # A project's image hides the platform's of the same name.
+            if name_or_id in (image.name, image.id):
+                return image
+        raise Refusal("IMAGE_NOT_FOUND", f"image {name_or_id} not found")
+
+    def bootable(self, name_or_id: str | None) -> Image:
+        if (wanted := name_or_id or self.default) is None:
+            raise Refusal("DEFAULT_IMAGE_NOT_CONFIGURED", "no image was given, and there is no default image")
+        image = self.get(wanted)
+        if image.status == "failed":
+            raise Refusal("IMAGE_BUILD_FAILED", f"image {wanted} failed to build: {image.error}")
+        return image
+
+    def pull(self, reference: str, name: str | None) -> Image:
+        parts = _REFERENCE.fullmatch(reference)
+        if not parts:
+            raise Refusal("BAD_REQUEST", f"invalid image reference: {reference}")
+        if name and any(image.name == name and image.reference for image in self.all):
+            raise Refusal("IMAGE_NAME_TAKEN", f"an image named {name} already exists")
+        image = Image(name, reference, has_python=parts["name"] == "python")
+        if "missing" in reference:
+            image.status, image.error = "failed", f"failed to pull {reference}: manifest unknown"
+        self.all.append(image)
+        return image
+
+    def delete(self, name_or_id: str) -> None:
+        image = self.get(name_or_id)
+        if not image.reference:
+            raise Refusal("FORBIDDEN", f"{name_or_id} is a platform image")
+        self.all.remove(image)
