@@ -1,0 +1,96 @@
+"""One SDK client for all the sandboxes of an account."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Generic, Protocol, TypeVar
+from weakref import WeakSet
+
+from fleet_rlm.errors import SandboxError
+
+WARM_EVERY_SECONDS = 3.0
+"""The SDK drops a connection that has been idle for 5 s, and most model calls take longer."""
+WARM_FOR_SECONDS = 300.0
+LINGER_SECONDS = 5.0
+"""How long an unused client stays open. After that its connections have expired anyway."""
+
+T = TypeVar("T")
+
+
+class _Closable(Protocol):
+    async def close(self) -> None: ...
+
+
+Sdk = TypeVar("Sdk", bound=_Closable)
+
+
+class SharedClient(Generic[Sdk]):
+    """Opens the SDK's client for its first user and closes it after the last. Use it on the shared loop only."""
+
+    def __init__(self, build: Callable[[], Sdk]) -> None:
+        self._build = build
+        self._sdk: Sdk | None = None
+        self._opening = asyncio.Lock()
+        self._users: dict[object, Callable[[], Awaitable[object]] | None] = {}
+        self._last_used = 0.0
+
+    async def acquire(self, user: object) -> Sdk:
+        async with self._opening:
+            if self._sdk is None:
+                _survive_exit(asyncio.get_running_loop())
+                self._sdk = await asyncio.to_thread(self._build)  # loading certificates blocks
+                self._tending = asyncio.create_task(self._tend(self._sdk))
+            self.note_use(user)
+            return self._sdk
+
+    def note_use(self, user: object, cheap_request: Callable[[], Awaitable[object]] | None = None) -> None:
+        """Record traffic, and a request with which to keep its connection warm."""
+        self._users[user] = cheap_request
+        self._last_used = time.monotonic()
+
+    def release(self, user: object) -> None:
+        self._users.pop(user, None)
+        self._last_used = time.monotonic()
+
+    async def _tend(self, sdk: Sdk) -> None:
+        while True:
+            idle = time.monotonic() - self._last_used
+            if not self._users and idle >= LINGER_SECONDS:
+                break
+            if WARM_EVERY_SECONDS <= idle < WARM_FOR_SECONDS:
+                await self._warm()
+            await asyncio.sleep(WARM_EVERY_SECONDS - (idle if idle < WARM_EVERY_SECONDS else 0))
+        self._sdk = None
+        await sdk.close()
+
+    async def _warm(self) -> None:
+        if request := next(filter(None, reversed(self._users.values())), None):
+            with contextlib.suppress(SandboxError, TimeoutError):
+                async with asyncio.timeout(WARM_EVERY_SECONDS):
+                    await request()
+
+
+class _ExitProofExecutor(ThreadPoolExecutor):
+    """Python stops its thread pools before `atexit` runs, but deleting a sandbox there needs one to look up a host."""
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        if threading.main_thread().is_alive():
+            return super().submit(function, *args, **kwargs)
+        future: Future[T] = Future()
+        try:
+            future.set_result(function(*args, **kwargs))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
+_exit_proof_loops: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
+
+
+def _survive_exit(loop: asyncio.AbstractEventLoop) -> None:
+    if loop not in _exit_proof_loops:
+        _exit_proof_loops.add(loop)
+        loop.set_default_executor(_ExitProofExecutor(thread_name_prefix="fleet-rlm-io"))

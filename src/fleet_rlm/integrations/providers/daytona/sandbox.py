@@ -1,0 +1,221 @@
+"""A sandbox on Daytona, on any line of its SDK: start-up, lease, files and deletion."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from pathlib import Path
+from typing import IO, Any, NoReturn, Self
+
+from fleet_rlm.errors import ImageError, SandboxError, SandboxLost
+from fleet_rlm.integrations.providers.daytona.channel import Reader, Writer
+from fleet_rlm.integrations.providers.daytona.machine import Machine
+from fleet_rlm.integrations.providers.daytona.retries import Patience, account_patience
+from fleet_rlm.integrations.providers.daytona.shipping import Shipment, packed_driver, unusable_python
+from fleet_rlm.sandbox.provider import Receiver
+from fleet_rlm.sandbox.threads import shared_loop, wait_for
+
+ROOT = "/tmp/fleet-rlm"
+DELETE_SECONDS = 20
+
+_log = logging.getLogger(__name__)
+
+
+class DaytonaSandbox:
+    isolation = "daytona"
+    remote = True
+
+    def __init__(self, machine: Machine, receiver: Receiver, *, lease_seconds: int, outage_seconds: float) -> None:
+        self.id = machine.id
+        self._machine = machine
+        self._receiver = receiver
+        self._lease_seconds = lease_seconds
+        self._patience = Patience(outage_seconds)
+        self._reader = Reader(machine, self._patience, receiver)
+        self._writer = Writer(machine, self._patience, self._spawn_vital)
+        self._loop = shared_loop()
+        self._owner_pid = os.getpid()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._started = False
+        self._ended: BaseException | None = None
+        self._deletion: asyncio.Task[None] | None = None
+
+    def start(self, patience: Patience) -> Self:
+        """Make the machine and run the bootstrap on it, or leave nothing behind."""
+        try:
+            self._run(self._start(packed_driver(), patience))
+        except BaseException:
+            self.delete()
+            raise
+        return self
+
+    def send(self, lines: bytes) -> None:
+        self._loop.call_soon_threadsafe(self._writer.add, lines)
+
+    def reconnect(self) -> None:
+        self._loop.call_soon_threadsafe(self._reader.reopen)
+
+    def put(self, name: str, chunks: Iterable[bytes], timeout: float) -> None:
+        # A file can be sent again after a failure; the chunks come only once.
+        with tempfile.NamedTemporaryFile(prefix="fleet-rlm-") as spool:
+            spool.writelines(chunks)
+            spool.flush()
+            source, path = Path(spool.name), f"{ROOT}/transfer/{name}"
+            self._run(self._transfer(lambda progress: self._machine.upload(source, path, progress), timeout))
+
+    def take(self, name: str, max_bytes: int, timeout: float) -> IO[bytes]:
+        with tempfile.TemporaryDirectory(prefix="fleet-rlm-") as folder:
+            path, copy = f"{ROOT}/transfer/{name}", Path(folder, "file")
+            self._run(self._transfer(lambda progress: self._machine.download(path, copy, max_bytes, progress), timeout))
+            return copy.open("rb")
+
+    def delete(self) -> None:
+        if os.getpid() == self._owner_pid:  # a forked child must leave its parent's sandbox alone
+            wait_for(self._delete_once())
+
+    async def _start(self, driver: Shipment, patience: Patience) -> None:
+        phase = "creating the sandbox and preparing its image"
+        try:
+            async with asyncio.timeout(patience.remaining):
+                await self._machine.create(patience)
+                self.id = self._machine.id
+                self._spawn_vital(self._keep_lease())
+                phase = "waiting for the sandbox to boot"
+                await self._machine.wait_until_started(patience)
+                phase = "starting python3"
+                self._spawn(self._open_second_connection())
+                await patience.retry(lambda: self._machine.launch(driver.argv, {"FLEET_RLM_ROOT": ROOT}))
+        except TimeoutError:
+            raise _timed_out(phase) from None
+        await self._ship(driver, min(patience.remaining, patience.outage_seconds))
+        self._started = True
+
+    async def _open_second_connection(self) -> None:
+        """The stream will keep the first. Opening this one now saves the first write a handshake."""
+        with contextlib.suppress(SandboxError):
+            await self._machine.touch()
+
+    async def _ship(self, driver: Shipment, seconds: float) -> None:
+        """Send the driver while the stream opens. Waiting for both keeps later lines from overtaking it."""
+        self._spawn_vital(self._reader.follow())
+        sending = self._spawn_vital(self._writer.write(driver.stdin))
+        try:
+            async with asyncio.timeout(seconds):
+                while not self._reader.alive.is_set():
+                    try:
+                        async with asyncio.timeout(self._patience.request_seconds):
+                            await self._reader.alive.wait()
+                    except TimeoutError:
+                        self._reader.reopen()  # it may be the stream that is silent
+                await asyncio.shield(sending)
+        except TimeoutError:
+            if failure := self._reader.failure or self._writer.failure:
+                raise _as_lost(failure) from failure
+            if self._reader.alive.is_set():
+                raise _timed_out("sending the driver") from None
+            raise unusable_python(f"it never answered in {seconds:.3g} s{self._reader.last_words}") from None
+
+    async def _keep_lease(self) -> NoReturn:
+        patience = Patience(outage_seconds=self._lease_seconds)
+        while True:
+            await asyncio.sleep(self._lease_seconds / 4)
+            try:
+                await patience.retry(self._machine.renew_lease)
+            except SandboxLost:
+                raise
+            except SandboxError as error:
+                _log.warning("The lease of sandbox %s was not renewed, and will be tried again: %s", self.id, error)
+
+    async def _transfer(self, move: Callable[[Callable[[], None]], Awaitable[None]], timeout: float) -> None:
+        patience = Patience(self._patience.outage_seconds, time.monotonic() + timeout)
+
+        async def until_stalled() -> None:
+            async with asyncio.timeout(patience.request_seconds) as stall:
+
+                def note_progress() -> None:
+                    if not stall.expired():
+                        stall.reschedule(self._loop.time() + patience.request_seconds)
+
+                await move(note_progress)
+
+        try:
+            async with asyncio.timeout(timeout):
+                await patience.retry(until_stalled, limited=False)
+        except TimeoutError:
+            raise SandboxError(f"Moving a file to or from the sandbox took more than {timeout:.3g} s.") from None
+
+    def _run(self, work: Coroutine[Any, Any, None]) -> None:
+        """Wait for work that stops, with the cause, if the sandbox ends first."""
+
+        async def tracked() -> None:
+            await self._spawn(work)
+
+        try:
+            wait_for(tracked())
+        except concurrent.futures.CancelledError:
+            assert self._ended
+            raise self._ended from self._ended.__cause__
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        if self._ended:
+            task.cancel()
+        return task
+
+    def _spawn_vital(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Run work whose failure is the end of the sandbox."""
+        task = self._spawn(work)
+        task.add_done_callback(self._check_vital)
+        return task
+
+    def _check_vital(self, task: asyncio.Task[None]) -> None:
+        if task.cancelled() or not (error := task.exception()) or self._ended:
+            return
+        if self._started or not isinstance(error, ImageError):
+            error = _as_lost(error)
+        self._end(error)
+        if self._started:
+            self._receiver.end(error)
+
+    def _end(self, reason: BaseException) -> None:
+        self._ended = self._ended or reason
+        for task in self._tasks:
+            task.cancel()
+
+    async def _delete_once(self) -> None:
+        self._deletion = self._deletion or asyncio.create_task(self._delete())
+        await asyncio.shield(self._deletion)
+
+    async def _delete(self) -> None:
+        self._end(SandboxLost("The sandbox has been deleted."))
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=1)
+        try:
+            async with asyncio.timeout(DELETE_SECONDS):
+                await self._machine.delete(account_patience(DELETE_SECONDS, self._patience.outage_seconds))
+        except (SandboxError, TimeoutError) as error:
+            # Raising would cost the caller a finished run, or hide the error that ended it.
+            _log.warning(
+                "Sandbox %s could not be deleted (%s). Daytona deletes it within %d s, when its lease ends.",
+                self._machine.id or "(never confirmed)",
+                str(error) or "no answer",
+                self._lease_seconds,
+            )
+
+
+def _timed_out(phase: str) -> SandboxError:
+    return SandboxError(f"Start-up on Daytona timed out while {phase}.")
+
+
+def _as_lost(error: BaseException) -> SandboxLost:
+    if isinstance(error, SandboxLost):
+        return error
+    lost = SandboxLost(f"The sandbox is gone. {error}")
+    lost.__cause__ = error
+    return lost
