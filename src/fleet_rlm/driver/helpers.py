@@ -1,0 +1,37 @@
+"""The functions that every cell can call. The model is shown each one's signature and first docstring line."""
+
+from __future__ import annotations
+
+from .chunking import chunk_by_headers, chunk_by_json_keys, chunk_by_size, chunk_by_timestamps
+from .files import find_files, list_files, read_file, search_files
+from .processes import kill_process, read_process_logs, run, start_background_process
+from .text import add_buffer, clear_buffer, get_buffer, grep, peek, regex_extract
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+HELPERS: dict[str, Callable[..., Any]] = {
+    helper.__name__: helper
+    for helper in (
+        peek,
+        grep,
+        regex_extract,
+        chunk_by_size,
+        chunk_by_headers,
+        chunk_by_timestamps,
+        chunk_by_json_keys,
+        add_buffer,
+        get_buffer,
+        clear_buffer,
+        read_file,
+        list_files,
+        find_files,
+        search_files,
+        run,
+        start_background_process,
+        read_process_logs,
+        kill_process,
+    )
+}
