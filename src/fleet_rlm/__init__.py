@@ -1,0 +1,68 @@
+"""A safe, lasting, fast place for DSPy's Recursive Language Models to run code.
+
+Each name is imported when it is first used, so importing the package loads neither DSPy nor an SDK.
+"""
+
+from importlib import import_module
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .config import configure_planner_from_env as configure_planner_from_env
+    from .config import get_planner_lm_from_env as get_planner_lm_from_env
+    from .driver.chunking import chunk_by_headers as chunk_by_headers
+    from .driver.chunking import chunk_by_json_keys as chunk_by_json_keys
+    from .driver.chunking import chunk_by_size as chunk_by_size
+    from .driver.chunking import chunk_by_timestamps as chunk_by_timestamps
+    from .errors import AuthenticationError as AuthenticationError
+    from .errors import ConfigurationError as ConfigurationError
+    from .errors import ConfinementError as ConfinementError
+    from .errors import ExecutionCrashed as ExecutionCrashed
+    from .errors import ExecutionInterrupted as ExecutionInterrupted
+    from .errors import ExecutionTimeout as ExecutionTimeout
+    from .errors import ImageError as ImageError
+    from .errors import QuotaError as QuotaError
+    from .errors import SandboxError as SandboxError
+    from .errors import SandboxLost as SandboxLost
+    from .errors import WorkspaceError as WorkspaceError
+    from .integrations.providers.daytona.interpreter import DaytonaInterpreter as DaytonaInterpreter
+    from .sandbox.results import CellEvent as CellEvent
+    from .sandbox.results import CellResult as CellResult
+    from .sandbox.results import Submission as Submission
+    from .sandbox.session import DaytonaSandboxSession as DaytonaSandboxSession
+    from .sandbox.spec import Limits as Limits
+    from .sandbox.spec import SandboxSpec as SandboxSpec
+
+_NAMES = {
+    "config": ["configure_planner_from_env", "get_planner_lm_from_env"],
+    "driver.chunking": ["chunk_by_headers", "chunk_by_json_keys", "chunk_by_size", "chunk_by_timestamps"],
+    "errors": [
+        "AuthenticationError",
+        "ConfigurationError",
+        "ConfinementError",
+        "ExecutionCrashed",
+        "ExecutionInterrupted",
+        "ExecutionTimeout",
+        "ImageError",
+        "QuotaError",
+        "SandboxError",
+        "SandboxLost",
+        "WorkspaceError",
+    ],
+    "integrations.providers.daytona.interpreter": ["DaytonaInterpreter"],
+    "sandbox.results": ["CellEvent", "CellResult", "Submission"],
+    "sandbox.session": ["DaytonaSandboxSession"],
+    "sandbox.spec": ["Limits", "SandboxSpec"],
+}
+_MODULES = {name: module for module, names in _NAMES.items() for name in names}
+__all__ = sorted(_MODULES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f".{_MODULES[name]}", __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,29 @@
+"""The `fleet-rlm` command. Each command imports what it needs when it runs, so that help is quick."""
+
+import typer
+
+from fleet_rlm.cli import checks, execute
+from fleet_rlm.cli.console import fail
+
+app = typer.Typer(
+    help="Run Python, and DSPy's Recursive Language Models, in Daytona or offline sandboxes.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("daytona-smoke")(checks.daytona_smoke)
+app.command("exec")(execute.execute)
+app.command()(checks.doctor)
+app.command()(checks.emulator)
+
+
+def main() -> None:
+    try:
+        app()
+    except Exception as error:
+        from dspy.primitives.code_interpreter import CodeInterpreterError
+
+        if not isinstance(error, CodeInterpreterError | OSError | ImportError):
+            raise
+        fail(str(error))

@@ -5,7 +5,7 @@ import contextlib
 import contextvars
 import os
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -33,11 +33,59 @@ def _forget_loop() -> None:
 os.register_at_fork(after_in_child=_forget_loop)
 
 
+class Cancelled(BaseException):
+    """Unwinds a blocking call whose async caller was cancelled, as KeyboardInterrupt does for Ctrl-C."""
+
+
+class AsyncCaller:
+    """The task that awaits the current thread. As in asyncio, its cancellation is delivered once, to one wait."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self._lock = threading.Lock()
+        self._pending = False
+        self._wake: Callable[[], object] | None = None
+
+    def cancel(self) -> None:
+        with self._lock:
+            self._pending = True
+            if self._wake:
+                self._wake()
+
+    @contextlib.contextmanager
+    def waiting(self, wake: Callable[[], object]) -> Iterator[None]:
+        with self._lock:
+            self._wake = wake
+            if self._pending:
+                wake()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._wake = None
+                cancelled, self._pending = self._pending, False
+            if cancelled:
+                raise Cancelled
+
+
+_thread = threading.local()
+
+
+def async_caller() -> AsyncCaller | None:
+    return getattr(_thread, "caller", None)
+
+
+def cancellable(wake: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
+    """Wraps a wait. If the async caller is cancelled, `wake` must end the wait, and `Cancelled` is raised."""
+    return caller.waiting(wake) if (caller := async_caller()) else contextlib.nullcontext()
+
+
 def wait_for(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run a coroutine on the shared loop and wait for it. Ctrl-C cancels it."""
+    """Run a coroutine on the shared loop and wait for it. Ctrl-C, or cancelling the async caller, cancels it."""
     future = asyncio.run_coroutine_threadsafe(coroutine, shared_loop())
     try:
-        return future.result()
+        with cancellable(future.cancel):
+            return future.result()
     finally:
         future.cancel()
 
@@ -57,15 +105,50 @@ def spawn(function: Callable[[], T]) -> Future[T]:
     return future
 
 
-async def in_thread(function: Callable[[], T], *, on_cancel: Callable[[], object] | None = None) -> T:
-    """Await a blocking function. Cancelling calls `on_cancel`, and then waits until the function has ended."""
-    running = asyncio.wrap_future(spawn(function))
+async def in_thread(function: Callable[[], T], *, to_the_end: bool = False) -> T:
+    """Await a blocking function. Cancelling stops it, unless `to_the_end`, and waits until it has cleaned up."""
+    caller = AsyncCaller()
+
+    def run() -> T:
+        _thread.caller = None if to_the_end else caller
+        return function()
+
+    running = asyncio.wrap_future(spawn(run))
     try:
-        return await asyncio.shield(running)
+        await asyncio.wait([running])
     except asyncio.CancelledError:
-        with contextlib.suppress(Exception):
-            if on_cancel:
-                await asyncio.wrap_future(spawn(on_cancel))
-        with contextlib.suppress(Exception):
-            await asyncio.shield(running)
+        running.add_done_callback(lambda done: done.cancelled() or done.exception())
+        caller.cancel()
+        await asyncio.wait([running])
         raise
+    return running.result()
+
+
+class Turns:
+    """A lock whose waiters can be cancelled."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._taken = False
+
+    def __enter__(self) -> None:
+        cancelled = False
+
+        def wake() -> None:
+            nonlocal cancelled
+            with self._changed:
+                cancelled = True
+                self._changed.notify_all()
+
+        while True:
+            with self._changed:
+                if not self._taken:
+                    self._taken = True
+                    return
+            with cancellable(wake), self._changed:
+                self._changed.wait_for(lambda: cancelled or not self._taken)
+
+    def __exit__(self, *_: object) -> None:
+        with self._changed:
+            self._taken = False
+            self._changed.notify_all()

@@ -1,0 +1,3 @@
+from fleet_rlm.cli import main
+
+main()

@@ -1,0 +1,80 @@
+"""`fleet-rlm exec`."""
+
+import os
+import sys
+from importlib.util import decode_source
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fleet_rlm.cli import options
+from fleet_rlm.cli.console import fail, print_json, write
+
+if TYPE_CHECKING:
+    from fleet_rlm.sandbox.results import CellEvent
+
+
+def execute(
+    source: Annotated[str, typer.Argument(metavar="[CODE|FILE|-]", help="Python code, a file, or - for stdin.")] = "-",
+    provider: options.Provider = options.ProviderChoice.auto,
+    repo: options.Repo = None,
+    ref: options.Ref = None,
+    timeout: Annotated[float, typer.Option(help="Seconds that the code may run.")] = 900,
+    as_json: options.Json = False,
+) -> None:
+    """Run Python in a new sandbox, showing its output as it is printed."""
+    code = _read_code(source)
+    from fleet_rlm import DaytonaInterpreter
+
+    with DaytonaInterpreter(
+        provider=provider.value,
+        repo_url=repo,
+        repo_ref=ref,
+        execute_timeout=timeout,
+        on_event=None if as_json else _show_output,
+    ) as interpreter:
+        result = interpreter.run_cell(code)
+    if as_json:
+        print_json({name: plain(value) for name, value in vars(result).items()})
+    elif result.submitted is not None:
+        print_json(plain(result.submitted))
+    elif result.error:
+        write(f"{result.error}\n", sys.stderr)
+    elif result.value_text:
+        write(f"{result.value_text}\n", sys.stdout)
+    if result.error and result.submitted is None:
+        raise typer.Exit(1)
+
+
+def plain(value: object) -> object:
+    """As JSON can hold it."""
+    from pydantic_core import to_jsonable_python
+
+    return to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="strings", fallback=repr)
+
+
+def _read_code(source: str) -> str:
+    if source == "-":
+        if sys.stdin.isatty():
+            raise typer.BadParameter("give code or a file, or pipe code in.")
+        name, data = "stdin", sys.stdin.buffer.read()
+    elif os.path.exists(source) and not os.path.isdir(source):
+        name, data = source, Path(source).read_bytes()
+    elif source.endswith(".py") and not set(source) & set("\n=(;#"):
+        fail(f"There is no file {source}.")
+    else:
+        return source
+    try:
+        return decode_source(data)
+    except (SyntaxError, UnicodeDecodeError):
+        fail(f"{name} is not UTF-8 (PowerShell's > writes UTF-16). Save it as UTF-8.")
+
+
+def _show_output(event: "CellEvent") -> None:
+    if event.kind == "cell_output":
+        try:
+            write(event.text, sys.stderr if event.payload["stream"] == "stderr" else sys.stdout)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            sys.exit(1)  # As in `| head`: nobody reads any more.

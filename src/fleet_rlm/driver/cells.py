@@ -1,0 +1,54 @@
+"""The namespace, and running source code in it."""
+
+from __future__ import annotations
+
+import _ast
+import builtins
+import linecache
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import CodeType
+    from typing import Any
+
+_DRIVER_FOLDER = os.path.dirname(__file__) + os.sep
+_TRACEBACK_CHARS = 20_000
+
+
+def new_namespace() -> dict[str, Any]:
+    """A real `__main__`, where pickle, dataclasses and multiprocessing can find what cells define."""
+    module = sys.modules["__main__"] = type(sys)("__main__")
+    vars(module)["__builtins__"] = builtins
+    return vars(module)
+
+
+def compile_cell(source: str, name: str) -> tuple[CodeType, CodeType | None]:
+    """The cell's statements, and its last expression apart from them."""
+    lines = source.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    linecache.cache[name] = (len(source), None, [f"{line}\n" for line in lines], name)
+    tree: Any = compile(source, name, "exec", _ast.PyCF_ONLY_AST, dont_inherit=True)
+    last = None
+    if tree.body and isinstance(tree.body[-1], _ast.Expr):
+        last = compile(_ast.Expression(tree.body.pop().value), name, "eval", dont_inherit=True)
+    return compile(tree, name, "exec", dont_inherit=True), last
+
+
+def describe_error(error: BaseException) -> str:
+    """A traceback with source lines and without the driver's frames."""
+    import traceback
+
+    report = traceback.TracebackException.from_exception(error)
+    parts: list[Any] = [report]
+    for part in parts:
+        part.stack[:] = [frame for frame in part.stack if not frame.filename.startswith(_DRIVER_FOLDER)]
+        parts += filter(None, [part.__cause__, part.__context__, *(getattr(part, "exceptions", None) or ())])
+    return clip("".join(report.format()).rstrip(), _TRACEBACK_CHARS)
+
+
+def clip(text: str, limit: int) -> str:
+    if len(text) <= limit:
+        return text
+    half = (limit + 1) // 2
+    return f"{text[:half]}\n[... {len(text) - 2 * half:,} characters cut ...]\n{text[-half:]}"

@@ -1,0 +1,53 @@
+"""One output stream of a worker, within its limit."""
+
+from __future__ import annotations
+
+import codecs
+
+_PIECE_CHARS = 64 * 2**10
+
+
+class Output:
+    """Passes on the first half of the limit as it comes, and the last half when the cell ends."""
+
+    def __init__(self, limit: int) -> None:
+        self._half = self._room = (limit + 1) // 2
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._head = bytearray()
+        self._tail = bytearray()
+        self._cut = 0
+
+    @property
+    def waiting(self) -> bool:
+        return bool(self._head)
+
+    def add(self, data: bytes) -> None:
+        self._head += data[: self._room]
+        self._tail += data[self._room :]
+        self._room = max(0, self._room - len(data))
+        if (excess := len(self._tail) - self._half) > 0:
+            del self._tail[:excess]
+            self._cut += excess
+
+    def take(self, *, last: bool) -> list[str]:
+        """The text that can be sent now, in pieces that fit a frame. `last` ends the cell."""
+        if not self._head and self._room == self._half:
+            return []
+        text = self._decoder.decode(self._head)
+        self._head.clear()
+        if last:
+            if self._cut:
+                self._drop_split_characters()
+                text += f"\n[... {self._cut:,} bytes of output cut ...]\n"
+            text += self._decoder.decode(self._tail, final=True)
+            self._tail.clear()
+            self._room, self._cut = self._half, 0
+        return [text[start : start + _PIECE_CHARS] for start in range(0, len(text), _PIECE_CHARS)]
+
+    def _drop_split_characters(self) -> None:
+        self._cut += len(self._decoder.getstate()[0])
+        self._decoder.reset()
+        for _ in range(3):
+            if self._tail and self._tail[0] & 0xC0 == 0x80:
+                del self._tail[0]
+                self._cut += 1

@@ -1,0 +1,49 @@
+"""DSPy's interpreter factory, and what it tells the model."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar
+
+from fleet_rlm.driver.helpers import HELPERS
+
+T = TypeVar("T")
+
+
+class InterpreterFactory(Generic[T]):
+    """Makes interpreters that all have the same keywords. Unlike a lambda, it pickles and carries instructions."""
+
+    def __init__(self, kind: Callable[..., T], keywords: Mapping[str, Any]) -> None:
+        self._kind = kind
+        self._keywords = dict(keywords)
+        self.execution_instructions: str = self().execution_instructions  # type: ignore[attr-defined]
+
+    def __call__(self) -> T:
+        return self._kind(**self._keywords)
+
+    def __deepcopy__(self, memo: object) -> "InterpreterFactory[T]":
+        return self  # Optimisers copy whole programs, and the copies must still report to the same observers.
+
+
+def instructions(*, cell_seconds: float, checkpoints: bool = True, repo: bool = False) -> str:
+    failure = (
+        "If a cell times out or crashes, the error says which variables you still have."
+        if checkpoints
+        else "A cell that crashes, or that cannot be interrupted at that limit, ends the run."
+    )
+    lines = [
+        "Code runs as full CPython in a sandbox. Variables, imports and files last from cell to cell. You see what a "
+        "cell prints and the value of its last expression. Threads and subprocesses work; do not count on a network.",
+        f"A cell may run for {cell_seconds:g} s, tool calls included. {failure}",
+    ]
+    if repo:
+        lines.append("The working directory, REPO_PATH, is a git checkout of the user's repo.")
+    lines.append("These helpers need no import:")
+    return "\n".join([*lines, *(_describe(name, helper) for name, helper in HELPERS.items())])
+
+
+@functools.cache
+def _describe(name: str, helper: Callable[..., Any]) -> str:
+    parameters = [item.replace(annotation=item.empty) for item in inspect.signature(helper).parameters.values()]
+    summary = (inspect.getdoc(helper) or "").partition("\n")[0]
+    return f"- `{name}{inspect.Signature(parameters)}`: {summary}"

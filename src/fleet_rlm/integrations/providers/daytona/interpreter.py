@@ -1,0 +1,323 @@
+"""`DaytonaInterpreter`: DSPy's `CodeInterpreter`, in a sandbox."""
+
+import contextvars
+import inspect
+import keyword
+import logging
+import math
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Self, get_args
+
+import dspy
+from dspy.primitives.code_interpreter import CodeInterpreterError
+from dspy.primitives.sandbox_bundle import SandboxBundleError
+from dspy.utils.callback import BaseCallback, with_callbacks
+
+from fleet_rlm.config import ProviderName
+from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.integrations.providers.daytona.factory import InterpreterFactory, instructions
+from fleet_rlm.integrations.providers.daytona.runtime import choose_provider
+from fleet_rlm.sandbox.cell import Cell
+from fleet_rlm.sandbox.phases import Phases
+from fleet_rlm.sandbox.queries import ModelQueries
+from fleet_rlm.sandbox.results import CellEvent, CellResult, Submission
+from fleet_rlm.sandbox.session import DaytonaSandboxSession
+from fleet_rlm.sandbox.spec import Limits, SandboxSpec
+from fleet_rlm.sandbox.threads import Turns, in_thread, spawn
+from fleet_rlm.sandbox.tools import finish_awaitable
+from fleet_rlm.sandbox.worker import Worker
+
+if TYPE_CHECKING:
+    from daytona import AsyncDaytona as AsyncDaytona
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_TIMEOUT = 900
+_DSPY_PRELUDE = 'if "__dspy_guest_spec" in globals(): '
+_FLEX_FORWARD = "\n__dspy_run_forward("
+
+
+def __getattr__(name: str) -> Any:
+    """`AsyncDaytona` is loaded on first use, as the SDK takes a second to import. Users may patch it."""
+    if name != "AsyncDaytona":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from daytona import AsyncDaytona
+
+    return AsyncDaytona
+
+
+class DaytonaInterpreter:
+    """Runs Python in a sandbox that keeps its variables. `docs/interpreter.md` describes each keyword."""
+
+    execution_instructions = instructions(cell_seconds=_DEFAULT_TIMEOUT)
+
+    def __init__(
+        self,
+        *,
+        provider: str = "auto",
+        timeout: float = _DEFAULT_TIMEOUT,
+        execute_timeout: float | None = None,
+        tools: Mapping[str, Callable[..., Any]] | None = None,
+        output_fields: list[dict[str, Any]] | None = None,
+        callbacks: list[BaseCallback] | None = None,
+        repo_url: str | os.PathLike[str] | None = None,
+        repo_ref: str | None = None,
+        sandbox_spec: SandboxSpec | None = None,
+        limits: Limits | None = None,
+        sub_lm: Callable[..., Any] | None = None,
+        max_llm_calls: int = 50,
+        checkpoints: bool = True,
+        on_event: Callable[[CellEvent], object] | None = None,
+        allow_unconfined: bool = False,
+    ) -> None:
+        if provider not in (providers := ("auto", *get_args(ProviderName))):
+            raise ConfigurationError(f"provider must be one of {', '.join(providers)}, not {provider!r}.")
+        if repo_ref and not repo_url:
+            raise ConfigurationError("repo_ref needs repo_url.")
+        if not isinstance(tools or {}, Mapping):
+            raise ConfigurationError("tools must be a dict of names and functions.")
+        self.tools = dict(tools or {})
+        self.output_fields = output_fields
+        self.callbacks = list(callbacks or [])
+        self.on_event = on_event
+        self.timeout = _seconds("timeout", timeout)
+        self.execute_timeout = self.timeout if execute_timeout is None else _seconds("execute_timeout", execute_timeout)
+        self.phases = Phases()
+        self.execution_instructions = instructions(
+            cell_seconds=self.execute_timeout, checkpoints=checkpoints, repo=bool(repo_url)
+        )
+        self.provider = provider
+        self._allow_unconfined = allow_unconfined
+        self._repo_url = None if repo_url is None else os.fspath(repo_url)
+        self._repo_ref = repo_ref
+        self._spec = sandbox_spec or SandboxSpec()
+        self._limits = limits or Limits()
+        self._checkpoints = checkpoints
+        queries = ModelQueries(sub_lm, max_llm_calls)
+        self._helpers: dict[str, Callable[..., Any]] = {
+            "llm_query": queries.llm_query,
+            "llm_query_batched": queries.llm_query_batched,
+        }
+        self._lifecycle = threading.RLock()
+        self._turns = Turns()
+        self._running: tuple[DaytonaSandboxSession, Worker] | None = None
+        self._cell: Cell | None = None
+        self._closed = False
+        _check_names("Tool", self.tools)
+
+    @classmethod
+    def factory(cls, **keywords: Any) -> InterpreterFactory[Self]:
+        """What `dspy.RLM` and `dspy.Flex` take as `interpreter_factory`."""
+        return InterpreterFactory(cls, keywords)
+
+    @property
+    def session(self) -> DaytonaSandboxSession:
+        """The sandbox, started if need be."""
+        return self._started()[0]
+
+    @with_callbacks
+    def start(self) -> None:
+        """Make the sandbox. `execute` does this when it has to."""
+        with self._lifecycle:
+            self._check_open()
+            if self._running:
+                return
+            with self.phases("config"):
+                provider = choose_provider(self.provider, allow_unconfined=self._allow_unconfined)
+            self.provider = provider.name
+            session = DaytonaSandboxSession.create(
+                provider,
+                self._spec,
+                self._limits,
+                self.timeout,
+                self.phases,
+                repo_url=self._repo_url,
+                repo_ref=self._repo_ref,
+            )
+            worker = session.driver.worker()
+            self._adopt(session, worker)
+            session.driver.connection.send(worker.opening(checkpoints=self._checkpoints))
+
+    @with_callbacks
+    def execute(self, code: str, variables: Mapping[str, Any] | None = None) -> Any:
+        """Run a cell. Returns its text, or a `Submission` if it called `SUBMIT`."""
+        # Flex parses its last cell's value as JSON, so that must come back whole and with no output mixed in.
+        for_flex = isinstance(code, str) and _FLEX_FORWARD in code
+        result = self._run(code, variables, want_value=for_flex, exact_value=for_flex)
+        if result.submitted is not None:
+            return Submission(result.submitted)
+        result.raise_for_error()
+        return result.value if for_flex else result.text
+
+    def run_cell(self, code: str, variables: Mapping[str, Any] | None = None) -> CellResult:
+        """Run a cell, and return all that it did. An error in the cell is part of the result."""
+        return self._run(code, variables, want_value=True)
+
+    def interrupt(self) -> None:
+        """Stop the running cell, if there is one. Its `execute` raises `ExecutionInterrupted`."""
+        if cell := self._cell:
+            cell.stop()
+
+    @with_callbacks
+    def shutdown(self) -> None:
+        """Delete the sandbox. It never raises, and is safe to call twice."""
+        self._closed = True
+        with self._lifecycle:
+            if running := self._running:
+                self._running = None
+                self._forgotten.detach()
+                _release(*running)
+
+    def provide_dspy(self) -> None:
+        """Tell DSPy, as it asks before each run, whether code in the sandbox can import the same version of it."""
+        found = self.session.greeting.dspy
+        if found != dspy.__version__:
+            has = f"dspy {found[:20]}" if found else "no dspy"
+            raise SandboxBundleError(
+                f"The sandbox has {has}; sub-agents, dspy.Flex and inputs such as images need dspy {dspy.__version__} "
+                "in it. Give SandboxSpec an image that has it."
+            )
+
+    @with_callbacks
+    def invoke_tool(self, tool_name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Call a host tool for the sandbox."""
+        tool = self.tools.get(tool_name) or self._helpers.get(tool_name)
+        if tool is None:
+            raise NameError(f"There is no tool named {tool_name!r}.")
+        self._emit("tool_call", tool_name, args=args, kwargs=kwargs)
+        _inside_tools_of.set((*_inside_tools_of.get(), id(self)))
+        try:
+            result = tool(*args, **kwargs)
+            if inspect.isawaitable(result):
+                result = finish_awaitable(result)
+        except Exception as error:
+            self._emit("tool_result", tool_name, error=error)
+            raise
+        self._emit("tool_result", tool_name, result=result)
+        return result
+
+    async def astart(self) -> None:
+        await in_thread(self.start)
+
+    async def aexecute(self, code: str, variables: Mapping[str, Any] | None = None) -> Any:
+        return await in_thread(lambda: self.execute(code, variables))
+
+    async def arun_cell(self, code: str, variables: Mapping[str, Any] | None = None) -> CellResult:
+        return await in_thread(lambda: self.run_cell(code, variables))
+
+    async def ainterrupt(self) -> None:
+        await in_thread(self.interrupt)
+
+    async def ashutdown(self) -> None:
+        await in_thread(self.shutdown, to_the_end=True)
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self.astart()
+        except BaseException:
+            await self.ashutdown()  # A cancellation can arrive just as the start succeeds.
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.ashutdown()
+
+    def _adopt(self, session: DaytonaSandboxSession, worker: Worker) -> None:
+        self._running = session, worker
+        self._forgotten = weakref.finalize(self, _release_forgotten, os.getpid(), session, worker)
+        self._forgotten.atexit = False
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise CodeInterpreterError("This interpreter has been shut down. Make a new one.")
+
+    def _started(self) -> tuple[DaytonaSandboxSession, Worker]:
+        while not (running := self._running):
+            self.start()
+        return running
+
+    @contextmanager
+    def _turn(self, cell: Cell) -> Iterator[tuple[DaytonaSandboxSession, Worker]]:
+        if self._cell and id(self) in _inside_tools_of.get():
+            raise CodeInterpreterError("A tool cannot run a cell in the interpreter whose cell is waiting for it.")
+        with self._turns:
+            self._cell = cell
+            try:
+                yield self._started()
+            finally:
+                self._cell = None
+
+    def _run(
+        self, code: str, variables: Mapping[str, Any] | None, *, want_value: bool, exact_value: bool = False
+    ) -> CellResult:
+        if not isinstance(code, str) or not isinstance(variables or {}, Mapping):
+            raise ConfigurationError("code must be a string, and variables a dict.")
+        _check_names("Variable", variables or ())
+        _check_names("Tool", self.tools)
+        request: dict[str, Any] = {"code": code, "want_value": want_value}
+        if code.startswith(_DSPY_PRELUDE):  # Run apart, so that line numbers are those of the model's own code.
+            request["prelude"], _, request["code"] = code.partition("\n")
+        fields = [field["name"] for field in self.output_fields or ()]
+        setup = {"tools": list(self.tools), "helpers": list(self._helpers), "fields": fields}
+        # The worker keeps the cell, and must not keep a forgotten interpreter alive through it.
+        this = weakref.proxy(self)
+        cell = Cell(
+            self.execute_timeout,
+            self._limits,
+            lambda *call: this.invoke_tool(*call),
+            self.on_event and (lambda stream, text: this._emit("cell_output", text, stream=stream)),
+        )
+        with self._turn(cell) as (session, worker):
+            self._emit("cell_start", request["code"])
+            result = None
+            try:
+                settings = {"setup": setup, "constants": session.constants}
+                result = worker.run(cell, request, variables, settings, exact_value=exact_value)
+                return result
+            finally:
+                self._emit("cell_end", result=result)
+
+    def _emit(self, kind: Any, text: str = "", **payload: Any) -> None:
+        if self.on_event:
+            try:
+                self.on_event(CellEvent(kind, text, payload))
+            except Exception:
+                logger.warning("on_event failed", exc_info=True)
+
+
+_inside_tools_of: contextvars.ContextVar[tuple[int, ...]] = contextvars.ContextVar("inside_tools_of", default=())
+
+
+def _release(session: DaytonaSandboxSession, worker: Worker) -> None:
+    last = session.release()
+    worker.close(end_process=not last)
+    if last:
+        session.discard()
+
+
+def _release_forgotten(owner: int, session: DaytonaSandboxSession, worker: Worker) -> None:
+    if os.getpid() == owner:
+        spawn(lambda: _release(session, worker))  # The collector may run on the very loop that deleting waits for.
+
+
+def _seconds(name: str, value: float) -> float:
+    if not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ConfigurationError(f"{name} must be a positive number of seconds, not {value!r}.")
+    return value
+
+
+def _check_names(what: str, names: Iterable[object]) -> None:
+    for name in names:
+        if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name) or name == "SUBMIT":
+            raise ConfigurationError(f"{what} names must be Python identifiers other than SUBMIT, not {name!r}.")

@@ -1,0 +1,172 @@
+"""One cell on its way through the sandbox, and what the driver's messages about it mean."""
+
+import contextvars
+import io
+import json
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from time import monotonic
+from typing import Any
+
+from fleet_rlm.driver.values import TransferError
+from fleet_rlm.errors import SandboxLost
+from fleet_rlm.sandbox.results import CellResult, ErrorKind
+from fleet_rlm.sandbox.spec import Limits
+from fleet_rlm.sandbox.threads import async_caller
+from fleet_rlm.sandbox.tools import Invoke, ToolScope
+from fleet_rlm.sandbox.transfer import Transfer
+
+_ENDINGS = ("done", "crashed", "lost")
+
+
+class Cell:
+    def __init__(
+        self,
+        timeout: float,
+        limits: Limits,
+        invoke: Invoke | None = None,
+        on_output: Callable[[str, str], None] | None = None,
+    ) -> None:
+        self.timeout = timeout
+        self.id = ""
+        self.ending = ""
+        self.stopped = False
+        self.unbound = False
+        self.raised: BaseException | None = None
+        self.events: SimpleQueue[tuple[str, str]] = SimpleQueue()
+        caller = async_caller()
+        self.tools = invoke and ToolScope(invoke, contextvars.copy_context(), caller and caller.loop, self.abort)
+        self._on_output = on_output
+        self._limits = limits
+        self._started = monotonic()
+        self._lock = threading.Lock()
+        self._send_stop: Callable[[], None] | None = None
+        self._streams = {"stdout": io.StringIO(newline=""), "stderr": io.StringIO(newline="")}
+        self._room = 2 * limits.output_bytes + 1000
+        self._submitted: str | None = None
+        self._last_words = ""
+
+    def launch(self, send: Callable[[], None], send_stop: Callable[[], None]) -> bool:
+        """Send the cell, unless it has been stopped already."""
+        with self._lock:
+            if self.stopped:
+                return False
+            self._send_stop = send_stop
+            self._started = monotonic()
+            send()
+            return True
+
+    def stop(self) -> None:
+        with self._lock:
+            if self._send_stop and not self.stopped and not self.ending:
+                self._send_stop()
+            self.stopped = True
+
+    def abort(self, error: BaseException) -> None:
+        """Stop the cell, and raise this to its caller."""
+        self.raised = self.raised or error
+        self.stop()
+
+    def on_message(self, kind: str, body: str) -> None:
+        if self.ending:
+            return
+        if kind == "out":
+            stream, _, quoted = body.partition(" ")
+            text = _read_text(quoted)
+            self._room -= len(text)
+            if stream not in self._streams or not text or self._room < 0:
+                raise ValueError("it sent more output than Limits.output_bytes allows")
+            self._streams[stream].write(text)
+            if self._on_output:
+                self.events.put((stream, text))
+        elif kind == "submit":
+            self._submitted = self._submitted or body
+        elif kind in _ENDINGS:
+            self.end(kind, body)
+        else:
+            raise ValueError(f"it sent a message of the unknown kind {kind!r}")
+
+    def end(self, ending: str, last_words: str = "") -> None:
+        if not self.ending:
+            self._last_words, self.ending = last_words, ending
+            self.events.put(("", ""))
+
+    def follow(self, next_event: Callable[[], tuple[str, str]]) -> None:
+        """Hand output to the observer, on the caller's thread, until the cell ends."""
+        while not self.ending or not self.events.empty():
+            stream, text = next_event()
+            if stream and self._on_output:
+                self._on_output(stream, text)
+
+    def result(self, transfer: Transfer, *, exact_value: bool) -> CellResult:
+        """`exact_value` makes it an error for the value not to arrive, where its text would otherwise stand in."""
+        reason, _, body = self._last_words.partition(" ")
+        try:
+            outcome = self._read_outcome(transfer, body)
+        except ValueError as error:
+            raise SandboxLost(f"The sandbox broke the protocol: {error}") from error
+        self.unbound = "unbound" in outcome
+        error_text, kind = self._describe_error(reason, outcome)
+        value = submitted = None
+        try:
+            if self._submitted:
+                submitted = _checked_fields(transfer.read(self._submitted))
+            if "no_value" in outcome and exact_value:
+                raise TransferError(outcome["no_value"])
+            value = transfer.read(outcome["value"]) if "value" in outcome else outcome.get("text") or None
+        except TransferError as error:
+            error_text, kind = f"TransferError: {error}", "exception"
+        return CellResult(
+            stdout=self._streams["stdout"].getvalue(),
+            stderr=self._streams["stderr"].getvalue(),
+            value=value,
+            value_text=outcome.get("text", ""),
+            error=error_text,
+            error_kind=kind,
+            submitted=submitted,
+            duration_seconds=monotonic() - self._started,
+        )
+
+    def _read_outcome(self, transfer: Transfer, body: str) -> dict[str, str]:
+        if self.ending != "done":
+            return {"error": _read_text(body)}
+        outcome = transfer.read(body, max_bytes=4 * self._limits.output_bytes + 2**20)
+        if type(outcome) is not dict or any(type(item) is not str for item in outcome.values()):
+            raise ValueError("a cell's outcome is malformed.")
+        return outcome
+
+    def _describe_error(self, reason: str, outcome: dict[str, str]) -> tuple[str | None, ErrorKind | None]:
+        error = outcome.get("error")
+        stops: dict[str, tuple[str, ErrorKind]] = {
+            "timeout": (f"The cell timed out after {self.timeout:g} s.", "timeout"),
+            "interrupt": ("The cell was interrupted.", "interrupt"),
+        }
+        if self.ending == "lost":
+            printed = self._streams["stdout"].getvalue()[-2000:] + self._streams["stderr"].getvalue()[-2000:]
+            cause = f"{stops[reason][0]} {error}" if reason in stops else error
+            raise SandboxLost(
+                f"{cause} No standby copy was left, so the variables are gone and this interpreter cannot go on."
+                + (f" Its last output:\n{printed}" if printed else "")
+            )
+        if reason not in stops:
+            kind: ErrorKind = "crash" if self.ending == "crashed" else "syntax" if "syntax" in outcome else "exception"
+            return error, kind if error is not None else None
+        what, kind = stops[reason]
+        if self.ending == "crashed":
+            return f"{what} {error}", kind
+        where = (error or "").removesuffix("KeyboardInterrupt")
+        return f"{where.rstrip()}\n{what} Variables are kept, with whatever the cell had set so far.".lstrip(), kind
+
+
+def _read_text(quoted: str) -> str:
+    if not quoted.startswith('"'):
+        raise ValueError("it sent something else in place of text")
+    text: str = json.loads(quoted)
+    return text
+
+
+def _checked_fields(fields: Any) -> dict[str, Any]:
+    if type(fields) is not dict or any(type(name) is not str for name in fields):
+        raise TransferError("The value is malformed.")
+    return fields

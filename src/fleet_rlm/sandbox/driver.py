@@ -1,0 +1,89 @@
+"""The host's handle on the driver of one sandbox."""
+
+import json
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any
+
+from fleet_rlm.errors import SandboxError, SandboxLost
+from fleet_rlm.sandbox.cell import Cell
+from fleet_rlm.sandbox.connection import Connection
+from fleet_rlm.sandbox.provider import Sandbox
+from fleet_rlm.sandbox.spec import Limits
+from fleet_rlm.sandbox.threads import cancellable
+from fleet_rlm.sandbox.transfer import Transfer
+from fleet_rlm.sandbox.worker import Worker
+
+_JOB = '__import__("_fleet_rlm.jobs").jobs.perform(name, arguments)'
+
+
+@dataclass(frozen=True)
+class Greeting:
+    """What the driver says of its sandbox."""
+
+    python: str
+    dspy: str
+    root: str
+
+
+class Driver:
+    def __init__(self, sandbox: Sandbox, connection: Connection, limits: Limits, timeout: float) -> None:
+        self.limits = limits
+        self.transfer = Transfer(sandbox, limits, timeout)
+        self.connection = connection
+        self._greetings: SimpleQueue[Greeting | None] = SimpleQueue()
+        connection.bind(sandbox)
+        connection.listen("-", self)
+
+    def greet(self, deadline: float, *also: str) -> Greeting:
+        self.connection.send(f"hello - - {self.limits.model_dump_json()}", *also)
+        self.connection.check()
+        with cancellable(lambda: self._greetings.put(None)):
+            greeting = self.connection.wait(self._greetings, deadline)
+        self.connection.check()
+        assert greeting
+        return greeting
+
+    def worker(self, name: str | None = None) -> Worker:
+        return Worker(self.connection, self.transfer, self.limits, name)
+
+    def job(self, name: str, timeout: float, /, **arguments: Any) -> Any:
+        """Call a function of `driver.jobs` in a process of its own. What it returns is not to be trusted."""
+        worker = self.worker()
+        try:
+            result = worker.run(
+                Cell(timeout, self.limits),
+                {"code": _JOB, "want_value": True, "want_text": False},
+                {"name": name, "arguments": arguments},
+                before=(worker.opening(checkpoints=False),),
+                exact_value=True,
+            )
+        finally:
+            worker.close()
+        match result.value:
+            case {"value": value}:
+                return value
+            case {"errno": int(number), "message": str(message), "path": str() | None as path}:
+                raise OSError(number, message, path)
+            case {"message": str(message)}:
+                raise OSError(message)
+        cause = (result.error or "its reply is malformed").strip().splitlines()[-1]
+        if result.error_kind == "timeout":
+            raise SandboxError(f"The sandbox did not finish {name} within {timeout:g} s.")
+        raise SandboxError(f"The sandbox failed at {name}: {cause}")
+
+    def on_message(self, kind: str, id: str, body: str) -> None:
+        self.connection.forget("-")
+        if kind != "ready" or body.count("[") + body.count("{") > 50:
+            raise ValueError("its first message is not a greeting")
+        match json.loads(body):
+            case {"python": str(python), "dspy": str(dspy), "root": str(root)}:
+                self._greetings.put(Greeting(python, dspy, root))
+            case _:
+                raise ValueError("its greeting is malformed")
+
+    def on_end(self, error: SandboxError) -> None:
+        self._greetings.put(None)
+
+    def close(self, why: str) -> None:
+        self.connection.end(SandboxLost(why))

@@ -1,0 +1,111 @@
+"""What comes back from a cell."""
+
+import json
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, Self
+
+from dspy.primitives.code_interpreter import CodeExecutionError, FinalOutput
+
+from fleet_rlm.driver.values import Packed, pack
+from fleet_rlm.errors import ExecutionCrashed, ExecutionInterrupted, ExecutionTimeout
+
+ErrorKind = Literal["exception", "syntax", "timeout", "interrupt", "crash"]
+
+_ERRORS: dict[str, type[Exception]] = {
+    "exception": CodeExecutionError,
+    "syntax": SyntaxError,
+    "timeout": ExecutionTimeout,
+    "interrupt": ExecutionInterrupted,
+    "crash": ExecutionCrashed,
+}
+_FORMAT_VERSION = 1
+_MAX_DEPTH = 300
+
+
+class Submission(FinalOutput):
+    """What a cell passed to `SUBMIT`. Fields read as attributes, and `.output` is the dict of all of them."""
+
+    output: dict[str, Any]
+
+    def __getattr__(self, name: str) -> Any:
+        submitted = vars(self).get("output", {})
+        if name not in submitted or name.startswith("__"):  # The sandbox must not define how copying or pickling works.
+            raise AttributeError(f"No field {name!r} was submitted. Submitted: {', '.join(submitted) or 'nothing'}.")
+        return submitted[name]
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self.output]
+
+    def __repr__(self) -> str:
+        return f"Submission({self.output!r})"
+
+    def to_json(self) -> str:
+        return _to_json(self.output)
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        return cls(_from_json(text))
+
+
+@dataclass(frozen=True)
+class CellResult:
+    """Everything that one cell did."""
+
+    stdout: str = ""
+    stderr: str = ""
+    value: Any = None
+    """The last expression's value; its `repr`, if it cannot leave the sandbox."""
+    value_text: str = ""
+    error: str | None = None
+    error_kind: ErrorKind | None = None
+    submitted: dict[str, Any] | None = None
+    duration_seconds: float = 0.0
+
+    @property
+    def text(self) -> str:
+        """What a model is shown: stdout, stderr, and then the value or the error."""
+        text = ""
+        for part in filter(None, (self.stdout, self.stderr, self.error or self.value_text)):
+            text += part if not text or text.endswith("\n") else f"\n{part}"
+        return text
+
+    def raise_for_error(self) -> None:
+        if self.error_kind:
+            raise _ERRORS[self.error_kind](self.text)
+
+    def to_json(self) -> str:
+        return _to_json({item.name: getattr(self, item.name) for item in fields(self)})
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        return cls(**_from_json(text))
+
+
+@dataclass(frozen=True)
+class CellEvent:
+    """What `on_event` receives.
+
+    | kind          | text        | payload                      |
+    |---------------|-------------|------------------------------|
+    | `cell_start`  | the code    |                              |
+    | `cell_output` | the output  | `stream`                     |
+    | `tool_call`   | tool's name | `args`, `kwargs`             |
+    | `tool_result` | tool's name | `result` or `error`          |
+    | `cell_end`    |             | `result`, None if it raised  |
+    """
+
+    kind: Literal["cell_start", "cell_output", "tool_call", "tool_result", "cell_end"]
+    text: str = ""
+    payload: dict[str, Any] = field(default_factory=dict)
+
+
+def _to_json(value: object) -> str:
+    skeleton, _, leaves = pack(value, 2**63, _MAX_DEPTH).to_line().partition("\t")
+    return f'{{"version":{_FORMAT_VERSION},"value":{skeleton},"leaves":{leaves or "[]"}}}'
+
+
+def _from_json(text: str) -> Any:
+    stored = json.loads(text)
+    if not isinstance(stored, dict) or stored.get("version") != _FORMAT_VERSION:
+        raise ValueError(f"This is not a result in format version {_FORMAT_VERSION}.")
+    return Packed.from_line(f"{json.dumps(stored['value'])}\t{json.dumps(stored['leaves'])}").unpack(_MAX_DEPTH)

@@ -1,0 +1,110 @@
+"""The host's end of moving values: small ones inside a message, large ones as files."""
+
+import hashlib
+import itertools
+import re
+import secrets
+import weakref
+import zlib
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from typing import IO, Any
+
+from fleet_rlm.driver.values import INLINE_BYTES, Packed, TransferError, pack
+from fleet_rlm.sandbox.provider import Sandbox
+from fleet_rlm.sandbox.spec import Limits
+
+_FILE = re.compile(r"@[0-9a-f]{32}")
+_SAMPLE_BYTES = 256 * 2**10
+_WRAPPING_DEPTH = 4
+
+
+class Input:
+    """A variable's value as the sandbox has it, with enough to recognise the same value at the next step."""
+
+    def __init__(self, fingerprint: list[object], wire: str) -> None:
+        self.fingerprint = fingerprint
+        self.wire = wire
+
+
+class Transfer:
+    def __init__(self, sandbox: Sandbox, limits: Limits, timeout: float) -> None:
+        self._sandbox = sandbox
+        self._limits = limits
+        self._timeout = timeout
+        self._depth = limits.value_depth + _WRAPPING_DEPTH
+        self._used_files: deque[str] = deque()
+
+    def write(self, value: object, *, trusted: bool = False) -> str:
+        """`trusted` is for our own messages, which the user's limit on values does not concern."""
+        return self._send(pack(value, 2**63 if trusted else self._limits.value_bytes, self._depth))
+
+    def read(self, wire: str, *, max_bytes: int | None = None) -> Any:
+        if not wire.startswith("@"):
+            return Packed.from_line(wire).unpack(self._depth)
+        # A character is at most 4 bytes of UTF-8, and at most 12 of JSON.
+        max_bytes = max_bytes or 4 * self._limits.value_bytes + INLINE_BYTES
+        with self.take(wire, max_bytes) as file:
+            return Packed.from_file(file, max_bytes).unpack(self._depth)
+
+    def put(self, chunks: Iterable[bytes], *, compress: bool = True) -> str:
+        """Write a file for the driver, with gzip if `compress` and that pays."""
+        name = secrets.token_hex(16)
+        self._sandbox.put(name, _compressed(chunks) if compress and self._sandbox.remote else chunks, self._timeout)
+        return f"@{name}"
+
+    def take(self, wire: object, max_bytes: int) -> IO[bytes]:
+        if not isinstance(wire, str) or not _FILE.fullmatch(wire):
+            raise TransferError("The value is malformed.")
+        try:
+            return self._sandbox.take(wire[1:], max_bytes, self._timeout)
+        finally:
+            self._used_files.append(wire)
+
+    def inputs(self, variables: Mapping[str, object], earlier: Mapping[str, Input]) -> dict[str, Input]:
+        """Each variable's `Input`: the earlier one if the value is the same, so that it travels only once."""
+        inputs = {}
+        for name, value in variables.items():
+            try:
+                packed = pack(value, self._limits.value_bytes, self._limits.value_depth)
+            except TransferError as error:
+                raise TransferError(f"Variable {name!r}: {error}") from None
+            # Comparing lists tries identity first, so an unchanged string costs nothing whatever its size.
+            fingerprint: list[object] = [hashlib.sha256(packed.skeleton.encode()).digest()]
+            fingerprint += [(hashlib.sha256(x).digest(),) if type(x) is memoryview else x for x in packed.leaves]
+            if name in earlier and earlier[name].fingerprint == fingerprint:
+                inputs[name] = earlier[name]
+                continue
+            inputs[name] = new = Input(fingerprint, self._send(packed))
+            if new.wire.startswith("@"):
+                # The file stays for as long as any worker could need it again, after a rollback.
+                weakref.finalize(new, self._used_files.append, new.wire)
+        return inputs
+
+    def removals(self) -> list[str]:
+        """Messages that delete the files which are no longer needed, to go along with another message."""
+        messages = []
+        try:
+            while len(messages) < 256:
+                messages.append(f"remove - - {self._used_files.popleft()}")
+        except IndexError:
+            pass
+        return messages
+
+    def _send(self, packed: Packed) -> str:
+        return packed.to_line() if packed.size <= INLINE_BYTES else self.put(packed.to_chunks())
+
+
+def _compressed(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    rest = iter(chunks)
+    start = bytearray()
+    while len(start) < _SAMPLE_BYTES and (chunk := next(rest, None)) is not None:
+        start += chunk
+    sample = start[:_SAMPLE_BYTES]
+    everything = itertools.chain([bytes(start)], rest)
+    if len(zlib.compress(sample, 1)) > 0.8 * len(sample):
+        yield from everything
+        return
+    gzip = zlib.compressobj(1, wbits=31)
+    yield from filter(None, map(gzip.compress, everything))
+    yield gzip.flush()
