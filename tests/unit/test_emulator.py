@@ -273,7 +273,7 @@ async def test_a_name_belongs_to_a_live_process(sandbox, cat):
         await sandbox.process.start(argv=["cat"], name="cat")
     await cat.kill()
     assert (await cat.wait()).signal == "TERM"
-    assert (await sandbox.process.list(name="cat")).items == []
+    assert not (await sandbox.process.list(name="cat")).items
 
 
 async def test_a_stubborn_process_is_killed(sandbox):

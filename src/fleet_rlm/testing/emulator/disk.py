@@ -68,7 +68,7 @@ class Disk:
         try:
             with contextlib.ExitStack() as stack:
                 parent = None
-                for folder in [self.folder, *folders]:
+                for folder in [str(self.folder), *folders]:
                     if create and parent is not None:
                         with contextlib.suppress(FileExistsError):
                             os.mkdir(folder, dir_fd=parent)

@@ -2,7 +2,6 @@
 
 import asyncio
 import codecs
-import itertools
 import time
 from collections import deque
 from dataclasses import dataclass
@@ -60,8 +59,8 @@ class Log:
 
     def read(self, position: int, limit: int) -> list[Frame]:
         """The oldest frames after `position` that are still held."""
-        unread = self.last - max(position, self.dropped)
-        frames = list(itertools.islice(reversed(self._frames), unread))[: -limit - 1 : -1]
+        start = max(position - self.dropped, 0)
+        frames = [self._frames[index] for index in range(start, len(self._frames))[:limit]]
         if frames:
             self._delivered = max(self._delivered, frames[-1].number)
         return frames

@@ -93,7 +93,7 @@ def timestamp(seconds: float) -> str:
 async def word_refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
-    except web.HTTPClientError as error:
+    except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
         refusal = Refusal(HTTPStatus(error.status).name, f"the emulator has no {request.method} {request.path}")
     except Refusal as error:
         refusal = error
