@@ -161,7 +161,9 @@ class TestCreate:
         assert emulator.sandboxes[0].body == {
             "cpu": 2,
             "memory_mib": 2048,
+            "memory_max_mib": 2048,
             "disk_mib": 4096,
+            "disk_max_mib": 4096,
             "env": {"A": "b"},
             "labels": {"team": "a", **owner_labels()},
             "region_id": "earth",
@@ -270,6 +272,7 @@ class TestCreate:
 
     @pytest.mark.parametrize("step", [CREATE, LAUNCH, WRITE, STREAM])
     def test_timeout_leaves_nothing(self, create, emulator, step):
+        provider_for(emulator).list_sandboxes()  # opens the client, which must not use up the time
         emulator.faults.delay(step, 1.5)
         with pytest.raises(SandboxError, match=r"timed out|never answered"):
             create(timeout=1)
@@ -552,6 +555,15 @@ class TestClient:
         until(lambda: events == ["open", "close"])
         create(provider_for(emulator, client_class=Watched))
         assert events == ["open", "close", "open"]
+
+    def test_a_full_client_is_joined_by_another_and_its_places_are_reused(self, create, emulator, monkeypatch, mocker):
+        monkeypatch.setattr(clients, "USERS_PER_CLIENT", 2)
+        client_class = mocker.Mock(wraps=AsyncDaytona)
+        provider = provider_for(emulator, client_class=client_class)
+        first, *_ = [create(provider) for _ in range(4)]
+        first.delete()
+        create(provider)
+        assert client_class.call_count == 2
 
     def test_address_reaches_the_sdk_and_the_environment_is_left_as_it_was(self, create, monkeypatch, closed_url):
         monkeypatch.setenv("DAYTONA_V2_API_URL", closed_url)

@@ -1,4 +1,4 @@
-"""One SDK client for all the sandboxes of an account."""
+"""The SDK clients that the sandboxes of an account share."""
 
 import asyncio
 import contextlib
@@ -16,6 +16,8 @@ WARM_EVERY_SECONDS = 3.0
 WARM_FOR_SECONDS = 300.0
 LINGER_SECONDS = 5.0
 """How long an unused client stays open. After that its connections have expired anyway."""
+USERS_PER_CLIENT = 16
+"""At every request, the SDK's HTTP pool does work that grows with the square of its connections."""
 
 T = TypeVar("T")
 
@@ -25,6 +27,20 @@ class _Closable(Protocol):
 
 
 Sdk = TypeVar("Sdk", bound=_Closable)
+
+
+class ClientPool(Generic[Sdk]):
+    def __init__(self, build: Callable[[], Sdk]) -> None:
+        self._build = build
+        self._clients: list[SharedClient[Sdk]] = []
+
+    def join(self, user: object) -> "SharedClient[Sdk]":
+        """The first client with room. The user must `leave` it."""
+        client = next((client for client in self._clients if client.has_room), None)
+        if client is None:
+            self._clients.append(client := SharedClient(self._build))
+        client.note_use(user)
+        return client
 
 
 class SharedClient(Generic[Sdk]):
@@ -37,13 +53,16 @@ class SharedClient(Generic[Sdk]):
         self._users: dict[object, Callable[[], Awaitable[object]] | None] = {}
         self._last_used = 0.0
 
-    async def acquire(self, user: object) -> Sdk:
+    @property
+    def has_room(self) -> bool:
+        return len(self._users) < USERS_PER_CLIENT
+
+    async def open(self) -> Sdk:
         async with self._opening:
             if self._sdk is None:
                 _survive_exit(asyncio.get_running_loop())
                 self._sdk = await asyncio.to_thread(self._build)  # loading certificates blocks
                 self._tending = asyncio.create_task(self._tend(self._sdk))
-            self.note_use(user)
             return self._sdk
 
     def note_use(self, user: object, cheap_request: Callable[[], Awaitable[object]] | None = None) -> None:
@@ -51,7 +70,7 @@ class SharedClient(Generic[Sdk]):
         self._users[user] = cheap_request
         self._last_used = time.monotonic()
 
-    def release(self, user: object) -> None:
+    def leave(self, user: object) -> None:
         self._users.pop(user, None)
         self._last_used = time.monotonic()
 

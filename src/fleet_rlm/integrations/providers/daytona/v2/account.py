@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 from daytona import AsyncDaytona, DaytonaConfig
 from daytona.v2 import SandboxEventsConfig
 
-from fleet_rlm.integrations.providers.daytona.clients import SharedClient
+from fleet_rlm.integrations.providers.daytona.clients import ClientPool
 from fleet_rlm.integrations.providers.daytona.retries import Patience
 from fleet_rlm.integrations.providers.daytona.v2.translation import translated
 
@@ -25,17 +25,18 @@ _environment_lock = threading.Lock()
 
 class Account:
     def __init__(self, client_class: Callable[[DaytonaConfig], AsyncDaytona], api_key: str, api_url: str | None):
-        self.client = SharedClient(functools.partial(_build, client_class, api_key, api_url))
+        self.clients = ClientPool(functools.partial(_build, client_class, api_key, api_url))
         self.translated = functools.partial(translated, api_key)
         self.default_image_usable = True
 
     @contextlib.asynccontextmanager
     async def sdk(self) -> AsyncIterator["AsyncDaytonaV2Client"]:
         user = object()
+        shared = self.clients.join(user)
         try:
-            yield (await self.client.acquire(user)).v2
+            yield (await shared.open()).v2
         finally:
-            self.client.release(user)
+            shared.leave(user)
 
     async def call(self, request: Callable[[], Awaitable[T]], patience: Patience) -> T:
         async def attempt() -> T:
@@ -46,7 +47,7 @@ class Account:
 
 
 shared_account = functools.lru_cache(maxsize=32)(Account)
-"""An account that drops out of this cache goes on working, and closes its client like any other."""
+"""An account that drops out of this cache goes on working, and closes its clients like any other."""
 
 
 def _build(client_class: Callable[[DaytonaConfig], AsyncDaytona], api_key: str, api_url: str | None) -> AsyncDaytona:
@@ -54,7 +55,7 @@ def _build(client_class: Callable[[DaytonaConfig], AsyncDaytona], api_key: str, 
         api_key=api_key,
         request_timeout=30,
         max_response_bytes=32 * 2**20,  # the most that a sandbox can make the SDK hold for one reply or event
-        connection_pool_maxsize=10_000,  # every sandbox holds one connection for its output
+        connection_pool_maxsize=1000,  # a stream or a write must never wait for a connection
         events=SandboxEventsConfig(enabled=False),  # a held request is quicker than opening a WebSocket
         shared_hub=False,
     )

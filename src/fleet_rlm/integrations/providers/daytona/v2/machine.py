@@ -13,6 +13,7 @@ from daytona.v2 import DISABLED, AsyncProcessHandle, AsyncSandbox, Resources, Wa
 from daytona.v2 import errors as sdk
 
 from fleet_rlm.errors import SandboxError
+from fleet_rlm.integrations.providers.daytona.clients import SharedClient
 from fleet_rlm.integrations.providers.daytona.machine import Exit, Gap, Output
 from fleet_rlm.integrations.providers.daytona.retries import Patience, Unavailable
 from fleet_rlm.integrations.providers.daytona.shipping import unusable_python
@@ -23,7 +24,7 @@ from fleet_rlm.sandbox.labels import owner_labels
 from fleet_rlm.sandbox.spec import SandboxSpec
 
 if TYPE_CHECKING:
-    from daytona import AsyncDaytonaV2Client
+    from daytona import AsyncDaytona, AsyncDaytonaV2Client
 
 _PROCESS_NAME = "fleet-rlm-driver"
 _LATE_REPLY_SECONDS = 5
@@ -41,13 +42,15 @@ class V2Machine:
         self._region = region
         self._image = registered_name(spec.image) if spec.image else spec.snapshot
         self._idempotency_key = str(uuid.uuid4())
+        self._shared: SharedClient[AsyncDaytona] | None = None
         self._creating: asyncio.Task[None] | None = None
         self._may_exist = False
         self._may_run = False
         self._cursor: str | None = None
 
     async def create(self, patience: Patience) -> None:
-        self._client = (await self._account.client.acquire(self)).v2
+        self._shared = self._account.clients.join(self)
+        self._client = (await self._shared.open()).v2
         try:
             await patience.retry(self._create)
         except ImageAbsent:
@@ -75,7 +78,7 @@ class V2Machine:
                         self._image,
                         env=spec.env,
                         labels={**spec.labels, **owner_labels()},
-                        resources=Resources(cpu=spec.cpu, memory_mib=spec.memory_mib, disk_mib=spec.disk_mib),
+                        resources=_resources(spec),
                         lifecycle_policy={
                             "timeout_seconds": spec.lease_seconds,
                             "on_timeout": "delete",
@@ -119,7 +122,8 @@ class V2Machine:
                 raise unusable_python(f"it has no python3 ({error.message}).") from error
 
     async def write(self, data: bytes) -> None:
-        self._account.client.note_use(self, self.touch)
+        assert self._shared
+        self._shared.note_use(self, self.touch)
         with self._account.translated(self.id), contextlib.suppress(sdk.ProcessTerminalError, sdk.StdinClosedError):
             await self._process.write_stdin(data)
 
@@ -180,7 +184,8 @@ class V2Machine:
         finally:
             if self._creating:
                 self._creating.cancel()
-            self._account.client.release(self)
+            if self._shared:
+                self._shared.leave(self)
 
 
 async def request_deletion(client: "AsyncDaytonaV2Client", sandbox_id: str) -> None:
@@ -191,6 +196,12 @@ async def request_deletion(client: "AsyncDaytonaV2Client", sandbox_id: str) -> N
     except sdk.RequestTimeoutError as error:
         if error.source != "SDK":
             raise
+
+
+def _resources(spec: SandboxSpec) -> Resources:
+    """Daytona's plain sizes only reserve. Ours are limits too, as they are offline."""
+    memory, disk = spec.memory_mib, spec.disk_mib
+    return Resources(cpu=spec.cpu, memory_mib=memory, memory_max_mib=memory, disk_mib=disk, disk_max_mib=disk)
 
 
 def _network_option(network: bool | tuple[str, ...] | None) -> dict[str, Any]:
