@@ -2,7 +2,7 @@
 
 import typer
 
-from fleet_rlm.cli import checks, execute
+from fleet_rlm.cli import checks, execute, sandboxes
 from fleet_rlm.cli.console import fail
 
 app = typer.Typer(
@@ -14,6 +14,7 @@ app = typer.Typer(
 )
 app.command("daytona-smoke")(checks.daytona_smoke)
 app.command("exec")(execute.execute)
+app.add_typer(sandboxes.app, name="sandbox")
 app.command()(checks.doctor)
 app.command()(checks.emulator)
 

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from collections.abc import Mapping, Sequence
 from typing import NoReturn, TextIO
 
 _CONTROL_CODES = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -21,6 +22,19 @@ def write(text: str, stream: TextIO) -> None:
 
 def print_json(data: object) -> None:
     print(json.dumps(data, indent=2, default=str))
+
+
+def print_rows(rows: Sequence[Mapping[str, object]], *, as_json: bool, if_none: str) -> None:
+    if as_json:
+        print_json(rows)
+    elif not rows:
+        print(if_none, file=sys.stderr)
+    else:
+        table = [[name.upper() for name in rows[0]]]
+        table += [[printable(" ".join(str(value).splitlines())) for value in row.values()] for row in rows]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        for line in table:
+            print("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
 def fail(message: str) -> NoReturn:

@@ -66,9 +66,11 @@ def _read_code(source: str) -> str:
     else:
         return source
     try:
-        return decode_source(data)
+        if b"\0" not in data:
+            return decode_source(data)
     except (SyntaxError, UnicodeDecodeError):
-        fail(f"{name} is not UTF-8 (PowerShell's > writes UTF-16). Save it as UTF-8.")
+        pass
+    fail(f"{name} is not UTF-8 (PowerShell's > writes UTF-16). Save it as UTF-8.")
 
 
 def _show_output(event: "CellEvent") -> None:

@@ -48,6 +48,7 @@ class Worker:
         self._stubs: dict[str, Callable[..., Any]] = {}
         self._fields: list[str] = []
         self._cell = ""
+        self._interrupted_cell = ""
         self._cell_count = 0
         self._call_ids = itertools.count()
         self._submitted = False
@@ -230,19 +231,22 @@ class Worker:
                 self._namespace[name] = self._inputs[name].unpack(self._transfer.max_depth)
 
     def _on_interrupt(self, *_: object) -> None:
-        if self._interruptible:
+        if not self._interruptible:
+            self._signalled = True
+        elif self._interrupted_cell != self._cell:
             raise KeyboardInterrupt
-        self._signalled = True
 
     def _allow_interrupts(self) -> None:
-        """Raise an interrupt that was held back, unless it was meant for an earlier cell."""
-        self._interruptible = True
+        """Act on a stop that came meanwhile. Its signal must not then interrupt the cell's clean-up as well."""
         if self._signalled:
-            self._interruptible = self._signalled = False
+            self._signalled = False
             self._mailbox.catch_up()
-            self._interruptible = True
-            if self._mailbox.stopped_cell == self._cell:
-                raise KeyboardInterrupt
+        stopped = self._mailbox.stopped_cell == self._cell != self._interrupted_cell
+        if stopped:
+            self._interrupted_cell = self._cell
+        self._interruptible = True
+        if stopped:
+            raise KeyboardInterrupt
 
     def _uninterrupted(self, exchange: Callable[..., Any], *arguments: str) -> Any:
         """An interrupt must not tear a message. A stop ends the wait for a reply by itself."""

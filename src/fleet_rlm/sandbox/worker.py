@@ -106,9 +106,8 @@ class Worker:
             self._cell.end("gone")
 
     def _check(self) -> None:
-        self._connection.check()
-        if self._error:
-            raise type(self._error)(str(self._error))
+        if error := self._error or self._connection.error:
+            raise type(error)(str(error)) from error.__cause__
 
     def _add_variables(self, request: dict[str, Any], variables: Mapping[str, object]) -> None:
         if variables:

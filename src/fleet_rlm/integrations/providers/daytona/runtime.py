@@ -5,7 +5,6 @@ import sys
 
 from fleet_rlm.config import Settings, load_settings
 from fleet_rlm.errors import ConfigurationError
-from fleet_rlm.integrations.providers.offline.provider import OfflineProvider
 from fleet_rlm.sandbox.provider import Provider
 
 
@@ -16,6 +15,8 @@ def choose_provider(name: str | None = None, *, allow_unconfined: bool = False) 
     if chosen == "offline":
         if settings.provider == "auto":
             _announce_offline()
+        from fleet_rlm.integrations.providers.offline.provider import OfflineProvider
+
         return OfflineProvider(allow_unconfined=settings.allow_unconfined)
     if chosen == "daytona":
         return _daytona(settings)

@@ -1,0 +1,58 @@
+import subprocess
+import sys
+
+import pytest
+
+from fleet_rlm import DaytonaInterpreter
+
+
+@pytest.fixture
+def interp(provider):
+    """An interpreter on each provider, which starts with its first cell."""
+    interpreter = DaytonaInterpreter(timeout=60)
+    yield interpreter
+    interpreter.shutdown()
+
+
+@pytest.fixture
+def git():
+    def run(folder, *arguments):
+        identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+        return subprocess.check_output(["git", *identity, *arguments], cwd=folder, text=True).strip()
+
+    return run
+
+
+@pytest.fixture
+def repo(tmp_path, git):
+    """Two commits on `main`. The first has the tag `v1` and the branch `old`."""
+    folder = tmp_path / "a répo"
+    folder.mkdir()
+    git(folder, "init", "-q", "-b", "main")
+    (folder / "version.txt").write_text("one")
+    git(folder, "add", ".")
+    git(folder, "commit", "-qm", "first")
+    git(folder, "tag", "-am", "v1", "v1")
+    git(folder, "branch", "old")
+    (folder / "version.txt").write_text("two")
+    (folder / "run.sh").write_text("#!/bin/sh\necho ran\n")
+    (folder / "run.sh").chmod(0o755)
+    (folder / "link").symlink_to("version.txt")
+    git(folder, "add", ".")
+    git(folder, "commit", "-qm", "second")
+    return folder
+
+
+@pytest.fixture
+def cli():
+    """Runs `fleet-rlm` as a user does. Output is text; `stdin` is bytes."""
+
+    def run(*arguments, stdin=b""):
+        done = subprocess.run(
+            [sys.executable, "-m", "fleet_rlm", *map(str, arguments)], input=stdin, capture_output=True
+        )
+        done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+        assert "fleet_rlm/" not in done.stderr, done.stderr
+        return done
+
+    return run

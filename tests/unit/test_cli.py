@@ -1,0 +1,76 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from fleet_rlm import DaytonaInterpreter, SandboxLost
+from fleet_rlm.cli.console import printable
+
+
+def test_help_needs_no_settings(cli, monkeypatch):
+    monkeypatch.setenv("FLEET_RLM_PROVIDER", "nonsense")
+    assert "daytona-smoke" in cli("--help").stdout
+    done = cli("exec", "1")
+    assert done.returncode == 1 and "FLEET_RLM_PROVIDER" in done.stderr and done.stderr.count("\n") == 1
+
+
+def test_exec_takes_code_a_file_or_stdin(cli, tmp_path):
+    code = "print('é')\n6 * 7"
+    (script := tmp_path / "my script.py").write_bytes(code.replace("\n", "\r\n").encode("utf-8-sig"))
+    outputs = [cli("exec", code).stdout, cli("exec", script).stdout, cli("exec", stdin=code.encode()).stdout]
+    assert outputs == ["é\n42\n"] * 3
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_exec_names_an_encoding_that_it_cannot_read(cli, encoding):
+    done = cli("exec", stdin="print(1)\nprint(2)\nprint('é')".encode(encoding))
+    assert done.returncode == 1 and "not UTF-8" in done.stderr
+
+
+def test_exec_reports_errors_and_submissions(cli):
+    failed = cli("exec", "print('before'); 1 / 0")
+    assert (failed.returncode, failed.stdout) == (1, "before\n") and "ZeroDivisionError" in failed.stderr
+    assert json.loads(cli("exec", "SUBMIT(tags={'a'})").stdout) == {"tags": ["a"]}
+    assert (
+        json.loads(cli("exec", "--json", "print(1); (2, 3)").stdout).items()
+        >= {"stdout": "1\n", "value": [2, 3]}.items()
+    )
+    assert "no file absent.py" in cli("exec", "absent.py").stderr
+
+
+def test_control_codes_are_spelled_out():
+    assert printable("\x1b[2Jok\ré\r\n\t\x9b") == "\\x1b[2Jok\\ré\r\n\t\\x9b"
+
+
+def test_doctor_says_what_to_do_and_fails_on_a_wrong_key(cli, emulator, monkeypatch):
+    findings = {item["subject"]: item for item in json.loads(cli("doctor", "--json").stdout)}
+    assert [findings[name]["status"] for name in ("provider", "confinement", "model")] == ["ok", "ok", "missing"]
+    assert "DSPY_LM_MODEL" in findings["model"]["remedy"]
+    monkeypatch.setenv("DAYTONA_API_KEY", "a-wrong-key")
+    done = cli("doctor")
+    assert done.returncode == 1 and "DAYTONA_API_KEY" in done.stdout and "a-wrong-key" not in done.stdout
+
+
+def test_the_emulator_command_prints_an_environment_that_works(cli, monkeypatch):
+    with subprocess.Popen([sys.executable, "-m", "fleet_rlm", "emulator"], stdout=subprocess.PIPE) as server:
+        try:
+            for name, value in json.loads(server.stdout.readline())["daytona"].items():
+                monkeypatch.setenv(name, value)
+            assert cli("exec", "--provider", "daytona", "6 * 7").stdout == "42\n"
+        finally:
+            server.terminate()
+    assert server.returncode == 0
+
+
+def test_prune_deletes_orphans_and_spares_a_sandbox_in_use(cli, emulator):
+    program = "import os, fleet_rlm; kept = fleet_rlm.DaytonaInterpreter(); kept.start(); os._exit(0)"
+    subprocess.run([sys.executable, "-c", program], check=True)
+    with DaytonaInterpreter() as interp:
+        listed = {row["id"]: row["orphan"] for row in json.loads(cli("sandbox", "list", "--json").stdout)}
+        assert listed.pop(interp.session.sandbox_id) is False
+        assert json.loads(cli("sandbox", "prune", "--json").stdout) == {"deleted": list(listed)}
+        assert len(listed) == len(emulator.sandboxes) == 1 and interp.execute("1") == "1"
+        assert cli("sandbox", "prune", "--all").stdout == "Deleted 1.\n"
+        with pytest.raises(SandboxLost):
+            interp.execute("1")

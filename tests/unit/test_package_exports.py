@@ -1,0 +1,40 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import fleet_rlm
+
+HEAVY = "{'dspy', 'daytona', 'daytona_sdk', 'pydantic', 'httpx'}"
+
+
+def loaded_by(code):
+    report = f"import sys; print(sorted({HEAVY} & sys.modules.keys()))"
+    return subprocess.check_output([sys.executable, "-c", f"{code}\n{report}"], text=True).splitlines()[-1]
+
+
+def test_importing_the_package_or_its_commands_loads_neither_dspy_nor_an_sdk():
+    assert loaded_by("import fleet_rlm, fleet_rlm.cli; fleet_rlm.chunk_by_size") == "[]"
+
+
+def test_an_offline_run_loads_no_sdk():
+    assert "daytona" not in loaded_by("import fleet_rlm; fleet_rlm.DaytonaInterpreter().execute('1')")
+
+
+def test_each_public_name_resolves_and_is_known_to_type_checkers():
+    tree = ast.parse(Path(fleet_rlm.__file__).read_text())
+    declared = {alias.asname for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) for alias in node.names}
+    assert declared - {None} == set(fleet_rlm.__all__) <= set(dir(fleet_rlm))
+    assert [getattr(fleet_rlm, name).__name__ for name in fleet_rlm.__all__] == fleet_rlm.__all__
+    with pytest.raises(AttributeError, match="nothing"):
+        _ = fleet_rlm.nothing
+
+
+def test_the_driver_needs_only_the_standard_library_of_python_3_10():
+    for path in (Path(fleet_rlm.__file__).parent / "driver").rglob("*.py"):
+        for node in ast.parse(path.read_text(), feature_version=(3, 10)).body:
+            if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
+                names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module]
+                assert {name.partition(".")[0] for name in names} <= sys.stdlib_module_names, path
