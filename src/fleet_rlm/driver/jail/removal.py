@@ -1,0 +1,40 @@
+"""Removing a folder that untrusted code has filled."""
+
+import contextlib
+import os
+
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+def remove_tree(path: str) -> None:
+    """Follows no link. Each subfolder is moved to the top before it is emptied, so that depth costs nothing."""
+    with contextlib.suppress(FileNotFoundError):
+        os.chmod(path, 0o700)
+        top = os.open(path, _FOLDER)
+        try:
+            pending = _empty(".", top)
+            while pending:
+                name = pending.pop()
+                pending += _empty(name, top)
+                os.rmdir(name, dir_fd=top)
+        finally:
+            os.close(top)
+        os.rmdir(path)
+
+
+def _empty(name: str, top: int) -> list[str]:
+    """Delete a folder's files, and return the names that its subfolders now have at the top."""
+    moved = []
+    folder = os.open(name, _FOLDER, dir_fd=top)
+    try:
+        for entry in list(os.scandir(folder)):
+            if entry.is_dir(follow_symlinks=False):
+                if entry.stat(follow_symlinks=False).st_mode & 0o700 != 0o700:
+                    os.chmod(entry.name, 0o700, dir_fd=folder)
+                moved.append(os.urandom(12).hex())
+                os.rename(entry.name, moved[-1], src_dir_fd=folder, dst_dir_fd=top)
+            else:
+                os.unlink(entry.name, dir_fd=folder)
+    finally:
+        os.close(folder)
+    return moved
