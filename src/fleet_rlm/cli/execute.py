@@ -66,11 +66,12 @@ def _read_code(source: str) -> str:
     else:
         return source
     try:
-        if b"\0" not in data:
-            return decode_source(data)
+        code = decode_source(data)
     except (SyntaxError, UnicodeDecodeError):
-        pass
-    fail(f"{name} is not UTF-8 (PowerShell's > writes UTF-16). Save it as UTF-8.")
+        code = None
+    if code is None or "\0" in code:
+        fail(f"{name} is not UTF-8 (PowerShell's > writes UTF-16). Save it as UTF-8.")
+    return code
 
 
 def _show_output(event: "CellEvent") -> None:

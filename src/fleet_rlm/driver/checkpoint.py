@@ -73,7 +73,7 @@ class Checkpoint:
             sys.modules["random"].setstate(self._random)
         if self._threads:
             _mend_pools()
-        losses = {
+        losses: dict[str, list[Any]] = {
             "Threads lost, with their unfinished work": self._threads,
             "Child processes lost (they now report exit code -9)": _give_up_children(),
             "Pipes and sockets closed (descriptors)": self._streams,

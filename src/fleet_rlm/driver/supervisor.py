@@ -115,7 +115,7 @@ class Supervisor:
             os.closerange(3, max(open_descriptors()) + 1)
             Worker(self._limits, checkpoints).serve(name)
         except BaseException:
-            sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+            sys.excepthook(*sys.exc_info())
         finally:
             os._exit(70)
 

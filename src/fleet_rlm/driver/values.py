@@ -63,7 +63,7 @@ class Packed:
         """A file of records: `s` for text or `b` for bytes, upper case for a part's last; a length; the content."""
         for part in (self.skeleton, *self.leaves):
             for start in range(0, len(part) or 1, _PIECE):
-                piece = part[start : start + _PIECE]
+                piece: Any = part[start : start + _PIECE]
                 kind, data = (b"s", piece.encode("utf-8", "surrogatepass")) if type(part) is str else (b"b", piece)
                 yield (kind if start + _PIECE < len(part) else kind.upper()) + len(data).to_bytes(4, "big")
                 yield bytes(data)
@@ -187,7 +187,7 @@ def _reduce(value: Any) -> tuple[str, Any]:
     if isinstance(value, str):
         return "", str.__str__(value)
     for base in (int, float, bytes, dict, list, tuple, set, frozenset):
-        if isinstance(value, base):
+        if issubclass(kind, base):
             return "", base(value)
     name = (
         kind.__qualname__ if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}.{kind.__qualname__}"

@@ -35,8 +35,8 @@ class Cell:
         self.unbound = False
         self.raised: BaseException | None = None
         self.events: SimpleQueue[tuple[str, str]] = SimpleQueue()
-        caller = async_caller()
-        self.tools = invoke and ToolScope(invoke, contextvars.copy_context(), caller and caller.loop, self.abort)
+        loop = caller.loop if (caller := async_caller()) else None
+        self.tools = invoke and ToolScope(invoke, contextvars.copy_context(), loop, self.abort)
         self._on_output = on_output
         self._limits = limits
         self._started = monotonic()

@@ -28,7 +28,7 @@ class ModelQueries:
     def llm_query_batched(self, prompts: list[str]) -> list[str]:
         if not isinstance(prompts, list | tuple) or not all(isinstance(p, str) and p for p in prompts):
             raise ValueError("Each prompt must be a string that is not empty; a batch is a list of them.")
-        lm = self._lm or dspy.settings.lm or get_delegate_lm_from_env()
+        lm: Any = self._lm or dspy.settings.lm or get_delegate_lm_from_env()
         if lm is None:
             raise RuntimeError(
                 "No model is configured: pass sub_lm=, call dspy.configure(lm=...) or set DSPY_LM_MODEL."
@@ -36,7 +36,7 @@ class ModelQueries:
         self._spend(len(prompts))
         with ThreadPoolExecutor(_CONCURRENCY) as threads:
             replies = [threads.submit(contextvars.copy_context().run, lm, prompt) for prompt in prompts]
-        firsts = [reply.result()[0] for reply in replies]
+        firsts: list[Any] = [reply.result()[0] for reply in replies]
         return [first["text"] if isinstance(first, dict) else first for first in firsts]
 
     def _spend(self, calls: int) -> None:

@@ -83,7 +83,7 @@ class Transfer:
 
     def removals(self) -> list[str]:
         """Messages that delete the files which are no longer needed, to go along with another message."""
-        messages = []
+        messages: list[str] = []
         try:
             while len(messages) < 256:
                 messages.append(f"remove - - {self._used_files.popleft()}")

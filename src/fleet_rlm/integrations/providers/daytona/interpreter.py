@@ -10,12 +10,12 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Self, get_args
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, get_args
 
 import dspy
 from dspy.primitives.code_interpreter import CodeInterpreterError
 from dspy.primitives.sandbox_bundle import SandboxBundleError
-from dspy.utils.callback import BaseCallback, with_callbacks
+from dspy.utils import callback
 
 from fleet_rlm.config import ProviderName
 from fleet_rlm.errors import ConfigurationError
@@ -35,6 +35,10 @@ if TYPE_CHECKING:
     from daytona import AsyncDaytona as AsyncDaytona
 
 logger = logging.getLogger(__name__)
+
+_Method = TypeVar("_Method")
+# DSPy types this for modules only, though it calls the interpreter hooks for methods with the right names.
+with_callbacks = cast(Callable[[_Method], _Method], callback.with_callbacks)
 
 _DEFAULT_TIMEOUT = 900
 _DSPY_PRELUDE = 'if "__dspy_guest_spec" in globals(): '
@@ -63,7 +67,7 @@ class DaytonaInterpreter:
         execute_timeout: float | None = None,
         tools: Mapping[str, Callable[..., Any]] | None = None,
         output_fields: list[dict[str, Any]] | None = None,
-        callbacks: list[BaseCallback] | None = None,
+        callbacks: list[callback.BaseCallback] | None = None,
         repo_url: str | os.PathLike[str] | None = None,
         repo_ref: str | None = None,
         sandbox_spec: SandboxSpec | None = None,
