@@ -476,11 +476,11 @@ class TestLifetime:
         sandbox.delete()
         assert (count(emulator, "DELETE", sandbox.id), emulator.sandboxes) == (3, [])
 
-    def test_a_failed_delete_warns_and_leaves_it_to_the_lease(self, create, emulator, caplog):
+    def test_a_failed_delete_says_so_and_leaves_it_to_the_lease(self, create, emulator):
         sandbox = create(outage=1)
         emulator.faults.fail(DELETE, 500, times=None)
-        sandbox.delete()
-        assert f"{sandbox.id} could not be deleted" in caplog.text
+        with pytest.raises(SandboxError, match=f"{sandbox.id} could not be deleted"):
+            sandbox.delete()
         emulator.advance_clock(601)
 
     def test_list_and_delete_touch_only_ours(self, emulator):

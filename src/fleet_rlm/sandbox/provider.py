@@ -4,11 +4,12 @@ Everything else (cells, tools, git, commands) goes through the driver, so it is 
 be called from any thread, and raise only errors of `fleet_rlm.errors`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import IO, Protocol
+from typing import IO, Any, Protocol
 
 from fleet_rlm.errors import SandboxError
+from fleet_rlm.sandbox.snapshots import SnapshotInfo, SnapshotRecipe
 from fleet_rlm.sandbox.spec import SandboxSpec
 
 
@@ -50,6 +51,9 @@ class Sandbox(Protocol):
     def take(self, name: str, max_bytes: int, timeout: float) -> IO[bytes]:
         """Open the file `$FLEET_RLM_ROOT/transfer/<name>`, which the untrusted sandbox wrote."""
 
+    def detach(self, keep_seconds: int) -> dict[str, Any]:
+        """Let go of the sandbox, which then lasts this long. Returns JSON data, with no secret, for `attach`."""
+
     def delete(self) -> None:
         """Destroy the sandbox. Safe to call twice, or when it is already gone."""
 
@@ -66,9 +70,39 @@ class SandboxInfo:
 class Provider(Protocol):
     name: str
 
-    def create(self, spec: SandboxSpec, receiver: Receiver, *, timeout: float, outage_seconds: float) -> Sandbox:
-        """Make a sandbox and launch the driver. If this fails or is interrupted, nothing is left behind."""
+    def create(
+        self,
+        spec: SandboxSpec,
+        receiver: Receiver,
+        *,
+        timeout: float,
+        outage_seconds: float,
+        volume_name: str | None = None,
+    ) -> Sandbox:
+        """Make a sandbox and launch the driver. If this fails or is interrupted, nothing is left behind.
+
+        A volume is made if need be. The driver finds its path in `FLEET_RLM_VOLUME`, and `FLEET_RLM_VOLUME_KIND` is
+        `folder`, or `objects` for an object store, which has no rename.
+        """
+
+    def attach(self, address: dict[str, Any], receiver: Receiver, *, timeout: float, outage_seconds: float) -> Sandbox:
+        """Take over a detached sandbox, whose driver still runs. Raises `SandboxLost` if it has expired."""
 
     def list_sandboxes(self) -> list[SandboxInfo]: ...
 
     def delete_sandbox(self, sandbox_id: str) -> None: ...
+
+    def list_volumes(self) -> list[str]: ...
+
+    def delete_volume(self, name: str) -> None:
+        """Raises `SandboxError` if there is none of that name."""
+
+    def list_snapshots(self) -> list[SnapshotInfo]: ...
+
+    def find_snapshot(self, name: str) -> SnapshotInfo | None: ...
+
+    def build_snapshot(self, recipe: SnapshotRecipe, on_log: Callable[[str], object], timeout: float) -> SnapshotInfo:
+        """Return it when it is ready. One that is ready already is not built again; a failure is an `ImageError`."""
+
+    def delete_snapshot(self, name: str) -> None:
+        """Raises `ImageError` if there is none of that name."""

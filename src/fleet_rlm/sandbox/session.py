@@ -86,8 +86,10 @@ class DaytonaSandboxSession:
         """Destroy the sandbox and all that is in it. Safe to call twice."""
         self.driver.close("The sandbox was deleted.")
         if self in _live:
-            self._sandbox.delete()
-            _live.discard(self)
+            try:
+                self._sandbox.delete()
+            finally:
+                _live.discard(self)
 
     async def adelete(self) -> None:
         await in_thread(self.delete, to_the_end=True)
@@ -97,7 +99,7 @@ class DaytonaSandboxSession:
         try:
             self.delete()
         except Exception as error:
-            logger.warning("Sandbox %s could not be deleted, and ends with its lease: %s", self.sandbox_id, error)
+            logger.warning("%s", error)
 
     def share(self) -> None:
         with self._lock:

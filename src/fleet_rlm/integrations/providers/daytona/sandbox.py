@@ -49,7 +49,10 @@ class DaytonaSandbox:
         try:
             self._run(self._start(packed_driver(), patience))
         except BaseException:
-            self.delete()
+            try:
+                self.delete()
+            except SandboxError as error:  # raising it would hide why the start failed
+                _log.warning("%s", error)
             raise
         return self
 
@@ -190,7 +193,8 @@ class DaytonaSandbox:
 
     async def _delete_once(self) -> None:
         self._deletion = self._deletion or asyncio.create_task(self._delete())
-        await asyncio.shield(self._deletion)
+        if not self._deletion.done():
+            await asyncio.shield(self._deletion)
 
     async def _delete(self) -> None:
         self._end(SandboxLost("The sandbox has been deleted."))
@@ -200,13 +204,10 @@ class DaytonaSandbox:
             async with asyncio.timeout(DELETE_SECONDS):
                 await self._machine.delete(account_patience(DELETE_SECONDS, self._patience.outage_seconds))
         except (SandboxError, TimeoutError) as error:
-            # Raising would cost the caller a finished run, or hide the error that ended it.
-            _log.warning(
-                "Sandbox %s could not be deleted (%s). Daytona deletes it within %d s, when its lease ends.",
-                self._machine.id or "(never confirmed)",
-                str(error) or "no answer",
-                self._lease_seconds,
-            )
+            raise SandboxError(
+                f"Sandbox {self._machine.id or '(never confirmed)'} could not be deleted ({str(error) or 'no answer'}). "
+                f"Daytona deletes it within {self._lease_seconds} s, when its lease ends."
+            ) from error
 
 
 def _timed_out(phase: str) -> SandboxError:

@@ -1,0 +1,36 @@
+"""A snapshot is a named, ready-made Python with packages, from which sandboxes start."""
+
+import functools
+import hashlib
+import json
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Literal
+
+DEFAULT_BASE_IMAGE = "python:3.12"
+
+
+@dataclass(frozen=True)
+class SnapshotInfo:
+    name: str
+    state: Literal["ready", "building", "inactive", "failed"]
+
+
+@dataclass(frozen=True)
+class SnapshotRecipe:
+    name: str
+    packages: tuple[str, ...]
+    base_image: str | None = None
+    """None is the provider's own: `DEFAULT_BASE_IMAGE` on Daytona, and this machine's Python offline."""
+
+
+def content_name(packages: tuple[str, ...], base_image: str | None) -> str:
+    content = json.dumps([sorted(packages), base_image])
+    return f"fleet-rlm-{hashlib.sha256(content.encode()).hexdigest()[:16]}"
+
+
+@functools.cache
+def default_recipe() -> SnapshotRecipe:
+    """Used when a spec names no image or snapshot, if it has been built."""
+    packages = (f"dspy=={version('dspy')}", "matplotlib", "numpy", "pandas")
+    return SnapshotRecipe(content_name(packages, None), packages)
