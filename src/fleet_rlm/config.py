@@ -1,5 +1,7 @@
 """Settings, and the models that they name. An argument beats the environment, which beats `.env`."""
 
+from __future__ import annotations
+
 import io
 import os
 import re
