@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _BLOCK_CHARACTERS = 2**20
-_NAMES_IN_A_NOTE = 10
+_NAMES_IN_A_NOTE = 5
 
 
 def read_file(path: str, start_line: int = 1, end_line: int | None = None, *, encoding: str = "utf-8-sig") -> str:
