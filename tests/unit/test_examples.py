@@ -1,0 +1,53 @@
+import io
+import json
+import runpy
+import tokenize
+from collections import Counter
+from itertools import pairwise
+from pathlib import Path
+
+import dspy
+import pytest
+
+from fleet_rlm.testing import ScriptedServer
+
+SURVEY = str(Path(__file__).parents[2] / "examples/stdlib_survey.py")
+
+
+@pytest.fixture(scope="module")
+def expected():
+    """The survey's counts by tokens, where the sandbox goes by syntax trees."""
+    sources = runpy.run_path(SURVEY)["read_standard_library"]()
+    assert sum(map(len, sources.values())) >= 10_000_000
+    counts = Counter()
+    for path, text in sources.items():
+        if "__enter__" in text:
+            words = (token.string for token in tokenize.generate_tokens(io.StringIO(text).readline))
+            counts[Path(path).parts[0].removesuffix(".py")] += list(pairwise(words)).count(("def", "__enter__"))
+    return counts
+
+
+def test_the_survey_counts_the_standard_library(provider, expected, capsys):
+    runpy.run_path(SURVEY, run_name="__main__")
+    printed = capsys.readouterr()
+    answer = json.loads(printed.out)
+    assert answer["total"] == expected.total() > 50
+    assert answer["top"] == dict(expected.most_common(3))
+    for module, note in zip(answer["top"], answer["notes"], strict=True):
+        assert note.startswith("(scripted) ")
+        assert note.endswith(f"/library/{module}.html")
+    assert "a scripted model stands in" in printed.err
+    assert "Step 4" in printed.err
+    assert "[Error]" not in printed.err
+
+
+def test_the_survey_uses_the_configured_model(monkeypatch, capsys):
+    code = "SUBMIT(total=int('os.py' in sources), top={}, notes=llm_query_batched(['why?']))"
+    monkeypatch.setattr(dspy, "cache", dspy.clients.cache.Cache(False, False, None))
+    with ScriptedServer([{"plan": "Look.", "code": code}, "because"]) as server:
+        for name, value in server.environment.items():
+            monkeypatch.setenv(name, value)
+        runpy.run_path(SURVEY, run_name="__main__")
+    printed = capsys.readouterr()
+    assert json.loads(printed.out) == {"total": 1, "top": {}, "notes": ["because"]}
+    assert "scripted model" not in printed.err
