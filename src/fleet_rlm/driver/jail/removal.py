@@ -3,14 +3,12 @@
 import contextlib
 import os
 
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-
 
 def remove_tree(path: str) -> None:
     """Follows no link. Each subfolder is moved to the top before it is emptied, so that depth costs nothing."""
     with contextlib.suppress(FileNotFoundError):
         os.chmod(path, 0o700)
-        top = os.open(path, _FOLDER)
+        top = _open_folder(path)
         try:
             pending = _empty(".", top)
             while pending:
@@ -25,7 +23,7 @@ def remove_tree(path: str) -> None:
 def _empty(name: str, top: int) -> list[str]:
     """Delete a folder's files, and return the names that its subfolders now have at the top."""
     moved = []
-    folder = os.open(name, _FOLDER, dir_fd=top)
+    folder = _open_folder(name, top)
     try:
         for entry in list(os.scandir(folder)):
             if entry.is_dir(follow_symlinks=False):
@@ -38,3 +36,7 @@ def _empty(name: str, top: int) -> list[str]:
     finally:
         os.close(folder)
     return moved
+
+
+def _open_folder(name: str, parent: int | None = None) -> int:
+    return os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)

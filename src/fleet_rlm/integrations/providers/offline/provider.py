@@ -1,33 +1,37 @@
-"""Makes, lists and deletes sandboxes on this machine.
+"""Sandboxes on this machine. Each has a private folder in the system's temporary folder:
 
-A sandbox is a folder in the temporary directory. It holds the labels, and `files`, which is all that code can touch.
+fleet-rlm-offline-<random>/
+    labels.json   written by the host
+    stop          a FIFO that the warden holds open while it lives
+    root/         all that the sandbox can write
 """
 
 import contextlib
 import json
 import os
-import re
-import socket
 import stat
 import tempfile
 import time
 from pathlib import Path
+from typing import IO
 
 from fleet_rlm.driver.jail.removal import remove_tree
 from fleet_rlm.errors import ConfigurationError, SandboxError
 from fleet_rlm.integrations.providers.offline import jail
 from fleet_rlm.integrations.providers.offline.sandbox import OfflineSandbox
-from fleet_rlm.sandbox.labels import OURS, owner_labels
+from fleet_rlm.sandbox.labels import owner_labels
 from fleet_rlm.sandbox.provider import Receiver, Sandbox, SandboxInfo
 from fleet_rlm.sandbox.spec import SandboxSpec
 
-_PREFIX = "fleet-rlm-sandbox-"
-_UNSUPPORTED = {
-    "image": "it runs this machine's Python",
-    "snapshot": "it runs this machine's Python",
-    "cpu": "it shares this machine's processors",
-    "disk_mib": "it shares this machine's disk, and can limit only each file (file_size_mib)",
-    "network": "it never has a network",
+_PREFIX = "fleet-rlm-offline-"
+_LABELS = "labels.json"
+_STOP_SECONDS = 30
+_CANNOT_HONOUR = {
+    "image": "it runs the host's Python and packages",
+    "snapshot": "it runs the host's Python and packages",
+    "cpu": "it cannot limit processor use",
+    "disk_mib": "it can limit only the size of each file, with file_size_mib",
+    "network": "it has no network",
 }
 
 
@@ -35,77 +39,74 @@ class OfflineProvider:
     name = "offline"
 
     def __init__(self, *, allow_unconfined: bool) -> None:
-        jail.require_supported_system()
         self._allow_unconfined = allow_unconfined
 
     def create(self, spec: SandboxSpec, receiver: Receiver, *, timeout: float, outage_seconds: float) -> Sandbox:
-        for field, reason in _UNSUPPORTED.items():
+        jail.require_supported_system()
+        for field, reason in _CANNOT_HONOUR.items():
             if getattr(spec, field):
-                raise ConfigurationError(f"An offline sandbox cannot have SandboxSpec.{field}: {reason}.")
+                raise ConfigurationError(
+                    f"The offline provider cannot honour SandboxSpec.{field}: {reason}. Leave it out, or use Daytona."
+                )
         try:
             with contextlib.ExitStack() as undo:
                 record = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
                 undo.callback(remove_tree, str(record))
-                (record / "labels.json").write_text(json.dumps(spec.labels | owner_labels()))
-                (folder := record / "files").mkdir()
-                ours, theirs = socket.socketpair()
-                undo.enter_context(ours).setblocking(True)
-                with theirs:
-                    jailed = jail.spawn(
-                        None,
-                        folder=folder,
-                        env=spec.env | {"FLEET_RLM_ROOT": str(folder)},
-                        memory_mib=spec.memory_mib,
-                        file_size_mib=spec.file_size_mib,
-                        allow_unconfined=self._allow_unconfined,
-                        record=record,
-                        timeout=timeout,
-                        stdin=theirs.fileno(),
-                        stdout=theirs.fileno(),
-                    )
-                undo.callback(jailed.kill)
-                sandbox = OfflineSandbox(record.name.removeprefix(_PREFIX), folder, jailed, ours, receiver)
+                (record / _LABELS).write_text(json.dumps({**spec.labels, **owner_labels()}))
+                sandbox = OfflineSandbox(
+                    record,
+                    spec,
+                    receiver,
+                    allow_unconfined=self._allow_unconfined,
+                    timeout=timeout,
+                    outage_seconds=outage_seconds,
+                )
                 undo.pop_all()
         except OSError as error:
             raise SandboxError(f"The offline sandbox could not be made: {error}") from error
         return sandbox
 
     def list_sandboxes(self) -> list[SandboxInfo]:
-        names = sorted(path.name for path in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"))
-        return [info for name in names if (info := _describe(name.removeprefix(_PREFIX)))]
+        sandboxes = []
+        for record in _records():
+            with contextlib.suppress(OSError, ValueError):  # it is being made or removed
+                labels = json.loads((record / _LABELS).read_bytes())
+                with _reach_warden(record) or contextlib.nullcontext() as fifo:
+                    sandboxes.append(SandboxInfo(record.name, "started" if fifo else "stopped", labels))
+        return sandboxes
 
     def delete_sandbox(self, sandbox_id: str) -> None:
-        if not _describe(sandbox_id):
+        record = next((record for record in _records() if record.name == sandbox_id), None)
+        if record is None:
             return
-        record = _record(sandbox_id)
-        if _tell_warden(record, b"x"):
-            deadline = time.monotonic() + 10
-            while _tell_warden(record, b"") and time.monotonic() < deadline:
-                time.sleep(0.01)
-        remove_tree(str(record))
+        if (fifo := _reach_warden(record)) is not None:
+            with fifo, contextlib.suppress(BrokenPipeError):
+                deadline = time.monotonic() + _STOP_SECONDS
+                while time.monotonic() < deadline:  # until a write fails, as it does once the warden has exited
+                    fifo.write(b".")
+                    time.sleep(0.01)
+                raise SandboxError(f"The offline sandbox {sandbox_id} did not stop within {_STOP_SECONDS} s")
+        try:
+            remove_tree(str(record))
+        except OSError as error:
+            raise SandboxError(f"The offline sandbox {sandbox_id} could not be removed: {error}") from error
 
 
-def _record(sandbox_id: str) -> Path:
-    return Path(tempfile.gettempdir(), _PREFIX + sandbox_id)
+def _records() -> list[Path]:
+    """The current user's. Anyone can make a folder or a link of such a name."""
+    jail.require_supported_system()
+    records = []
+    for path in sorted(Path(tempfile.gettempdir()).glob(f"{_PREFIX}*")):
+        with contextlib.suppress(FileNotFoundError):
+            status = path.lstat()
+            if stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid():
+                records.append(path)
+    return records
 
 
-def _describe(sandbox_id: str) -> SandboxInfo | None:
-    """None unless it is a sandbox of ours that this user made: anyone can write to the temporary directory."""
-    record = _record(sandbox_id)
-    with contextlib.suppress(OSError, ValueError):
-        status = record.lstat()
-        if re.fullmatch(r"\w+", sandbox_id) and stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid():
-            labels = json.loads((record / "labels.json").read_text())
-            if OURS.items() <= labels.items():
-                return SandboxInfo(sandbox_id, "started" if _tell_warden(record, b"") else "stopped", labels)
-    return None
-
-
-def _tell_warden(record: Path, data: bytes) -> bool:
-    """Whether the warden is alive. Any byte makes it end the sandbox."""
+def _reach_warden(record: Path) -> IO[bytes] | None:
+    """The warden's FIFO, if it lives. Unlike a process id, this cannot come to mean another process."""
     try:
-        with open(os.open(record / jail.STOP_FIFO, os.O_WRONLY | os.O_NONBLOCK), "wb") as fifo:
-            fifo.write(data)
+        return open(os.open(record / jail.STOP_FIFO, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0)
     except OSError:
-        return False
-    return True
+        return None
