@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .errors import SandboxLost as SandboxLost
     from .errors import WorkspaceError as WorkspaceError
     from .integrations.providers.daytona.interpreter import DaytonaInterpreter as DaytonaInterpreter
+    from .integrations.providers.daytona.runtime import DaytonaSandboxRuntime as DaytonaSandboxRuntime
     from .sandbox.results import CellEvent as CellEvent
     from .sandbox.results import CellResult as CellResult
     from .sandbox.results import Submission as Submission
@@ -49,6 +50,7 @@ _NAMES = {
         "WorkspaceError",
     ],
     "integrations.providers.daytona.interpreter": ["DaytonaInterpreter"],
+    "integrations.providers.daytona.runtime": ["DaytonaSandboxRuntime"],
     "sandbox.results": ["CellEvent", "CellResult", "Submission"],
     "sandbox.session": ["DaytonaSandboxSession"],
     "sandbox.spec": ["Limits", "SandboxSpec"],

@@ -1,9 +1,10 @@
+import secrets
 import subprocess
 import sys
 
 import pytest
 
-from fleet_rlm import DaytonaInterpreter
+from fleet_rlm import DaytonaInterpreter, DaytonaSandboxRuntime
 
 
 @pytest.fixture
@@ -56,3 +57,12 @@ def cli():
         return done
 
     return run
+
+
+@pytest.fixture
+def volume_name(provider):
+    """The name of a volume that does not exist yet, and is deleted afterwards."""
+    name = f"fleet-rlm-test-{secrets.token_hex(4)}"
+    yield name
+    if name in (runtime := DaytonaSandboxRuntime()).list_volumes():
+        runtime.delete_volume(name)

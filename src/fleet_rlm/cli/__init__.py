@@ -2,7 +2,7 @@
 
 import typer
 
-from fleet_rlm.cli import checks, execute, sandboxes
+from fleet_rlm.cli import checks, execute, sandboxes, volumes
 from fleet_rlm.cli.console import fail
 
 app = typer.Typer(
@@ -15,6 +15,7 @@ app = typer.Typer(
 app.command("daytona-smoke")(checks.daytona_smoke)
 app.command("exec")(execute.execute)
 app.add_typer(sandboxes.app, name="sandbox")
+app.add_typer(volumes.app, name="volume")
 app.command()(checks.doctor)
 app.command()(checks.emulator)
 

@@ -20,6 +20,8 @@ def execute(
     provider: options.Provider = options.ProviderChoice.auto,
     repo: options.Repo = None,
     ref: options.Ref = None,
+    context: options.Context = None,
+    volume: options.Volume = None,
     timeout: Annotated[float, typer.Option(help="Seconds that the code may run.")] = 900,
     as_json: options.Json = False,
 ) -> None:
@@ -31,6 +33,8 @@ def execute(
         provider=provider.value,
         repo_url=repo,
         repo_ref=ref,
+        context_paths=context,
+        volume_name=volume,
         execute_timeout=timeout,
         on_event=None if as_json else _show_output,
     ) as interpreter:

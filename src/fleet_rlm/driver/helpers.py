@@ -6,6 +6,7 @@ from .chunking import chunk_by_headers, chunk_by_json_keys, chunk_by_size, chunk
 from .files import find_files, list_files, read_file, search_files
 from .processes import kill_process, read_process_logs, run, start_background_process
 from .text import add_buffer, clear_buffer, get_buffer, grep, peek, regex_extract
+from .volume import load_from_volume, save_to_volume
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,5 +34,7 @@ HELPERS: dict[str, Callable[..., Any]] = {
         start_background_process,
         read_process_logs,
         kill_process,
+        save_to_volume,
+        load_from_volume,
     )
 }

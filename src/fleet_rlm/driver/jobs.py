@@ -1,37 +1,140 @@
-"""What the host has done in a sandbox apart from cells. Each job runs in a fresh worker, in the workspace."""
+"""What the host has done in a sandbox apart from cells. Each job runs in a fresh worker.
+
+A path is given with its `place`: the volume, which it cannot leave, or one of the driver's folders, to start from.
+"""
 
 from __future__ import annotations
 
+import functools
 import os
-import shutil
-import tarfile
+import stat
+from contextlib import suppress
 
+from . import volume
 from .folders import folder
+from .processes import run as run
 from .transfer import discard
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+_CHUNK_BYTES = 2**20
+
 
 def perform(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
     try:
         return {"value": globals()[name](**arguments)}
     except OSError as error:
-        return {"errno": error.errno, "message": error.strerror or str(error), "path": error.filename}
+        number = error.errno or (110 if isinstance(error, TimeoutError) else None)
+        return {"errno": number, "message": error.strerror or str(error), "path": arguments.get("path")}
 
 
-def unpack(archive: str, place: str) -> None:
-    """Unpack the host's archive into one of the driver's folders."""
-    root = folder(place)
-    with tarfile.open(os.path.join(folder("transfer"), archive[1:]), "r|*") as tar:
-        # Not `extractall`, which sets modes with chmod: an offline sandbox ignores that.
-        for member in tar:
-            path = os.path.join(root, member.name)
-            os.makedirs(path if member.isdir() else os.path.dirname(path), exist_ok=True)
-            if member.issym():
-                os.symlink(member.linkname, path)
-            elif content := tar.extractfile(member):
-                with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, member.mode), "wb") as file:
-                    shutil.copyfileobj(content, file)
-    discard(archive)
+def _locate(place: str, path: str, *, follow: bool = True) -> str:
+    if place == "volume":
+        return volume.resolve(path, follow=follow)
+    joined = os.path.join(folder(place), path)
+    return os.path.realpath(joined) if follow else os.path.normpath(joined)
+
+
+def prepare_volume() -> str:
+    for name in volume.FOLDERS:
+        os.makedirs(volume.resolve(name), exist_ok=True)
+    if not os.path.exists(volume.resolve("meta/format.json")):
+        with suppress(OSError):  # Another sandbox is writing the same.
+            volume.save_to_volume("meta/format.json", '{"version": 1}\n')
+    return volume.resolve("")
+
+
+def read(place: str, path: str, max_bytes: int) -> tuple[bytes, int]:
+    with open(os.open(_locate(place, path), os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        return file.read(min(size, max_bytes)) or b"", size
+
+
+def write(place: str, path: str, content: bytes) -> None:
+    target = _locate(place, path)
+    volume.write_whole(target, [content], stat.S_IMODE(os.stat(target).st_mode) if os.path.exists(target) else 0o644)
+
+
+def remove(place: str, path: str, recursive: bool) -> None:
+    target = _locate(place, path, follow=False)
+    if target == _locate(place, "", follow=False):
+        raise PermissionError(13, "The root cannot be removed")
+    _remove(target, recursive)
+
+
+def _remove(path: str, recursive: bool = True) -> None:
+    if recursive and os.path.isdir(path) and not os.path.islink(path):
+        import shutil
+
+        shutil.rmtree(path)
+    else:
+        os.unlink(path)
+
+
+def tree(place: str, path: str, max_depth: int, max_entries: int) -> tuple[list[list[Any]], bool]:
+    """Entries of `[path, kind, size]`, nearest first, and whether any were left out."""
+    start = _locate(place, path)
+    if os.path.isfile(start):
+        return [[os.path.normpath(path), "file", os.path.getsize(start)]], False
+    entries: list[list[Any]] = []
+    cut = False
+    folders = [(start, path, 1)]
+    for real, shown, depth in folders:
+        for name in sorted(os.listdir(real)):
+            if depth > max_depth or len(entries) == max_entries:
+                cut = True
+                break
+            with suppress(FileNotFoundError):
+                status = os.lstat(f"{real}/{name}")
+                kind = {stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}.get(stat.S_IFMT(status.st_mode), "file")
+                entry = os.path.normpath(os.path.join(shown, name))
+                entries.append([entry, kind, status.st_size if kind == "file" else 0])
+                if kind == "folder" and os.access(f"{real}/{name}", os.R_OK | os.X_OK):
+                    folders.append((f"{real}/{name}", entry, depth + 1))
+    return entries, cut
+
+
+def export(place: str, path: str) -> str:
+    """Put a file or a folder in an archive for the host, under the name `.`."""
+    import tarfile
+
+    source, name = _locate(place, path), os.urandom(16).hex()
+    os.stat(source)
+    with tarfile.open(os.path.join(folder("transfer"), name), "w") as tar:
+
+        def add(member: tarfile.TarInfo) -> tarfile.TarInfo:
+            tar.inodes.clear()  # type: ignore[attr-defined]  # Or a file's second name would become a link.
+            return member
+
+        tar.add(source, ".", filter=add)
+    return f"@{name}"
+
+
+def unpack(archive: str, place: str, path: str = "", stale: list[str] | None = None, clear: bool = False) -> None:
+    """Unpack the host's archive at `path`, after removing what is `stale`, or everything if `clear`."""
+    import tarfile
+
+    root = _locate(place, path)
+    for name in os.listdir(root) if clear else stale or ():
+        with suppress(FileNotFoundError, NotADirectoryError):
+            _remove(os.path.join(root, name))
+    try:
+        with tarfile.open(os.path.join(folder("transfer"), archive[1:])) as tar:
+            # Not `extractall`, which renames, and sets modes and times: an object store refuses those.
+            for member in tar:
+                target = os.path.normpath(os.path.join(root, member.name))
+                if place == "volume":
+                    target = volume.resolve(target, follow=False)
+                if member.isdir():
+                    os.makedirs(target, exist_ok=True)
+                elif member.issym():
+                    os.makedirs(os.path.dirname(target), exist_ok=True)
+                    with suppress(FileNotFoundError):
+                        os.unlink(target)
+                    os.symlink(member.linkname, target)
+                elif content := tar.extractfile(member):
+                    volume.write_whole(target, iter(functools.partial(content.read, _CHUNK_BYTES), b""), member.mode)
+    finally:
+        discard(archive)

@@ -41,6 +41,7 @@ class Slot:
         self._to_host = to_host
         self._standby = 0
         self._cell = b""
+        self._next: tuple[bytes, bytes] | None = None
         self._submitted = False
         self._stopped_by = b""
         self._killed = False
@@ -64,6 +65,10 @@ class Slot:
         return min(self._act_at, self._flush_at)
 
     def run(self, cell: bytes, body: bytes) -> None:
+        if self._cell:  # That is from a host that went away in the middle of it.
+            self._next = (cell, body)
+            self.stop(self._cell, b"interrupt")
+            return
         seconds, _, request = body.partition(b" ")
         self._cell, self._submitted, self._stopped_by = cell, False, b""
         if self._lost:
@@ -83,6 +88,9 @@ class Slot:
             self._act_at = monotonic() + _GRACE_SECONDS
 
     def tick(self, now: float) -> None:
+        if self._next and not self._cell:
+            waiting, self._next = self._next, None
+            self.run(*waiting)
         if now >= self._flush_at:
             self._flush(last=False)
         if now >= self._act_at:

@@ -163,6 +163,11 @@ def _loaded(module: str, name: str) -> Any:
 def _reduce(value: Any) -> tuple[str, Any]:
     """A tag, if the type is to be rebuilt, and simpler content."""
     kind = type(value)
+    for library in {base.__module__.partition(".")[0] for base in kind.__mro__} & {"numpy", "pandas"}:
+        from . import arrays
+
+        if reduced := (arrays.reduce_numpy if library == "numpy" else arrays.reduce_pandas)(value):
+            return reduced
     if isinstance(value, _loaded("enum", "Enum")):
         return "", value.value
     if isinstance(value, _loaded("datetime", "timedelta")):
@@ -202,6 +207,13 @@ def _revive(tag: str, content: Any) -> Any:
         return _SEQUENCES[tag](content)
     if tag == "dict":
         return dict(content)
+    if tag in ("numpy", "pandas"):
+        from . import arrays
+
+        try:
+            return arrays.revive_numpy(*content) if tag == "numpy" else arrays.revive_pandas(*content)
+        except ImportError as error:
+            raise TransferError(f"The value needs {error.name or tag}, which the receiving side lacks.") from None
     import datetime
     import decimal
     import uuid

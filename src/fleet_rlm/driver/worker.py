@@ -50,6 +50,7 @@ class Worker:
         self._cell = ""
         self._interrupted_cell = ""
         self._cell_count = 0
+        self._value: object = None
         self._call_ids = itertools.count()
         self._submitted = False
         self._interruptible = False
@@ -58,6 +59,7 @@ class Worker:
         self._standbys: list[int] = []
         vars(builtins).update(HELPERS, exit=sys.exit, quit=sys.exit)
         os.chdir(folder("workspace"))
+        folder("artifacts")
         sys.path.append(os.getcwd())  # Last, so that a repo's `types.py` cannot break the standard library.
 
     def serve(self, name: str) -> NoReturn:
@@ -68,7 +70,7 @@ class Worker:
             self._cell, wire = self._mailbox.next_request()
             request = self._transfer.read(wire)
             if "fork" not in request:
-                self._finish(self._run(request))
+                self._finish(self._run_with_media(request) if request.get("want_media") else self._run(request))
             elif outcome := self._fork(request["fork"]):
                 self._finish(outcome)
 
@@ -135,6 +137,14 @@ class Worker:
             print(f"[This interpreter is a fork. {losses}]", file=sys.stderr)
         return None
 
+    def _run_with_media(self, request: dict[str, Any]) -> dict[str, Any]:
+        from . import media
+
+        before = media.survey_artifacts()
+        outcome = self._run(request)
+        made = [media.take_figures(self._value), media.new_artifacts(before, self._limits["artifact_bytes"])]
+        return outcome | {"media": self._transfer.write(made, trusted=True)} if any(made) else outcome
+
     def _run(self, request: dict[str, Any]) -> dict[str, Any]:
         self._reset_streams()
         signal.signal(signal.SIGINT, self._on_interrupt)
@@ -182,6 +192,7 @@ class Worker:
                         thread.join()
 
     def _present(self, value: object, request: dict[str, Any]) -> dict[str, Any]:
+        self._value = value
         text = (
             ""
             if value is None or not request.get("want_text", True)
@@ -202,7 +213,7 @@ class Worker:
             with suppress(Exception):
                 stream.flush()
         flush_c_streams()
-        cell, self._cell = self._cell, ""
+        cell, self._cell, self._value = self._cell, "", None
         self._mailbox.send("done", cell, self._transfer.write(outcome, trusted=True))
 
     def _reset_streams(self) -> None:

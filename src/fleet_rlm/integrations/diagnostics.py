@@ -11,7 +11,7 @@ from fleet_rlm.config import Settings, load_settings
 from fleet_rlm.integrations.providers.daytona.interpreter import DaytonaInterpreter
 from fleet_rlm.integrations.providers.daytona.runtime import choose_provider
 
-_EXTRAS = {"testing": "aiohttp"}
+_EXTRAS = {"documents": "markitdown", "testing": "aiohttp", "v0": "daytona_sdk"}
 
 
 @dataclass(frozen=True)

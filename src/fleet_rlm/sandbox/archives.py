@@ -1,36 +1,105 @@
-"""Files on their way into a sandbox, as one tar stream that is never held in memory or on disk."""
+"""Files on their way into and out of a sandbox, as tar streams that are never held in memory."""
 
+import logging
 import os
+import shutil
 import stat
 import tarfile
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from fleet_rlm.errors import SandboxError, WorkspaceError
+
+logger = logging.getLogger(__name__)
 
 _CHUNK_BYTES = 2**20
 
+Entry = tuple[Path, str]
+"""A path on the host, and its name in the archive."""
 
-def everything_in(folder: Path) -> Iterator[tuple[Path, str]]:
+
+def everything_in(folder: Path) -> Iterator[Entry]:
     for parent, folders, files in os.walk(folder):
         for name in folders + files:
             path = Path(parent, name)
             yield path, path.relative_to(folder).as_posix()
 
 
-def tar_stream(entries: Iterable[tuple[Path, str]]) -> Iterator[bytes]:
-    """Each entry is a path and its name in the archive. Links are kept as links."""
+def tar_stream(
+    entries: Iterable[Entry], on_unreadable: Callable[[Entry, OSError], object] | None = None
+) -> Iterator[bytes]:
+    """Links are kept as links. A file that grows meanwhile, such as a log, is sent as it was."""
     for path, name in entries:
-        status = path.lstat()
         member = tarfile.TarInfo(name)
-        member.mode = 0o755 if status.st_mode & stat.S_IXUSR else 0o644
-        if stat.S_ISLNK(status.st_mode):
-            member.type, member.linkname = tarfile.SYMTYPE, os.readlink(path)
-        elif stat.S_ISDIR(status.st_mode):
-            member.type = tarfile.DIRTYPE
-        else:
-            member.size = status.st_size
-        yield member.tobuf()
-        if member.size:
-            with path.open("rb") as file:
-                yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
-            yield bytes(-member.size % tarfile.BLOCKSIZE)
+        try:
+            file = _describe(path, member)
+        except OSError as error:
+            if on_unreadable is None:
+                raise
+            on_unreadable((path, name), error)
+            continue
+        if file is None:
+            yield member.tobuf()
+            continue
+        with file:
+            yield member.tobuf()
+            for start in range(0, member.size, _CHUNK_BYTES):
+                wanted = min(_CHUNK_BYTES, member.size - start)
+                if len(chunk := file.read(wanted)) < wanted:
+                    raise WorkspaceError(f"{path} shrank while it was being sent. Try again.")
+                yield chunk
+        yield bytes(-member.size % tarfile.BLOCKSIZE)
     yield bytes(2 * tarfile.BLOCKSIZE)
+
+
+def _describe(path: Path, member: tarfile.TarInfo) -> IO[bytes] | None:
+    status = path.lstat()
+    member.mode = 0o755 if status.st_mode & stat.S_IXUSR else 0o644
+    if stat.S_ISLNK(status.st_mode):
+        member.type, member.linkname = tarfile.SYMTYPE, os.readlink(path)
+    elif stat.S_ISDIR(status.st_mode):
+        member.type = tarfile.DIRTYPE
+    elif stat.S_ISREG(status.st_mode):
+        member.size = status.st_size
+        return path.open("rb")
+    else:
+        raise OSError(0, "It is not a regular file", str(path))
+    return None
+
+
+def unpack_safely(archive: IO[bytes], target: Path) -> None:
+    """Unpack a sandbox's archive, whose root is `.`: only files and folders, and only at or beneath `target`."""
+    target = target.resolve()
+    try:
+        with tarfile.open(fileobj=archive, mode="r:") as tar:
+            for member in tar:
+                name = PurePosixPath(member.name)
+                path = target.joinpath(*name.parts)
+                if name.is_absolute() or ".." in name.parts or path.resolve() != path:
+                    raise SandboxError(f"The sandbox's archive would write outside {target}: {member.name!r:.200}")
+                if ".git" in map(str.lower, name.parts):
+                    # Its settings and hooks would run the sandbox's commands at the user's next `git status`.
+                    if name.name.lower() == ".git":
+                        logger.warning("%r was not downloaded: git would run what it says.", member.name)
+                elif member.isdir():
+                    path.mkdir(parents=True, exist_ok=True)
+                elif member.isreg() and not member.issparse() and (content := tar.extractfile(member)):
+                    _write(content, path, executable=bool(member.mode & stat.S_IXUSR))
+                else:
+                    logger.warning("%r was not downloaded: it is a link or a special file.", member.name)
+    except (tarfile.TarError, ValueError, RecursionError) as error:
+        raise SandboxError(f"The sandbox's archive is damaged: {error}") from error
+
+
+def _write(content: IO[bytes], path: Path, *, executable: bool) -> None:
+    """A download that fails leaves the earlier file as it was."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    staged = path.with_name(f".download-{os.urandom(8).hex()}")
+    try:
+        staged.touch(0o777 if executable else 0o666)
+        with staged.open("wb") as file:
+            shutil.copyfileobj(content, file)
+        staged.replace(path)
+    finally:
+        staged.unlink(missing_ok=True)

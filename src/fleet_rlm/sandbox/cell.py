@@ -3,6 +3,7 @@
 import contextvars
 import io
 import json
+import re
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -18,6 +19,7 @@ from fleet_rlm.sandbox.tools import Invoke, ToolScope
 from fleet_rlm.sandbox.transfer import Transfer
 
 _ENDINGS = ("done", "crashed", "lost")
+_FIGURE_BYTES = 256 * 2**20
 
 
 class Cell:
@@ -109,7 +111,12 @@ class Cell:
         self.unbound = "unbound" in outcome
         error_text, kind = self._describe_error(reason, outcome)
         value = submitted = None
+        figures: list[bytes] = []
+        artifacts: dict[str, bytes] = {}
         try:
+            if "media" in outcome:
+                room = self._limits.artifact_bytes + _FIGURE_BYTES
+                figures, artifacts = _checked_media(transfer.read(outcome["media"], max_bytes=room))
             if self._submitted:
                 submitted = _checked_fields(transfer.read(self._submitted))
             if "no_value" in outcome and exact_value:
@@ -125,6 +132,8 @@ class Cell:
             error=error_text,
             error_kind=kind,
             submitted=submitted,
+            figures=figures,
+            artifacts=artifacts,
             duration_seconds=monotonic() - self._started,
         )
 
@@ -164,6 +173,18 @@ def _read_text(quoted: str) -> str:
         raise ValueError("it sent something else in place of text")
     text: str = json.loads(quoted)
     return text
+
+
+def _checked_media(media: Any) -> tuple[list[bytes], dict[str, bytes]]:
+    """Users will save artifacts under their names, so a name cannot lead out of a folder."""
+    match media:
+        case list(figures), dict(artifacts) if (
+            all(type(content) is bytes for content in (*figures, *artifacts.values()))
+            and all(figure.startswith(b"\x89PNG") for figure in figures)
+            and all(type(name) is str and not {"", ".."} & set(re.split(r"[/\\]", name)) for name in artifacts)
+        ):
+            return figures, artifacts
+    raise TransferError("The cell's figures or artifacts are malformed.")
 
 
 def _checked_fields(fields: Any) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
 
-from fleet_rlm.errors import SandboxError, SandboxLost
+from fleet_rlm.errors import SandboxError, SandboxLost, WorkspaceError
 from fleet_rlm.sandbox.cell import Cell
 from fleet_rlm.sandbox.connection import Connection
 from fleet_rlm.sandbox.provider import Sandbox
@@ -27,7 +27,10 @@ class Greeting:
 
 
 class Driver:
+    greeting: Greeting
+
     def __init__(self, sandbox: Sandbox, connection: Connection, limits: Limits, timeout: float) -> None:
+        self.timeout = timeout
         self.limits = limits
         self.transfer = Transfer(sandbox, limits, timeout)
         self.connection = connection
@@ -35,20 +38,28 @@ class Driver:
         connection.bind(sandbox)
         connection.listen("-", self)
 
-    def greet(self, deadline: float, *also: str) -> Greeting:
-        self.connection.send(f"hello - - {self.limits.model_dump_json()}", *also)
+    def greet(self, deadline: float) -> Greeting:
+        self.connection.send(f"hello - - {self.limits.model_dump_json()}")
         self.connection.check()
         with cancellable(lambda: self._greetings.put(None)):
             greeting = self.connection.wait(self._greetings, deadline)
         self.connection.check()
         assert greeting
+        self.greeting = greeting
         return greeting
 
     def worker(self, name: str | None = None) -> Worker:
         return Worker(self.connection, self.transfer, self.limits, name)
 
-    def job(self, name: str, timeout: float, /, **arguments: Any) -> Any:
+    def unpack(self, archive: str, place: str, **options: Any) -> None:
+        try:
+            self.job("unpack", archive=archive, place=place, **options)
+        except OSError as error:
+            raise WorkspaceError(f"The files could not be unpacked in the sandbox: {error}") from error
+
+    def job(self, name: str, seconds: float | None = None, /, **arguments: Any) -> Any:
         """Call a function of `driver.jobs` in a process of its own. What it returns is not to be trusted."""
+        timeout = seconds or self.timeout
         worker = self.worker()
         try:
             result = worker.run(
@@ -64,7 +75,7 @@ class Driver:
             case {"value": value}:
                 return value
             case {"errno": int(number), "message": str(message), "path": str() | None as path}:
-                raise OSError(number, message, path)
+                raise OSError(number, message, *filter(None, [path]))
             case {"message": str(message)}:
                 raise OSError(message)
         cause = (result.error or "its reply is malformed").strip().splitlines()[-1]

@@ -1,6 +1,8 @@
 """What comes back from a cell."""
 
+import html
 import json
+from base64 import b64encode
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self
 
@@ -59,6 +61,10 @@ class CellResult:
     error: str | None = None
     error_kind: ErrorKind | None = None
     submitted: dict[str, Any] | None = None
+    figures: list[bytes] = field(default_factory=list, repr=False)
+    """Each matplotlib figure that was open at the end, as PNG."""
+    artifacts: dict[str, bytes] = field(default_factory=dict, repr=False)
+    """The files that the cell wrote under `ARTIFACTS_PATH`, by their relative paths."""
     duration_seconds: float = 0.0
 
     @property
@@ -68,6 +74,14 @@ class CellResult:
         for part in filter(None, (self.stdout, self.stderr, self.error or self.value_text)):
             text += part if not text or text.endswith("\n") else f"\n{part}"
         return text
+
+    def _repr_html_(self) -> str:
+        """How Jupyter shows it. What came from the sandbox stays text."""
+        notes = [f"SUBMIT: {self.submitted!r}"] if self.submitted is not None else []
+        notes += [f"Artifact: {name} ({len(content):,} bytes)" for name, content in self.artifacts.items()]
+        texts = [f"<pre>{html.escape(text)}</pre>" for text in (self.text, "\n".join(notes)) if text]
+        images = [f'<img alt="Figure" src="data:image/png;base64,{b64encode(png).decode()}">' for png in self.figures]
+        return "".join(texts + images)
 
     def raise_for_error(self) -> None:
         if self.error_kind:

@@ -5,85 +5,129 @@ import logging
 import os
 import tempfile
 import threading
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from time import monotonic
 from typing import Any, Self
 
-from fleet_rlm.errors import WorkspaceError
+from fleet_rlm.errors import ConfigurationError, SandboxError
 from fleet_rlm.sandbox.archives import everything_in, tar_stream
-from fleet_rlm.sandbox.connection import Connection
-from fleet_rlm.sandbox.driver import Driver, Greeting
+from fleet_rlm.sandbox.context import Context
+from fleet_rlm.sandbox.driver import Driver
+from fleet_rlm.sandbox.files import Files, StrPath
+from fleet_rlm.sandbox.handles import Handle
 from fleet_rlm.sandbox.phases import Phases
-from fleet_rlm.sandbox.provider import Provider, Sandbox
+from fleet_rlm.sandbox.provider import Sandbox
 from fleet_rlm.sandbox.repos import check_out
-from fleet_rlm.sandbox.spec import Limits, SandboxSpec
-from fleet_rlm.sandbox.threads import in_thread
+from fleet_rlm.sandbox.selection import name_roots
+from fleet_rlm.sandbox.threads import async_twin, in_thread
 
 logger = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 600
 
 _live: set["DaytonaSandboxSession"] = set()
 
 
-class DaytonaSandboxSession:
-    """One sandbox, on any provider."""
+class DaytonaSandboxSession(Files):
+    """One sandbox, on any provider. `DaytonaSandboxRuntime` makes it. File methods work on its workspace."""
 
-    greeting: Greeting
-
-    def __init__(self, provider: str, sandbox: Sandbox, driver: Driver, phases: Phases, timeout: float) -> None:
+    def __init__(self, provider: str, sandbox: Sandbox, driver: Driver, phases: Phases) -> None:
+        super().__init__(driver, "workspace")
         self.provider = provider
         self.sandbox_id = sandbox.id
         self.isolation = sandbox.isolation
         self.phase_timings_ms = phases.timings_ms
         self.commit: str | None = None
-        self.driver = driver
+        self.volume_path: str | None = None
         self._sandbox = sandbox
-        self._phases = phases
-        self._timeout = timeout
+        self._context = Context(driver)
         self._users = 1
         self._lock = threading.Lock()
+        self._syncing = threading.Lock()
         _live.add(self)
-
-    @classmethod
-    def create(
-        cls,
-        provider: Provider,
-        spec: SandboxSpec,
-        limits: Limits,
-        timeout: float,
-        phases: Phases,
-        *,
-        repo_url: str | None = None,
-        repo_ref: str | None = None,
-    ) -> Self:
-        deadline = monotonic() + timeout
-        connection = Connection(limits)
-        with phases("sandbox_create"):
-            sandbox = provider.create(spec, connection, timeout=timeout, outage_seconds=limits.outage_seconds)
-            session = cls(provider.name, sandbox, Driver(sandbox, connection, limits, timeout), phases, timeout)
-        try:
-            archive = repo_url and session._upload_repo(repo_url, repo_ref, deadline)
-            with phases("driver_start"):
-                session.greeting = session.driver.greet(deadline)
-            if archive:
-                with phases("repo_clone"):
-                    session._unpack(archive, "workspace", deadline)
-        except BaseException:
-            with phases("cleanup"):
-                session.discard()
-            raise
-        return session
 
     @property
     def workspace_path(self) -> str:
-        return f"{self.greeting.root}/workspace"
+        return f"{self.driver.greeting.root}/workspace"
+
+    @property
+    def context_paths(self) -> list[str]:
+        return [f"{self.driver.greeting.root}/context/{name}" for name in self._context.names]
 
     @property
     def constants(self) -> dict[str, Any]:
         """The paths that code sees as globals."""
-        return {"REPO_PATH": self.workspace_path if self.commit else None}
+        return {
+            "REPO_PATH": self.workspace_path if self.commit else None,
+            "CONTEXT_PATHS": self.context_paths,
+            "MEMORY_ROOT": self.volume_path,
+            "ARTIFACTS_PATH": f"{self.driver.greeting.root}/artifacts",
+        }
+
+    @property
+    def volume(self) -> Files:
+        if not self.volume_path:
+            raise ConfigurationError("This sandbox has no volume. Pass volume_name when it is made.")
+        return Files(self.driver, "volume")
+
+    def run(self, command: str, timeout: float | None = None, *, cwd: str | None = None) -> dict[str, Any]:
+        """Run a shell command in the workspace. Returns `exit_code`, `stdout`, `stderr` and `ok`."""
+        timeout = timeout or self.driver.timeout
+        match self.driver.job("run", timeout + 5, command=command, timeout=timeout, cwd=cwd):
+            case {"exit_code": int(code), "stdout": str(stdout), "stderr": str(stderr)}:
+                return {"exit_code": code, "stdout": stdout, "stderr": stderr, "ok": code == 0}
+        raise SandboxError("The sandbox's reply about a command is malformed.")
+
+    def check_out(self, repo_url: StrPath, repo_ref: str | None = None) -> None:
+        """Replace the workspace with a checkout. If the repo cannot be fetched, the workspace stays as it is."""
+        with tempfile.TemporaryDirectory(prefix="fleet-rlm-repo-") as folder:
+            commit = check_out(os.fspath(repo_url), repo_ref, Path(folder), self.driver.timeout)
+            archive = self.driver.transfer.put(tar_stream(everything_in(Path(folder))))
+        self.driver.unpack(archive, "workspace", clear=True)
+        self.commit = commit
+
+    def update_context(self, paths: Sequence[StrPath]) -> int:
+        """Make these the `CONTEXT_PATHS`, as they are now. Returns how many files and folders had to be sent."""
+        with self._syncing:
+            return self._context.sync(name_roots(paths))
+
+    def prepare_volume(self) -> None:
+        try:
+            self.volume_path = str(self.driver.job("prepare_volume"))
+        except OSError as error:
+            raise SandboxError(f"The volume cannot be used: {error}") from error
+
+    def detach(self, keep_seconds: int = 3600, *, worker: str | None = None) -> str:
+        """Let go of the sandbox, which lasts this much longer. Returns the handle to resume it with."""
+        if not isinstance(keep_seconds, int) or keep_seconds < 1:
+            raise ConfigurationError(f"keep_seconds must be a positive whole number, not {keep_seconds!r}.")
+        self.driver.connection.check()
+        handle = Handle(
+            provider=self.provider,
+            address=self._sandbox.detach(keep_seconds),
+            limits=self.driver.limits.model_dump(),
+            commit=self.commit,
+            context=self._context.names,
+            volume_path=self.volume_path,
+            worker=worker,
+        )
+        _live.discard(self)
+        self.driver.close("The sandbox was detached.")
+        return handle.model_dump_json()
+
+    def recall(self, handle: Handle) -> None:
+        self.commit, self.volume_path, self._context.names = handle.commit, handle.volume_path, handle.context
+
+    def abandon(self) -> None:
+        """Leave the sandbox for another attempt to resume it."""
+        _live.discard(self)
+        self.driver.close("The sandbox was detached.")
+        with suppress(SandboxError):
+            self._sandbox.detach(_RETRY_SECONDS)
 
     def delete(self) -> None:
-        """Destroy the sandbox and all that is in it. Safe to call twice."""
+        """Destroy the sandbox and all that is in it, apart from the volume. Safe to call twice."""
         self.driver.close("The sandbox was deleted.")
         if self in _live:
             try:
@@ -91,15 +135,18 @@ class DaytonaSandboxSession:
             finally:
                 _live.discard(self)
 
-    async def adelete(self) -> None:
-        await in_thread(self.delete, to_the_end=True)
-
     def discard(self) -> None:
         """Delete the sandbox without raising, so that a finished result or an earlier error is not lost."""
         try:
             self.delete()
         except Exception as error:
             logger.warning("%s", error)
+
+    arun = async_twin(run)
+    acheck_out = async_twin(check_out)
+    aupdate_context = async_twin(update_context)
+    adetach = async_twin(detach, to_the_end=True)
+    adelete = async_twin(delete, to_the_end=True)
 
     def share(self) -> None:
         with self._lock:
@@ -122,17 +169,6 @@ class DaytonaSandboxSession:
 
     async def __aexit__(self, *_: object) -> None:
         await in_thread(self.discard, to_the_end=True)
-
-    def _upload_repo(self, url: str, ref: str | None, deadline: float) -> str:
-        with self._phases("repo_clone"), tempfile.TemporaryDirectory(prefix="fleet-rlm-repo-") as folder:
-            self.commit = check_out(url, ref, Path(folder), deadline - monotonic())
-            return self.driver.transfer.put(tar_stream(everything_in(Path(folder))))
-
-    def _unpack(self, archive: str, place: str, deadline: float) -> None:
-        try:
-            self.driver.job("unpack", deadline - monotonic(), archive=archive, place=place)
-        except OSError as error:
-            raise WorkspaceError(f"The files could not be unpacked in the sandbox: {error}") from error
 
 
 @atexit.register

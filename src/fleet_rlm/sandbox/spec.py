@@ -51,6 +51,9 @@ class Limits(_Options):
     """Kept of each of a cell's stdout and stderr: half from the start, half from the end."""
     value_bytes: PositiveInt = 2 * 2**30
     value_depth: PositiveInt = 200
+    artifact_bytes: PositiveInt = 256 * 2**20
+    """Of the artifacts that `run_cell` returns."""
+    download_bytes: PositiveInt = 16 * 2**30
     tool_calls: PositiveInt = 256
     """Host tool calls in flight at once."""
     outage_seconds: PositiveFloat = 60

@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
 import os
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _loop: asyncio.AbstractEventLoop | None = None
@@ -106,7 +108,10 @@ def spawn(function: Callable[[], T]) -> Future[T]:
 
 
 async def in_thread(function: Callable[[], T], *, to_the_end: bool = False) -> T:
-    """Await a blocking function. Cancelling stops it, unless `to_the_end`, and waits until it has cleaned up."""
+    """Await a blocking function. Cancelling stops it, unless `to_the_end`, and waits until it has cleaned up.
+
+    If it succeeds all the same and returns a context manager, such as a sandbox, that is closed: nobody will get it.
+    """
     caller = AsyncCaller()
 
     def run() -> T:
@@ -120,8 +125,19 @@ async def in_thread(function: Callable[[], T], *, to_the_end: bool = False) -> T
         running.add_done_callback(lambda done: done.cancelled() or done.exception())
         caller.cancel()
         await asyncio.wait([running])
+        made = None if to_the_end or running.exception() else running.result()
+        if isinstance(made, contextlib.AbstractAsyncContextManager):
+            await made.__aexit__(None, None, None)
         raise
     return running.result()
+
+
+def async_twin(method: Callable[P, T], *, to_the_end: bool = False) -> Callable[P, Coroutine[Any, Any, T]]:
+    @functools.wraps(method, assigned=("__module__", "__doc__"))
+    async def twin(*args: P.args, **kwargs: P.kwargs) -> T:
+        return await in_thread(lambda: method(*args, **kwargs), to_the_end=to_the_end)
+
+    return twin
 
 
 class Turns:

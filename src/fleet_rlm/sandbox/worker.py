@@ -75,9 +75,17 @@ class Worker:
             self._has_inputs, self._has_settings = has_inputs, dict(settings or {})
         return result
 
-    def inherit(self, original: "Worker") -> None:
-        """A fork has what its original has."""
-        self._inputs, self._has_inputs = original._inputs, original._has_inputs
+    def fork(self, cell: Cell) -> "Worker":
+        copy = Worker(self._connection, self._transfer, self._limits)
+        try:
+            opening = copy.opening(checkpoints=False, forked=True)
+            if error := self.run(cell, {"fork": copy.name}, before=(opening,)).error:
+                raise SandboxError(error)
+        except BaseException:
+            copy.close()
+            raise
+        copy._inputs, copy._has_inputs = self._inputs, self._has_inputs
+        return copy
 
     def close(self, *, end_process: bool = True) -> None:
         self.on_end(SandboxLost("The interpreter was shut down."))

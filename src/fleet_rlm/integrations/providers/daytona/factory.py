@@ -25,7 +25,9 @@ class InterpreterFactory(Generic[T]):
         return self  # Optimisers copy whole programs, and the copies must still report to the same observers.
 
 
-def instructions(*, cell_seconds: float, checkpoints: bool = True, repo: bool = False) -> str:
+def instructions(
+    *, cell_seconds: float, checkpoints: bool = True, repo: bool = False, context: bool = False, volume: bool = False
+) -> str:
     failure = (
         "If a cell times out or crashes, the error says which variables you still have."
         if checkpoints
@@ -38,8 +40,16 @@ def instructions(*, cell_seconds: float, checkpoints: bool = True, repo: bool = 
     ]
     if repo:
         lines.append("The working directory, REPO_PATH, is a git checkout of the user's repo.")
+    if context:
+        lines.append(
+            "CONTEXT_PATHS lists the user's files and folders. A PDF, Office or HTML file may have its text beside it, "
+            "with .txt added to its name."
+        )
+    if volume:
+        lines.append("MEMORY_ROOT is storage that outlives this run, with the folders memory, artifacts and buffers.")
     lines.append("These helpers need no import:")
-    return "\n".join([*lines, *(_describe(name, helper) for name, helper in HELPERS.items())])
+    usable = [name for name in HELPERS if volume or not name.endswith("_volume")]
+    return "\n".join([*lines, *(_describe(name, HELPERS[name]) for name in usable)])
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """`DaytonaInterpreter`: DSPy's `CodeInterpreter`, in a sandbox."""
 
 import contextvars
+import functools
 import inspect
 import keyword
 import logging
@@ -8,7 +9,7 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, get_args
 
@@ -20,14 +21,16 @@ from dspy.utils import callback
 from fleet_rlm.config import ProviderName
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.integrations.providers.daytona.factory import InterpreterFactory, instructions
-from fleet_rlm.integrations.providers.daytona.runtime import choose_provider
+from fleet_rlm.integrations.providers.daytona.runtime import DaytonaSandboxRuntime, check_workspace
 from fleet_rlm.sandbox.cell import Cell
+from fleet_rlm.sandbox.files import StrPath
+from fleet_rlm.sandbox.handles import Handle
 from fleet_rlm.sandbox.phases import Phases
 from fleet_rlm.sandbox.queries import ModelQueries
 from fleet_rlm.sandbox.results import CellEvent, CellResult, Submission
 from fleet_rlm.sandbox.session import DaytonaSandboxSession
 from fleet_rlm.sandbox.spec import Limits, SandboxSpec
-from fleet_rlm.sandbox.threads import Turns, in_thread, spawn
+from fleet_rlm.sandbox.threads import Turns, async_twin, in_thread, spawn
 from fleet_rlm.sandbox.tools import finish_awaitable
 from fleet_rlm.sandbox.worker import Worker
 
@@ -68,9 +71,12 @@ class DaytonaInterpreter:
         tools: Mapping[str, Callable[..., Any]] | None = None,
         output_fields: list[dict[str, Any]] | None = None,
         callbacks: list[callback.BaseCallback] | None = None,
-        repo_url: str | os.PathLike[str] | None = None,
+        repo_url: StrPath | None = None,
         repo_ref: str | None = None,
+        context_paths: Sequence[StrPath] | None = None,
+        volume_name: str | None = None,
         sandbox_spec: SandboxSpec | None = None,
+        session: DaytonaSandboxSession | None = None,
         limits: Limits | None = None,
         sub_lm: Callable[..., Any] | None = None,
         max_llm_calls: int = 50,
@@ -80,8 +86,9 @@ class DaytonaInterpreter:
     ) -> None:
         if provider not in (providers := ("auto", *get_args(ProviderName))):
             raise ConfigurationError(f"provider must be one of {', '.join(providers)}, not {provider!r}.")
-        if repo_ref and not repo_url:
-            raise ConfigurationError("repo_ref needs repo_url.")
+        check_workspace(repo_url, repo_ref, context_paths or (), volume_name)
+        if session and (repo_url or context_paths or volume_name or sandbox_spec or limits):
+            raise ConfigurationError("A session has its own workspace, volume, spec and limits. Give it or them.")
         if not isinstance(tools or {}, Mapping):
             raise ConfigurationError("tools must be a dict of names and functions.")
         self.tools = dict(tools or {})
@@ -92,14 +99,26 @@ class DaytonaInterpreter:
         self.execute_timeout = self.timeout if execute_timeout is None else _seconds("execute_timeout", execute_timeout)
         self.phases = Phases()
         self.execution_instructions = instructions(
-            cell_seconds=self.execute_timeout, checkpoints=checkpoints, repo=bool(repo_url)
+            cell_seconds=self.execute_timeout,
+            checkpoints=checkpoints,
+            repo=bool(repo_url or (session and session.commit)),
+            context=bool(context_paths or (session and session.context_paths)),
+            volume=bool(volume_name or (session and session.volume_path)),
         )
         self.provider = provider
-        self._allow_unconfined = allow_unconfined
-        self._repo_url = None if repo_url is None else os.fspath(repo_url)
-        self._repo_ref = repo_ref
-        self._spec = sandbox_spec or SandboxSpec()
-        self._limits = limits or Limits()
+        self._limits = session.driver.limits if session else limits or Limits()
+        self._shared_session = session
+        self._runtime = DaytonaSandboxRuntime(provider=provider, timeout=timeout, allow_unconfined=allow_unconfined)
+        self._create_session = functools.partial(
+            self._runtime.create_session,
+            sandbox_spec,
+            repo_url=repo_url,
+            repo_ref=repo_ref,
+            context_paths=context_paths or (),
+            volume_name=volume_name,
+            limits=self._limits,
+            phases=self.phases,
+        )
         self._checkpoints = checkpoints
         queries = ModelQueries(sub_lm, max_llm_calls)
         self._helpers: dict[str, Callable[..., Any]] = {
@@ -130,18 +149,10 @@ class DaytonaInterpreter:
             self._check_open()
             if self._running:
                 return
-            with self.phases("config"):
-                provider = choose_provider(self.provider, allow_unconfined=self._allow_unconfined)
-            self.provider = provider.name
-            session = DaytonaSandboxSession.create(
-                provider,
-                self._spec,
-                self._limits,
-                self.timeout,
-                self.phases,
-                repo_url=self._repo_url,
-                repo_ref=self._repo_ref,
-            )
+            if session := self._shared_session:
+                session.share()
+            else:
+                session = self._create_session()
             worker = session.driver.worker()
             self._adopt(session, worker)
             session.driver.connection.send(worker.opening(checkpoints=self._checkpoints))
@@ -151,7 +162,7 @@ class DaytonaInterpreter:
         """Run a cell. Returns its text, or a `Submission` if it called `SUBMIT`."""
         # Flex parses its last cell's value as JSON, so that must come back whole and with no output mixed in.
         for_flex = isinstance(code, str) and _FLEX_FORWARD in code
-        result = self._run(code, variables, want_value=for_flex, exact_value=for_flex)
+        result = self._run(code, variables, {"want_value": for_flex}, exact_value=for_flex)
         if result.submitted is not None:
             return Submission(result.submitted)
         result.raise_for_error()
@@ -159,12 +170,47 @@ class DaytonaInterpreter:
 
     def run_cell(self, code: str, variables: Mapping[str, Any] | None = None) -> CellResult:
         """Run a cell, and return all that it did. An error in the cell is part of the result."""
-        return self._run(code, variables, want_value=True)
+        return self._run(code, variables, {"want_value": True, "want_media": True})
 
     def interrupt(self) -> None:
         """Stop the running cell, if there is one. Its `execute` raises `ExecutionInterrupted`."""
         if cell := self._cell:
             cell.stop()
+
+    def fork(self) -> Self:
+        """A second interpreter in the same sandbox, with a copy of this one's variables. They share files."""
+        copy = type(self)(
+            timeout=self.timeout,
+            execute_timeout=self.execute_timeout,
+            tools=self.tools,
+            output_fields=self.output_fields,
+            callbacks=self.callbacks,
+            checkpoints=self._checkpoints,
+            on_event=self.on_event,
+        )
+        copy._helpers, copy.execution_instructions = self._helpers, self.execution_instructions
+        with self._turn(cell := Cell(self.timeout, self._limits)) as (session, worker):
+            forked = worker.fork(cell)
+            session.share()
+            copy._adopt(session, forked)
+        return copy
+
+    def detach(self, keep_seconds: int = 3600) -> str:
+        """Let go of a Daytona sandbox, which lasts this much longer. Returns the handle for `attach`."""
+        with self._turn(None) as (session, worker), self._lifecycle:
+            handle = session.detach(keep_seconds, worker=worker.name)
+            self.shutdown()
+        return handle
+
+    @classmethod
+    def attach(cls, handle: str, **keywords: Any) -> Self:
+        """The detached interpreter, with its variables. Tools and observers are not part of it: pass them again."""
+        interpreter = cls(**keywords)
+        if not (name := Handle.parse(handle).worker):
+            raise ConfigurationError("This is a session's handle. Pass it to DaytonaSandboxRuntime.resume_session.")
+        session = interpreter._runtime.resume_session(handle)
+        interpreter._adopt(session, session.driver.worker(name))
+        return interpreter
 
     @with_callbacks
     def shutdown(self) -> None:
@@ -178,12 +224,12 @@ class DaytonaInterpreter:
 
     def provide_dspy(self) -> None:
         """Tell DSPy, as it asks before each run, whether code in the sandbox can import the same version of it."""
-        found = self.session.greeting.dspy
+        found = self.session.driver.greeting.dspy
         if found != dspy.__version__:
             has = f"dspy {found[:20]}" if found else "no dspy"
             raise SandboxBundleError(
                 f"The sandbox has {has}; sub-agents, dspy.Flex and inputs such as images need dspy {dspy.__version__} "
-                "in it. Give SandboxSpec an image that has it."
+                "in it. Run `fleet-rlm snapshot build` once, or name an image or snapshot that has it in SandboxSpec."
             )
 
     @with_callbacks
@@ -204,20 +250,17 @@ class DaytonaInterpreter:
         self._emit("tool_result", tool_name, result=result)
         return result
 
-    async def astart(self) -> None:
-        await in_thread(self.start)
+    astart = async_twin(start)
+    aexecute = async_twin(execute)
+    arun_cell = async_twin(run_cell)
+    ainterrupt = async_twin(interrupt)
+    afork = async_twin(fork)
+    adetach = async_twin(detach, to_the_end=True)
+    ashutdown = async_twin(shutdown, to_the_end=True)
 
-    async def aexecute(self, code: str, variables: Mapping[str, Any] | None = None) -> Any:
-        return await in_thread(lambda: self.execute(code, variables))
-
-    async def arun_cell(self, code: str, variables: Mapping[str, Any] | None = None) -> CellResult:
-        return await in_thread(lambda: self.run_cell(code, variables))
-
-    async def ainterrupt(self) -> None:
-        await in_thread(self.interrupt)
-
-    async def ashutdown(self) -> None:
-        await in_thread(self.shutdown, to_the_end=True)
+    @classmethod
+    async def aattach(cls, handle: str, **keywords: Any) -> Self:
+        return await in_thread(lambda: cls.attach(handle, **keywords), to_the_end=True)
 
     def __enter__(self) -> Self:
         self.start()
@@ -238,6 +281,7 @@ class DaytonaInterpreter:
         await self.ashutdown()
 
     def _adopt(self, session: DaytonaSandboxSession, worker: Worker) -> None:
+        self.provider, self._limits = session.provider, session.driver.limits
         self._running = session, worker
         self._forgotten = weakref.finalize(self, _release_forgotten, os.getpid(), session, worker)
         self._forgotten.atexit = False
@@ -252,7 +296,7 @@ class DaytonaInterpreter:
         return running
 
     @contextmanager
-    def _turn(self, cell: Cell) -> Iterator[tuple[DaytonaSandboxSession, Worker]]:
+    def _turn(self, cell: Cell | None) -> Iterator[tuple[DaytonaSandboxSession, Worker]]:
         if self._cell and id(self) in _inside_tools_of.get():
             raise CodeInterpreterError("A tool cannot run a cell in the interpreter whose cell is waiting for it.")
         with self._turns:
@@ -263,13 +307,13 @@ class DaytonaInterpreter:
                 self._cell = None
 
     def _run(
-        self, code: str, variables: Mapping[str, Any] | None, *, want_value: bool, exact_value: bool = False
+        self, code: str, variables: Mapping[str, Any] | None, wants: dict[str, bool], *, exact_value: bool = False
     ) -> CellResult:
         if not isinstance(code, str) or not isinstance(variables or {}, Mapping):
             raise ConfigurationError("code must be a string, and variables a dict.")
         _check_names("Variable", variables or ())
         _check_names("Tool", self.tools)
-        request: dict[str, Any] = {"code": code, "want_value": want_value}
+        request: dict[str, Any] = {"code": code, **wants}
         if code.startswith(_DSPY_PRELUDE):  # Run apart, so that line numbers are those of the model's own code.
             request["prelude"], _, request["code"] = code.partition("\n")
         fields = [field["name"] for field in self.output_fields or ()]

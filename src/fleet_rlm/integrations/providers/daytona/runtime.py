@@ -1,11 +1,130 @@
 """Choosing a provider, and making sandboxes on it."""
 
 import functools
+import re
 import sys
+from collections.abc import Sequence
+from time import monotonic
 
 from fleet_rlm.config import Settings, load_settings
 from fleet_rlm.errors import ConfigurationError
-from fleet_rlm.sandbox.provider import Provider
+from fleet_rlm.sandbox.connection import Connection
+from fleet_rlm.sandbox.driver import Driver
+from fleet_rlm.sandbox.files import StrPath
+from fleet_rlm.sandbox.handles import Handle
+from fleet_rlm.sandbox.phases import Phases
+from fleet_rlm.sandbox.provider import Provider, SandboxInfo
+from fleet_rlm.sandbox.selection import name_roots
+from fleet_rlm.sandbox.session import DaytonaSandboxSession
+from fleet_rlm.sandbox.spec import Limits, SandboxSpec
+from fleet_rlm.sandbox.threads import async_twin
+
+
+class DaytonaSandboxRuntime:
+    """Makes, resumes and lists the sandboxes of one provider. SDK clients are shared, and close when unused."""
+
+    def __init__(self, *, provider: str = "auto", timeout: float = 900, allow_unconfined: bool = False) -> None:
+        self._choice = provider
+        self._timeout = timeout
+        self._allow_unconfined = allow_unconfined
+
+    @functools.cached_property
+    def provider(self) -> Provider:
+        return choose_provider(self._choice, allow_unconfined=self._allow_unconfined)
+
+    def create_session(
+        self,
+        spec: SandboxSpec | None = None,
+        *,
+        repo_url: StrPath | None = None,
+        repo_ref: str | None = None,
+        context_paths: Sequence[StrPath] = (),
+        volume_name: str | None = None,
+        limits: Limits | None = None,
+        phases: Phases | None = None,
+    ) -> DaytonaSandboxSession:
+        """A new sandbox with its workspace ready. If any step fails, the sandbox is deleted."""
+        phases, limits = phases or Phases(), limits or Limits()
+        deadline = monotonic() + self._timeout
+        with phases("config"):
+            provider = self.provider
+            check_workspace(repo_url, repo_ref, context_paths, volume_name)
+            name_roots(context_paths)  # A mistyped path should cost no sandbox.
+        with phases("sandbox_create"):
+            connection = Connection(limits)
+            sandbox = provider.create(
+                spec or SandboxSpec(),
+                connection,
+                timeout=self._timeout,
+                outage_seconds=limits.outage_seconds,
+                **({"volume_name": volume_name} if volume_name else {}),
+            )
+            driver = Driver(sandbox, connection, limits, self._timeout)
+            session = DaytonaSandboxSession(provider.name, sandbox, driver, phases)
+        try:
+            with phases("driver_start"):
+                driver.greet(deadline)
+                if volume_name:
+                    session.prepare_volume()
+            if repo_url:
+                with phases("repo_clone"):
+                    session.check_out(repo_url, repo_ref)
+            if context_paths:
+                with phases("context_upload"):
+                    session.update_context(context_paths)
+        except BaseException:
+            with phases("cleanup"):
+                session.discard()
+            raise
+        return session
+
+    def resume_session(self, handle: str) -> DaytonaSandboxSession:
+        """Take over a detached sandbox, from any process that has the key. `SandboxLost` if it has expired."""
+        known = Handle.parse(handle)
+        limits, provider = Limits(**known.limits), choose_provider(known.provider)
+        connection = Connection(limits)
+        sandbox = provider.attach(
+            known.address, connection, timeout=self._timeout, outage_seconds=limits.outage_seconds
+        )
+        driver = Driver(sandbox, connection, limits, self._timeout)
+        session = DaytonaSandboxSession(provider.name, sandbox, driver, Phases())
+        session.recall(known)
+        try:
+            driver.greet(monotonic() + self._timeout)
+        except BaseException:
+            session.abandon()
+            raise
+        return session
+
+    def list_sandboxes(self) -> list[SandboxInfo]:
+        return self.provider.list_sandboxes()
+
+    def list_volumes(self) -> list[str]:
+        return sorted(self.provider.list_volumes())
+
+    def delete_volume(self, name: str) -> None:
+        check_workspace(volume_name=name)
+        self.provider.delete_volume(name)
+
+    acreate_session = async_twin(create_session)
+    aresume_session = async_twin(resume_session, to_the_end=True)
+    alist_sandboxes = async_twin(list_sandboxes)
+    alist_volumes = async_twin(list_volumes)
+    adelete_volume = async_twin(delete_volume)
+
+
+def check_workspace(
+    repo_url: StrPath | None = None,
+    repo_ref: str | None = None,
+    context_paths: Sequence[StrPath] = (),
+    volume_name: str | None = None,
+) -> None:
+    if repo_ref and not repo_url:
+        raise ConfigurationError("repo_ref needs repo_url.")
+    if isinstance(context_paths, str) or not isinstance(context_paths, Sequence):
+        raise ConfigurationError("context_paths must be a list of paths.")
+    if volume_name is not None and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}", volume_name):
+        raise ConfigurationError(f"A volume's name is up to 63 letters, digits, '.', '_' and '-', not {volume_name!r}.")
 
 
 def choose_provider(name: str | None = None, *, allow_unconfined: bool = False) -> Provider:

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 
 from dspy.primitives.code_interpreter import CodeInterpreterError
 
+from fleet_rlm.config import load_settings
 from fleet_rlm.errors import SandboxError
 from fleet_rlm.integrations.providers.daytona.interpreter import DaytonaInterpreter
 from fleet_rlm.sandbox.repos import without_credentials
 
+_PHASES = ("config", "sandbox_create", "repo_clone", "driver_start", "exec_step_1", "exec_step_2", "cleanup")
 _READ_REPO = """
 import os
 file_count = 0
@@ -49,6 +51,8 @@ def run_smoke(repo: str, ref: str | None = None, provider: str = "auto") -> Smok
     )
     phases = interpreter.phases
     try:
+        with phases("config"):
+            report.provider = load_settings(provider=None if provider == "auto" else provider).resolve_provider()
         session = interpreter.session
         report.isolation, report.sandbox_id = session.isolation, session.sandbox_id
         with phases("exec_step_1"):
@@ -70,6 +74,5 @@ def run_smoke(repo: str, ref: str | None = None, provider: str = "auto") -> Smok
     finally:
         with phases("cleanup"):
             interpreter.shutdown()
-    report.provider = interpreter.provider
-    report.phase_timings_ms = phases.timings_ms
+    report.phase_timings_ms = {name: phases.timings_ms[name] for name in _PHASES if name in phases.timings_ms}
     return report

@@ -1,0 +1,121 @@
+"""`fleet-rlm volume`. Files are reached through a short-lived sandbox that has the volume."""
+
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fleet_rlm.cli import options
+from fleet_rlm.cli.console import fail, print_json, print_rows, write
+
+if TYPE_CHECKING:
+    from fleet_rlm.sandbox.files import Files
+
+app = typer.Typer(help="Browse and change volumes, the storage that outlives sandboxes.", no_args_is_help=True)
+
+_AUTO = options.ProviderChoice.auto
+Name = Annotated[str, typer.Argument(metavar="VOLUME")]
+
+
+@contextmanager
+def _opened(name: str, provider: options.ProviderChoice, *, create: bool = False) -> Iterator["Files"]:
+    from fleet_rlm import DaytonaSandboxRuntime
+
+    runtime = DaytonaSandboxRuntime(provider=provider.value)
+    if not create and name not in runtime.list_volumes():
+        fail(f"There is no volume {name!r}. `fleet-rlm volume ls` lists them.")
+    with runtime.create_session(volume_name=name) as session:
+        yield session.volume
+
+
+@app.command()
+def ls(
+    name: Annotated[str | None, typer.Argument(metavar="[VOLUME]")] = None,
+    path: Annotated[str, typer.Argument()] = ".",
+    depth: Annotated[int, typer.Option(min=1)] = 8,
+    limit: Annotated[int, typer.Option(min=1)] = 2000,
+    provider: options.Provider = _AUTO,
+    as_json: options.Json = False,
+) -> None:
+    """List the volumes, or the files in one."""
+    from fleet_rlm import DaytonaSandboxRuntime
+
+    if name is None:
+        names = DaytonaSandboxRuntime(provider=provider.value).list_volumes()
+        print_rows([{"name": name} for name in names], as_json=as_json, if_none="There are no volumes.")
+        return
+    with _opened(name, provider) as volume:
+        tree = volume.tree(path, depth, limit)
+    if as_json:
+        print_json(asdict(tree))
+        return
+    print_rows([asdict(entry) for entry in tree.entries], as_json=False, if_none="It is empty.")
+    if tree.truncated:
+        print("There is more: raise --depth or --limit.", file=sys.stderr)
+
+
+@app.command()
+def cat(name: Name, path: str, provider: options.Provider = _AUTO) -> None:
+    """Print a file."""
+    with _opened(name, provider) as volume, tempfile.TemporaryDirectory() as folder:
+        if not (head := volume.read_head(path)).truncated:
+            (copy := Path(folder, "file")).write_bytes(head.content)
+        else:
+            volume.download(path, copy := Path(folder, "file"))
+        if sys.stdout.isatty():
+            with copy.open(encoding="utf-8-sig", errors="replace") as text:
+                while piece := text.read(2**20):
+                    write(piece, sys.stdout)
+        else:
+            with copy.open("rb") as file:
+                shutil.copyfileobj(file, sys.stdout.buffer)
+
+
+@app.command()
+def put(
+    name: Name,
+    source: Path,
+    path: Annotated[str, typer.Argument(help="With a final /, the folder to put it in.")] = "./",
+    provider: options.Provider = _AUTO,
+) -> None:
+    """Copy a file or folder to a volume, which is made if need be."""
+    if not source.exists():
+        fail(f"{source} does not exist.")
+    with _opened(name, provider, create=True) as volume:
+        volume.upload(source, path + source.resolve().name if path.endswith("/") else path)
+
+
+@app.command()
+def get(
+    name: Name, path: str, target: Annotated[Path, typer.Argument()] = Path(), provider: options.Provider = _AUTO
+) -> None:
+    """Copy a file or folder from a volume. If the target is a folder, it goes in there."""
+    inside = PurePosixPath(path).name if PurePosixPath(path).name not in ("", "..") else name
+    with _opened(name, provider) as volume:
+        volume.download(path, target / inside if target.is_dir() else target)
+
+
+@app.command()
+def rm(
+    name: Name,
+    path: Annotated[str | None, typer.Argument()] = None,
+    recursive: Annotated[bool, typer.Option("--recursive", "-r", help="Remove a folder and all in it.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Delete the whole volume.")] = False,
+    provider: options.Provider = _AUTO,
+) -> None:
+    """Remove a file, a folder or a whole volume."""
+    if everything == (path is not None):
+        raise typer.BadParameter("give a path, or --all to delete the whole volume.")
+    from fleet_rlm import DaytonaSandboxRuntime
+
+    if path is None:
+        DaytonaSandboxRuntime(provider=provider.value).delete_volume(name)
+    else:
+        with _opened(name, provider) as volume:
+            volume.remove(path, recursive=recursive)

@@ -1,0 +1,76 @@
+"""Keeping the sandbox's copy of `context_paths` up to date."""
+
+import logging
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from fleet_rlm.sandbox import documents
+from fleet_rlm.sandbox.archives import Entry, tar_stream
+from fleet_rlm.sandbox.driver import Driver
+from fleet_rlm.sandbox.progress import progress_bar
+from fleet_rlm.sandbox.selection import select
+
+logger = logging.getLogger(__name__)
+
+_WORTH_A_BAR_BYTES = 4 * 2**20
+_HEADER_BYTES = 1024
+
+
+class Context:
+    def __init__(self, driver: Driver) -> None:
+        self.names: list[str] = []
+        self._driver = driver
+        self._sent: dict[str, tuple[int, ...]] = {}
+
+    def sync(self, roots: list[Entry]) -> int:
+        """Send what has changed, in one archive, and remove what has gone. Returns how many entries were sent."""
+        paths = {name: path for root in roots for path, name in select(*root)}
+        states = {name: _state(path) for name, path in paths.items()}
+        changed = [(paths[name], name) for name, state in states.items() if self._sent.get(name) != state]
+        # What has changed goes too, as a file may have become a folder. A folder's state never changes.
+        stale = [name for name, state in self._sent.items() if states.get(name) != state]
+        stale += [copy for name in stale if (copy := _copy_name(name)) and copy not in paths]
+
+        def skip(entry: Entry, error: OSError) -> None:
+            logger.warning("%s was left out: %s.", entry[0], error.strerror)
+            states.pop(entry[1], None)
+
+        if changed or stale or (self.names and not self._sent):
+            size = sum(states[name][0] + _HEADER_BYTES for _, name in changed)
+            with (
+                tempfile.TemporaryDirectory(prefix="fleet-rlm-text-") as folder,
+                progress_bar("Sending files", size, in_bytes=True, show=size > _WORTH_A_BAR_BYTES) as advance,
+            ):
+                entries = _with_text_copies(changed, paths, Path(folder, "text"))
+                archive = self._driver.transfer.put(_counted(tar_stream(entries, skip), advance))
+                # With no record of what is there, as after attaching, start afresh.
+                self._driver.unpack(archive, "context", stale=stale, clear=not self._sent)
+        self._sent, self.names = states, [name for _, name in roots]
+        return len(changed)
+
+
+def _state(path: Path) -> tuple[int, ...]:
+    try:
+        status = path.lstat()
+    except OSError:
+        return (0, -1)
+    return (0,) if path.is_dir() and not path.is_symlink() else (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _copy_name(name: str) -> str | None:
+    return name + documents.TEXT_SUFFIX if name.lower().endswith(documents.SUFFIXES) else None
+
+
+def _with_text_copies(entries: list[Entry], taken: dict[str, Path], scratch: Path) -> Iterator[Entry]:
+    for path, name in entries:
+        yield path, name
+        if (copy := _copy_name(name)) and copy not in taken and path.is_file() and (text := documents.to_text(path)):
+            scratch.write_text(text, encoding="utf-8", errors="replace")
+            yield scratch, copy
+
+
+def _counted(chunks: Iterable[bytes], advance: Callable[[int], None]) -> Iterator[bytes]:
+    for chunk in chunks:
+        yield chunk
+        advance(len(chunk))

@@ -1,0 +1,116 @@
+"""The files of a sandbox's workspace or volume, from the host."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from fleet_rlm.errors import SandboxError
+from fleet_rlm.sandbox.archives import everything_in, tar_stream, unpack_safely
+from fleet_rlm.sandbox.driver import Driver
+from fleet_rlm.sandbox.threads import async_twin
+
+StrPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class FileEntry:
+    path: str
+    kind: Literal["file", "folder", "link"]
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class FileTree:
+    entries: list[FileEntry]
+    truncated: bool
+    """Whether `max_depth` or `max_entries` left anything out."""
+
+
+@dataclass(frozen=True)
+class FileHead:
+    content: bytes
+    size_bytes: int
+
+    @property
+    def truncated(self) -> bool:
+        return len(self.content) < self.size_bytes
+
+
+class Files:
+    """Relative paths start at the root. Failures are the `OSError`s that a local file would give."""
+
+    def __init__(self, driver: Driver, place: Literal["workspace", "volume"]) -> None:
+        self.driver = driver
+        self._place = place
+
+    def read_file(self, path: str, encoding: str = "utf-8-sig") -> str:
+        try:
+            return self.read_bytes(path).decode(encoding)
+        except UnicodeDecodeError:
+            raise ValueError(f"{path} is not {encoding} text. Pass its encoding, or use read_bytes.") from None
+
+    def read_bytes(self, path: str) -> bytes:
+        head = self.read_head(path)
+        if head.size_bytes > (limit := self.driver.limits.value_bytes):
+            raise SandboxError(f"{path} is larger than {limit:,} bytes (Limits.value_bytes). Use download.")
+        return self.read_head(path, limit).content if head.truncated else head.content
+
+    def read_head(self, path: str, max_bytes: int = 2**20) -> FileHead:
+        """The start of a file, and its whole size."""
+        match self._job("read", path, max_bytes=max_bytes):
+            case bytes(content), int(size):
+                return FileHead(content[:max_bytes], size)
+        raise _malformed()
+
+    def write_file(self, path: str, content: str | bytes) -> None:
+        """Write a whole file, making its folders."""
+        self._job("write", path, content=content.encode() if isinstance(content, str) else content)
+
+    def list_files(self, path: str = ".") -> list[FileEntry]:
+        """All that is directly in a folder."""
+        return self.tree(path, max_depth=1, max_entries=2**31).entries
+
+    def tree(self, path: str = ".", max_depth: int = 8, max_entries: int = 2000) -> FileTree:
+        match self._job("tree", path, max_depth=max_depth, max_entries=max_entries):
+            case list(entries), bool(truncated):
+                return FileTree(sorted(map(_entry, entries), key=lambda entry: entry.path.split("/")), truncated)
+        raise _malformed()
+
+    def remove(self, path: str, *, recursive: bool = False) -> None:
+        self._job("remove", path, recursive=recursive)
+
+    def upload(self, local_path: StrPath, path: str) -> None:
+        """Copy a file, or a folder with all that it holds, to `path`."""
+        source = Path(local_path).expanduser().resolve(strict=True)
+        archive = self.driver.transfer.put(tar_stream([(source, "."), *everything_in(source)]))
+        self._job("unpack", path, archive=archive)
+
+    def download(self, path: str, local_path: StrPath) -> None:
+        """Copy a file or a folder to `local_path`. Links and `.git` are left out, with a warning."""
+        with self.driver.transfer.take(self._job("export", path), self.driver.limits.download_bytes) as archive:
+            unpack_safely(archive, Path(local_path).expanduser())
+
+    aread_file = async_twin(read_file)
+    aread_bytes = async_twin(read_bytes)
+    aread_head = async_twin(read_head)
+    awrite_file = async_twin(write_file)
+    alist_files = async_twin(list_files)
+    atree = async_twin(tree)
+    aremove = async_twin(remove)
+    aupload = async_twin(upload)
+    adownload = async_twin(download)
+
+    def _job(self, name: str, path: str, **arguments: Any) -> Any:
+        return self.driver.job(name, place=self._place, path=os.fspath(path), **arguments)
+
+
+def _entry(row: object) -> FileEntry:
+    match row:
+        case str(path), "file" | "folder" | "link" as kind, int(size):
+            return FileEntry(path, kind, size)
+    raise _malformed()
+
+
+def _malformed() -> SandboxError:
+    return SandboxError("The sandbox's reply about a file is malformed.")

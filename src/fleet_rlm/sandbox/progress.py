@@ -1,0 +1,24 @@
+"""Progress bars, on stderr and only on a terminal."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def progress_bar(
+    description: str, total: int, *, in_bytes: bool = False, show: bool = True
+) -> Iterator[Callable[[int], None]]:
+    """Gives the function that advances it."""
+    if not (show and sys.stderr and sys.stderr.isatty()):
+        yield lambda amount: None
+        return
+    from rich.console import Console
+    from rich.progress import DownloadColumn, MofNCompleteColumn, Progress
+
+    count = DownloadColumn() if in_bytes else MofNCompleteColumn()
+    with Progress(
+        *Progress.get_default_columns(), count, console=Console(stderr=True), transient=True, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task(description, total=total)
+        yield lambda amount: bar.advance(task, amount)

@@ -1,0 +1,109 @@
+"""Which of the host's files `context_paths` means, and what each is called in the sandbox."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from fleet_rlm.errors import WorkspaceError
+from fleet_rlm.sandbox.archives import Entry
+from fleet_rlm.sandbox.files import StrPath
+
+logger = logging.getLogger(__name__)
+
+_Rules = list[tuple[str, GitIgnoreSpec]]
+
+
+def name_roots(paths: Sequence[StrPath]) -> list[Entry]:
+    """Each path under its own name, or with as many parent folders as it takes to tell it from the others."""
+    roots = list(dict.fromkeys(Path(os.path.abspath(os.path.expanduser(path))) for path in paths))
+    for root in roots:
+        if not root.exists():
+            raise WorkspaceError(f"{root} does not exist.")
+        if not (root.is_file() or root.is_dir()) or not root.name:
+            raise WorkspaceError(f"{root} is not a file or folder that can be sent.")
+    lengths = dict.fromkeys(roots, 1)
+    while True:
+        names = {root: root.parts[1:][-length:] for root, length in lengths.items()}
+        by_start: dict[str, list[Path]] = {}
+        for root, name in names.items():
+            by_start.setdefault(name[0], []).append(root)
+        # Names may start alike only if that is the same folder.
+        clashing = [
+            root
+            for group in by_start.values()
+            if len({root.parts[: -len(names[root])] for root in group}) > 1
+            for root in group
+            if lengths[root] < len(root.parts) - 1
+        ]
+        if not clashing:
+            return [(root.resolve(), "/".join(name)) for root, name in names.items()]
+        for root in clashing:
+            lengths[root] += 1
+
+
+def select(root: Path, name: str) -> Iterator[Entry]:
+    """A named file, whatever it is; of a folder, what git would not ignore, without `.git` and `.env*`."""
+    yield root, name
+    if root.is_dir():
+        yield from _walk(root, root, name, _inherited_rules(root))
+
+
+def _walk(root: Path, folder: Path, name: str, rules: _Rules) -> Iterator[Entry]:
+    rules = _read_rules(folder, ".gitignore") + _read_rules(folder, ".git/info/exclude") + rules
+    try:
+        with os.scandir(folder) as listing:
+            items = sorted(listing, key=lambda item: item.name)
+    except OSError as error:
+        logger.warning("%s was left out: %s.", folder, error.strerror)
+        return
+    for item in items:
+        is_folder = item.is_dir(follow_symlinks=False)
+        if item.name == ".git" or item.name.startswith(".env") or _is_ignored(item.path + "/" * is_folder, rules):
+            continue
+        path = Path(item.path)
+        if item.is_symlink() and (
+            path.readlink().is_absolute() or not Path(os.path.realpath(path)).is_relative_to(root)
+        ):
+            logger.warning("%s was left out: it is a link that would lead nowhere in the sandbox.", path)
+            continue
+        yield path, f"{name}/{item.name}"
+        if is_folder:
+            yield from _walk(root, path, f"{name}/{item.name}", rules)
+
+
+def _inherited_rules(folder: Path) -> _Rules:
+    """Those of the repo that the folder lies in, unless they ignore the folder itself, which the user asked for."""
+    rules: _Rules = []
+    for parent in () if (folder / ".git").exists() else folder.parents:
+        rules += _read_rules(parent, ".gitignore") + _read_rules(parent, ".git/info/exclude")
+        if (parent / ".git").exists():
+            return [] if _is_ignored(f"{folder}/", rules) else rules
+    return []
+
+
+def _read_rules(folder: Path, name: str) -> _Rules:
+    try:
+        lines = (folder / name).read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines()
+    except OSError:
+        return []
+    if any("\0" in line for line in lines):
+        raise WorkspaceError(f"{folder / name} is not UTF-8, so what it keeps private is unknown. Save it as UTF-8.")
+    return [(os.path.join(folder, ""), GitIgnoreSpec.from_lines(filter(_is_pattern, lines)))]
+
+
+def _is_pattern(line: str) -> bool:
+    """git skips a line that is no pattern; pathspec refuses the whole file."""
+    try:
+        GitIgnoreSpec.from_lines([line])
+    except ValueError:
+        return False
+    return True
+
+
+def _is_ignored(path: str, rules: _Rules) -> bool:
+    """The nearest file with an opinion decides."""
+    verdicts = (spec.check_file(path.removeprefix(base)).include for base, spec in rules)
+    return next((verdict for verdict in verdicts if verdict is not None), False)

@@ -1,0 +1,45 @@
+"""Volumes, from the host and the command line."""
+
+import json
+
+from fleet_rlm import DaytonaSandboxRuntime
+
+
+def test_browsing_says_when_it_cuts(provider, volume_name):
+    with DaytonaSandboxRuntime().create_session(volume_name=volume_name) as session:
+        volume = session.volume
+        for path in ("memory/a", "memory/deep/b"):
+            volume.write_file(path, "12345")
+        whole = volume.tree("memory")
+        assert [entry.path for entry in whole.entries] == ["memory/a", "memory/deep", "memory/deep/b"]
+        assert not whole.truncated and not volume.tree("memory", 2, 3).truncated
+        assert volume.tree("memory", max_depth=1).truncated and volume.tree("memory", max_entries=2).truncated
+        head = volume.read_head("memory/a", 2)
+        assert (head.content, head.size_bytes, head.truncated) == (b"12", 5, True)
+        volume.remove("memory/deep", recursive=True)
+        assert len(volume.list_files("memory")) == 1
+
+
+def test_a_folder_goes_up_and_comes_back(provider, volume_name, tmp_path):
+    (tmp_path / "in" / "sub").mkdir(parents=True)
+    (tmp_path / "in" / "sub" / "é.bin").write_bytes(b"\xff\r\n")
+    with DaytonaSandboxRuntime().create_session(volume_name=volume_name) as session:
+        for _ in range(2):
+            session.volume.upload(tmp_path / "in", "artifacts/copy")
+        session.volume.download("artifacts/copy", tmp_path / "out")
+    assert (tmp_path / "out" / "sub" / "é.bin").read_bytes() == b"\xff\r\n"
+
+
+def test_the_commands(cli, tmp_path):
+    (source := tmp_path / "my notes.txt").write_bytes(b"one\r\n")
+    assert "no volume 'notes'" in cli("volume", "cat", "notes", "x").stderr
+    assert cli("volume", "put", "notes", source, "memory/").returncode == 0
+    assert cli("volume", "cat", "notes", "memory/my notes.txt").stdout == "one\r\n"
+    listed = json.loads(cli("volume", "ls", "notes", "memory", "--json").stdout)
+    assert listed == {"entries": [{"path": "memory/my notes.txt", "kind": "file", "size_bytes": 5}], "truncated": False}
+    cli("volume", "get", "notes", "memory", tmp_path)
+    assert (tmp_path / "memory" / "my notes.txt").read_bytes() == b"one\r\n"
+    assert cli("volume", "rm", "notes").returncode == 2
+    assert cli("volume", "rm", "notes", "memory").returncode == 1
+    assert cli("volume", "rm", "notes", "--all").returncode == 0
+    assert DaytonaSandboxRuntime().list_volumes() == []
