@@ -3,7 +3,9 @@
 import functools
 import re
 import sys
+import threading
 from collections.abc import Sequence
+from importlib.util import find_spec
 from time import monotonic
 
 from fleet_rlm.config import Settings, load_settings
@@ -18,6 +20,9 @@ from fleet_rlm.sandbox.selection import name_roots
 from fleet_rlm.sandbox.session import DaytonaSandboxSession
 from fleet_rlm.sandbox.spec import Limits, SandboxSpec
 from fleet_rlm.sandbox.threads import async_twin
+
+_OFFLINE_NOTICE = "fleet-rlm: DAYTONA_API_KEY is not set, so code runs in an offline sandbox on this machine."
+_announced = threading.Lock()
 
 
 class DaytonaSandboxRuntime:
@@ -57,7 +62,7 @@ class DaytonaSandboxRuntime:
                 connection,
                 timeout=self._timeout,
                 outage_seconds=limits.outage_seconds,
-                **({"volume_name": volume_name} if volume_name else {}),
+                volume_name=volume_name,
             )
             driver = Driver(sandbox, connection, limits, self._timeout)
             session = DaytonaSandboxSession(provider.name, sandbox, driver, phases)
@@ -132,14 +137,12 @@ def choose_provider(name: str | None = None, *, allow_unconfined: bool = False) 
     settings = load_settings(provider=None if name == "auto" else name, allow_unconfined=allow_unconfined or None)
     chosen = settings.resolve_provider()
     if chosen == "offline":
-        if settings.provider == "auto":
-            _announce_offline()
+        if settings.provider == "auto" and _announced.acquire(blocking=False):
+            print(_OFFLINE_NOTICE, file=sys.stderr)
         from fleet_rlm.integrations.providers.offline.provider import OfflineProvider
 
-        return OfflineProvider(allow_unconfined=settings.allow_unconfined)
-    if chosen == "daytona":
-        return _daytona(settings)
-    raise ConfigurationError("DAYTONA_API_URL selects Daytona's 0.x API, which is not supported.")
+        return OfflineProvider(home=settings.home, allow_unconfined=settings.allow_unconfined)
+    return _daytona(settings) if chosen == "daytona" else _daytona_v0(settings)
 
 
 def _daytona(settings: Settings) -> Provider:
@@ -156,6 +159,14 @@ def _daytona(settings: Settings) -> Provider:
     )
 
 
-@functools.cache
-def _announce_offline() -> None:
-    print("fleet-rlm: DAYTONA_API_KEY is not set, so code runs in an offline sandbox on this machine.", file=sys.stderr)
+def _daytona_v0(settings: Settings) -> Provider:
+    if not find_spec("daytona_sdk"):
+        raise ConfigurationError('The provider daytona-v0 needs the extra v0. In a clone: pip install ".[v0]"')
+    from fleet_rlm.integrations.providers.daytona.v0 import DaytonaV0Provider
+
+    assert settings.daytona_api_key
+    return DaytonaV0Provider(
+        api_key=settings.daytona_api_key.get_secret_value(),
+        api_url=settings.daytona_api_url,
+        target=settings.daytona_target,
+    )
