@@ -2,7 +2,7 @@
 
 server.py, network.py, faults.py    what a test holds, the wire, and what goes wrong on it
 v2/                                 the routes and bodies of one API
-cloud.py and the rest               sandboxes, images, processes and files, whichever API asks
+cloud.py and the rest               sandboxes, images, volumes, processes and files, whichever API asks
 """
 
 from fleet_rlm.testing.emulator.server import Emulator

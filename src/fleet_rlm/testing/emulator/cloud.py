@@ -1,21 +1,27 @@
-"""The account: its images, its sandboxes and the clock on which their leases end."""
+"""The account: its images, volumes and sandboxes, and the clock on which their leases end."""
 
 import asyncio
+import os
 import secrets
 import subprocess
 import time
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from fleet_rlm.errors import SandboxError
 from fleet_rlm.integrations.providers.offline import jail
+from fleet_rlm.testing.emulator import object_store
 from fleet_rlm.testing.emulator.disk import Disk
 from fleet_rlm.testing.emulator.images import Image, Images
 from fleet_rlm.testing.emulator.log import Log
 from fleet_rlm.testing.emulator.process import Process
 from fleet_rlm.testing.emulator.refusal import Refusal
+from fleet_rlm.testing.emulator.volumes import Volume, Volumes
+
+_HOOK_FOLDER = "/.emulator"
 
 
 @dataclass(eq=False)
@@ -27,6 +33,8 @@ class Sandbox:
     env: dict[str, str]
     memory_mib: int | None
     created_at: float
+    mounts: Mapping[str, Volume]
+    """By their paths in the sandbox. Processes see them; the file routes do not."""
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
     status: str = "running"
     lease_seconds: int = 0
@@ -41,6 +49,18 @@ class Sandbox:
     def image(self) -> str:
         return self.source.name or self.source.id
 
+    def environment(self, more: Mapping[str, str]) -> dict[str, str]:
+        """Nothing can be mounted at an absolute path, so our own settings are told where their paths really are."""
+        env = {**self.env, **more}
+        for key, path in env.items():
+            if key.startswith("FLEET_RLM_") and path.startswith("/"):
+                env[key] = str(self.mounts[path].disk.folder if path in self.mounts else self.disk.host_path(path))
+        if stores := [str(volume.disk.folder) for volume in self.mounts.values() if volume.object_store]:
+            env[object_store.MOUNTS_VARIABLE] = os.pathsep.join(stores)
+            paths = str(self.disk.host_path(_HOOK_FOLDER)), env.get("PYTHONPATH")
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        return env
+
     def require_running(self) -> None:
         if self.status == "deleted":
             raise Refusal("NOT_FOUND", f"sandbox {self.id} not found")
@@ -54,6 +74,7 @@ class Cloud:
     def __init__(self, images: Images, *, max_sandboxes: int | None, log_bytes: int, allow_unconfined: bool) -> None:
         self.api_key = f"dtn_{secrets.token_hex(24)}"
         self.images = images
+        self.volumes = Volumes()
         self.sandboxes: dict[str, Sandbox] = {}
         """Every one ever made, oldest first."""
         self.running: dict[Sandbox, asyncio.TimerHandle] = {}
@@ -84,6 +105,7 @@ class Cloud:
         env: dict[str, str],
         memory_mib: int | None,
         lease_seconds: int,
+        mounts: Mapping[str, Volume] | None = None,
     ) -> Sandbox:
         source = self.images.bootable(image)
         if self._closed:
@@ -92,7 +114,10 @@ class Cloud:
         if most is not None and count >= most:
             message = f"the limit of {most} sandboxes is reached"
             raise Refusal("LIMIT_EXCEEDED", message, limit="max_sandboxes", current=count, max=most)
-        sandbox = Sandbox(source, body, labels, env, memory_mib, self.now())
+        sandbox = Sandbox(source, body, labels, env, memory_mib, self.now(), mounts or {})
+        if mounts:
+            with sandbox.disk.write(f"{_HOOK_FOLDER}/sitecustomize.py", atomic=False) as hook:
+                hook.write(Path(object_store.__file__).read_bytes())
         self.sandboxes[sandbox.id] = sandbox
         self.renew(sandbox, lease_seconds)
         return sandbox
@@ -115,11 +140,18 @@ class Cloud:
             self._deletions.add(deletion)
             deletion.add_done_callback(self._deletions.discard)
 
+    def delete_volume(self, volume: Volume) -> None:
+        if any(volume in sandbox.mounts.values() for sandbox in self.running):
+            raise Refusal("CONFLICT", f"volume {volume.name} is in use by a sandbox")
+        self.volumes.remove(volume)
+
     async def close(self) -> None:
         self._closed = True
         for sandbox in list(self.running):
             self.delete(sandbox)
         await asyncio.gather(*self._deletions)
+        for volume in list(self.volumes.all):
+            self.volumes.remove(volume)
 
     async def start_process(
         self,
@@ -132,11 +164,6 @@ class Cloud:
         open_stdin: bool,
         timeout: float | None,
     ) -> Process:
-        # Nothing can be mounted at an absolute path, so our own settings are told where their paths really are.
-        env = {
-            key: str(sandbox.disk.host_path(value)) if key.startswith("FLEET_RLM_") and value[:1] == "/" else value
-            for key, value in {**sandbox.env, **env}.items()
-        }
         async with sandbox.starting:
             sandbox.require_running()
             if name and any(other.name == name and other.returncode is None for other in sandbox.processes.values()):
@@ -146,7 +173,8 @@ class Cloud:
                     jail.spawn,
                     sandbox.source.command(argv),
                     folder=sandbox.disk.folder,
-                    env=env,
+                    writable=[volume.disk.folder for volume in sandbox.mounts.values()],
+                    env=sandbox.environment(env),
                     cwd=sandbox.disk.host_path(cwd) if cwd else None,
                     site_packages=None if sandbox.source.has_packages else [],
                     memory_mib=sandbox.memory_mib,

@@ -1,11 +1,14 @@
 """Images. None is downloaded: each says how the host's Python is made to look."""
 
+import asyncio
 import itertools
 import re
 import secrets
 import time
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
+from fleet_rlm.testing.emulator import builds
 from fleet_rlm.testing.emulator.refusal import Refusal
 
 _REFERENCE = re.compile(
@@ -13,22 +16,37 @@ _REFERENCE = re.compile(
     r"(?::\w[\w.-]*)?(?:@sha256:[0-9a-f]{64})?"
 )
 _PYTHON = re.compile(r"(?:.*/)?python[\d.]*")
+_BUILD_STEP_SECONDS = 0.02
 
 
 @dataclass
 class Image:
     name: str | None
     reference: str | None = None
-    """Where it was pulled from. The platform's own images have none."""
+    """Where it, or its base, was pulled from. The platform's own images have none."""
     has_python: bool = True
     has_packages: bool = False
     prelude: str | None = None
     """A shell command that runs before each process."""
     status: str = "ready"
+    """Or `building` or `failed`."""
     error: str | None = None
+    log: list[str] = field(default_factory=list)
+    """The lines of its build."""
+    building: asyncio.Task[None] | None = field(default=None, repr=False)
     id: str = field(default_factory=lambda: f"img_{secrets.token_hex(8)}")
     number: int = field(default_factory=itertools.count().__next__)
     created_at: float = field(default_factory=time.time)
+
+    async def follow_log(self) -> AsyncIterator[str]:
+        """Each line from the first, until the build has ended."""
+        sent = 0
+        while self.status == "building" or sent < len(self.log):
+            if sent < len(self.log):
+                yield self.log[sent]
+                sent += 1
+            else:
+                await asyncio.sleep(_BUILD_STEP_SECONDS)
 
     def command(self, argv: list[str]) -> list[str]:
         """What the host runs in place of `argv`."""
@@ -60,6 +78,8 @@ class Images:
         image = self.get(wanted)
         if image.status == "failed":
             raise Refusal("IMAGE_BUILD_FAILED", f"image {wanted} failed to build: {image.error}")
+        if image.status == "building":
+            raise Refusal("IMAGE_NOT_READY", f"image {wanted} is still building")
         return image
 
     def pull(self, reference: str, name: str | None) -> Image:
@@ -74,8 +94,37 @@ class Images:
         self.all.append(image)
         return image
 
+    def build(self, dockerfile: str, name: str | None) -> Image:
+        """Start a build. One from a base with `endless` in its name never ends."""
+        base, requirements = builds.parse(dockerfile)
+        image = self.pull(base, name)
+        if image.status == "ready":
+            image.status, image.has_packages = "building", bool(requirements)
+            image.building = asyncio.create_task(_build(image, base, requirements))
+        return image
+
     def delete(self, name_or_id: str) -> None:
         image = self.get(name_or_id)
         if not image.reference:
             raise Refusal("FORBIDDEN", f"{name_or_id} is a platform image")
         self.all.remove(image)
+        if image.building:
+            image.building.cancel()
+            image.status, image.error = "failed", "the image was deleted"
+
+
+async def _build(image: Image, base: str, requirements: list[str]) -> None:
+    image.log.append(f"FROM {base}")
+    if "endless" in base:
+        return
+    try:
+        await asyncio.sleep(_BUILD_STEP_SECONDS)
+        if requirements and not image.has_python:
+            raise builds.BuildFailed('exec: "python3": executable file not found in $PATH')
+        for line in builds.install(requirements):
+            image.log.append(line)
+            await asyncio.sleep(_BUILD_STEP_SECONDS)
+    except builds.BuildFailed as error:
+        image.status, image.error = "failed", str(error)
+    else:
+        image.status = "ready"

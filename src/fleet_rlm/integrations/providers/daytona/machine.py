@@ -3,9 +3,22 @@
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from fleet_rlm.integrations.providers.daytona.retries import Patience
+from fleet_rlm.sandbox.labels import owner_labels
+
+VOLUME_PATH = "/mnt/fleet-rlm"
+
+
+def volume_environment(*, object_store: bool) -> dict[str, str]:
+    """Tells the driver of a volume that is mounted at `VOLUME_PATH`."""
+    return {"FLEET_RLM_VOLUME": VOLUME_PATH, "FLEET_RLM_VOLUME_KIND": "objects" if object_store else "folder"}
+
+
+def detached_labels() -> dict[str, str]:
+    """With no process named as its owner, a sandbox is never taken for an orphan."""
+    return {**owner_labels(), "fleet-rlm-pid": "detached"}
 
 
 @dataclass(frozen=True)
@@ -32,6 +45,8 @@ class Machine(Protocol):
     """
 
     id: str
+    environment: dict[str, str]
+    """More for the driver's environment. It is read after `create`."""
 
     async def create(self, patience: Patience) -> None:
         """Return as soon as the sandbox exists, which is when its lease begins."""
@@ -52,7 +67,17 @@ class Machine(Protocol):
 
     async def renew_lease(self) -> None: ...
 
-    async def upload(self, source: Path, path: str, on_progress: Callable[[], None]) -> None: ...
+    async def detach(self, keep_seconds: int) -> dict[str, Any]:
+        """Set the lease and `detached_labels`, then let go of the client. Return JSON data, with no secret."""
+
+    async def attach(self, patience: Patience) -> None:
+        """For a machine built from that data, in place of `create` and `launch`: set the lease and `owner_labels`.
+
+        Raise `SandboxLost` if the sandbox is gone. On any failure, let go of the client: `delete` is not called.
+        """
+
+    async def upload(self, source: Path, path: str, on_progress: Callable[[int], None]) -> None:
+        """`on_progress` takes the bytes sent so far."""
 
     async def download(self, path: str, target: Path, max_bytes: int, on_progress: Callable[[], None]) -> None: ...
 

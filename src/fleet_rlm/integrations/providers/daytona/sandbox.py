@@ -1,4 +1,4 @@
-"""A sandbox on Daytona, on any line of its SDK: start-up, lease, files and deletion."""
+"""A sandbox on Daytona, on any line of its SDK: start-up, lease, files, handing over and deletion."""
 
 import asyncio
 import concurrent.futures
@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from pathlib import Path
-from typing import IO, Any, NoReturn, Self
+from typing import IO, Any, NoReturn, Self, TypeVar
 
 from fleet_rlm.errors import ImageError, SandboxError, SandboxLost
 from fleet_rlm.integrations.providers.daytona.channel import Reader, Writer
@@ -21,6 +21,8 @@ from fleet_rlm.sandbox.threads import shared_loop, wait_for
 
 ROOT = "/tmp/fleet-rlm"
 DELETE_SECONDS = 20
+
+T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 
@@ -39,8 +41,10 @@ class DaytonaSandbox:
         self._writer = Writer(machine, self._patience, self._spawn_vital)
         self._loop = shared_loop()
         self._owner_pid = os.getpid()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._setting_lease = asyncio.Lock()  # so that a late renewal cannot shorten what `detach` has set
         self._started = False
+        self._detached = False
         self._ended: BaseException | None = None
         self._deletion: asyncio.Task[None] | None = None
 
@@ -56,19 +60,40 @@ class DaytonaSandbox:
             raise
         return self
 
+    def attach(self, patience: Patience) -> Self:
+        """In place of `start`, for a machine whose driver already runs. A failure deletes nothing."""
+        self._run(self._attach(patience))
+        return self
+
+    def detach(self, keep_seconds: int) -> dict[str, Any]:
+        """If this fails, the sandbox is still ours."""
+        return self._run(self._detach(keep_seconds))
+
     def send(self, lines: bytes) -> None:
         self._loop.call_soon_threadsafe(self._writer.add, lines)
 
     def reconnect(self) -> None:
         self._loop.call_soon_threadsafe(self._reader.reopen)
 
-    def put(self, name: str, chunks: Iterable[bytes], timeout: float) -> None:
+    def put(
+        self, name: str, chunks: Iterable[bytes], timeout: float, *, on_progress: Callable[[float], None] | None = None
+    ) -> None:
+        """`on_progress` takes the fraction uploaded, which a retry sets back. It runs on the shared loop."""
         # A file can be sent again after a failure; the chunks come only once.
         with tempfile.NamedTemporaryFile(prefix="fleet-rlm-") as spool:
             spool.writelines(chunks)
             spool.flush()
-            source, path = Path(spool.name), f"{ROOT}/transfer/{name}"
-            self._run(self._transfer(lambda progress: self._machine.upload(source, path, progress), timeout))
+            size = max(spool.tell(), 1)
+
+            async def upload(note_progress: Callable[[], None]) -> None:
+                def report(sent: int) -> None:
+                    note_progress()
+                    if on_progress:
+                        on_progress(min(sent / size, 1))
+
+                await self._machine.upload(Path(spool.name), f"{ROOT}/transfer/{name}", report)
+
+            self._run(self._transfer(upload, timeout))
 
     def take(self, name: str, max_bytes: int, timeout: float) -> IO[bytes]:
         with tempfile.TemporaryDirectory(prefix="fleet-rlm-") as folder:
@@ -77,7 +102,7 @@ class DaytonaSandbox:
             return copy.open("rb")
 
     def delete(self) -> None:
-        if os.getpid() == self._owner_pid:  # a forked child must leave its parent's sandbox alone
+        if os.getpid() == self._owner_pid and not self._detached:  # a forked child leaves its parent's sandbox alone
             wait_for(self._delete_once())
 
     async def _start(self, driver: Shipment, patience: Patience) -> None:
@@ -91,11 +116,33 @@ class DaytonaSandbox:
                 await self._machine.wait_until_started(patience)
                 phase = "starting python3"
                 self._spawn(self._open_second_connection())
-                await patience.retry(lambda: self._machine.launch(driver.argv, {"FLEET_RLM_ROOT": ROOT}))
+                environment = {"FLEET_RLM_ROOT": ROOT, **self._machine.environment}
+                await patience.retry(lambda: self._machine.launch(driver.argv, environment))
         except TimeoutError:
             raise _timed_out(phase) from None
         await self._ship(driver, min(patience.remaining, patience.outage_seconds))
         self._started = True
+
+    async def _attach(self, patience: Patience) -> None:
+        try:
+            async with asyncio.timeout(patience.remaining):
+                await self._machine.attach(patience)
+        except TimeoutError:
+            raise _timed_out("attaching to the sandbox") from None
+        except SandboxLost as error:
+            raise SandboxLost(f"Sandbox {self.id} has expired or was deleted, and its variables with it.") from error
+        self._started = True
+        self._reader.alive.set()
+        self._spawn_vital(self._keep_lease())
+        self._spawn_vital(self._reader.follow())
+
+    async def _detach(self, keep_seconds: int) -> dict[str, Any]:
+        async with self._setting_lease:
+            patience = account_patience(60, self._patience.outage_seconds)
+            address = await patience.retry(lambda: self._machine.detach(keep_seconds))
+            self._detached = True
+            self._end(SandboxLost("The sandbox was detached."))
+        return address
 
     async def _open_second_connection(self) -> None:
         """The stream will keep the first. Opening this one now saves the first write a handshake."""
@@ -124,10 +171,15 @@ class DaytonaSandbox:
 
     async def _keep_lease(self) -> NoReturn:
         patience = Patience(outage_seconds=self._lease_seconds)
+
+        async def renew() -> None:
+            async with self._setting_lease:
+                await self._machine.renew_lease()
+
         while True:
             await asyncio.sleep(self._lease_seconds / 4)
             try:
-                await patience.retry(self._machine.renew_lease)
+                await patience.retry(renew)
             except SandboxLost:
                 raise
             except SandboxError as error:
@@ -151,19 +203,19 @@ class DaytonaSandbox:
         except TimeoutError:
             raise SandboxError(f"Moving a file to or from the sandbox took more than {timeout:.3g} s.") from None
 
-    def _run(self, work: Coroutine[Any, Any, None]) -> None:
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
         """Wait for work that stops, with the cause, if the sandbox ends first."""
 
-        async def tracked() -> None:
-            await self._spawn(work)
+        async def tracked() -> T:
+            return await self._spawn(work)
 
         try:
-            wait_for(tracked())
+            return wait_for(tracked())
         except concurrent.futures.CancelledError:
             assert self._ended
             raise self._ended from self._ended.__cause__
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
@@ -188,7 +240,7 @@ class DaytonaSandbox:
 
     def _end(self, reason: BaseException) -> None:
         self._ended = self._ended or reason
-        for task in self._tasks:
+        for task in self._tasks - {asyncio.current_task()}:
             task.cancel()
 
     async def _delete_once(self) -> None:

@@ -37,6 +37,7 @@ class V2Machine:
 
     def __init__(self, account: Account, spec: SandboxSpec, region: str | None) -> None:
         self.id = ""
+        self.environment: dict[str, str] = {}
         self._account = account
         self._spec = spec
         self._region = region
@@ -150,10 +151,10 @@ class V2Machine:
         with self._account.translated(self.id):
             await self._sandbox.update_lifecycle_policy(timeout_seconds=self._spec.lease_seconds)
 
-    async def upload(self, source: Path, path: str, on_progress: Callable[[], None]) -> None:
+    async def upload(self, source: Path, path: str, on_progress: Callable[[int], None]) -> None:
         with self._account.translated(self.id):
             # Atomic, since an attempt that was given up may still be writing.
-            await self._sandbox.fs.upload_file(source, path, atomic=True, on_progress=lambda *_: on_progress())
+            await self._sandbox.fs.upload_file(source, path, atomic=True, on_progress=lambda sent, _: on_progress(sent))
 
     async def download(self, path: str, target: Path, max_bytes: int, on_progress: Callable[[], None]) -> None:
         too_large = asyncio.Event()

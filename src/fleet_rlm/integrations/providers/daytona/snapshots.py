@@ -1,0 +1,16 @@
+"""Listing, building and deleting snapshots, on any provider."""
+
+import json
+import re
+
+from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.sandbox.snapshots import DEFAULT_BASE_IMAGE, SnapshotRecipe
+
+
+def dockerfile(recipe: SnapshotRecipe) -> str:
+    base_image = recipe.base_image or DEFAULT_BASE_IMAGE
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._:/@-]*", base_image):
+        raise ConfigurationError(f"base_image must be a registry reference such as python:3.12, not {base_image!r}.")
+    # No shell reads the JSON form, and pip reads nothing after "--" as an option.
+    install = ["python3", "-m", "pip", "install", "--no-cache-dir", "--", *recipe.packages]
+    return f"FROM {base_image}\n" + (f"RUN {json.dumps(install)}\n" if recipe.packages else "")
