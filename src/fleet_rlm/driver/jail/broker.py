@@ -77,7 +77,7 @@ def _change_metadata(caller: int, name: str, arguments: list[int], writable: lis
 def _as_seen_by(caller: int, start: int, address: int) -> str:
     """A path that leads the warden to the file that the caller means."""
     base = f"/proc/{caller}/cwd" if start == _AT_FDCWD else f"/proc/{caller}/fd/{start}"
-    if not address:
+    if not address and start != _AT_FDCWD:
         return base
     path = os.fsdecode(_read(caller, address, 4096).partition(b"\0")[0])
     if path.startswith("/proc/self/"):  # how the C library reaches a file without following links
@@ -87,4 +87,7 @@ def _as_seen_by(caller: int, start: int, address: int) -> str:
 
 def _read(caller: int, address: int, size: int) -> bytes:
     with open(f"/proc/{caller}/mem", "rb", buffering=0) as memory:
-        return os.pread(memory.fileno(), size, ctypes.c_long(address).value)
+        try:
+            return os.pread(memory.fileno(), size, address)
+        except (OSError, OverflowError):
+            raise OSError(errno.EFAULT, "bad address") from None

@@ -81,7 +81,7 @@ def _settle_in(plan: Plan) -> None:
             os.mkdir(os.path.join(plan.writable[0], folder), 0o700)
     if plan.python_link:
         with contextlib.suppress(FileExistsError):
-            os.mkdir(os.path.dirname(plan.python_link))
+            os.makedirs(os.path.dirname(plan.python_link), exist_ok=True)
             os.symlink(sys.executable, plan.python_link)
     os.chdir(plan.cwd)
     os.environ.clear()

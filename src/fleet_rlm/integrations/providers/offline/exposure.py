@@ -4,11 +4,11 @@ import functools
 import mimetypes
 import os
 import sys
-import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
 
 from fleet_rlm import driver
+from fleet_rlm.integrations.providers.offline.python import Python, is_site_packages
 
 DRIVER = os.path.dirname(os.path.realpath(driver.__file__))
 
@@ -20,43 +20,40 @@ _SYSTEM = (
     *("/Library/Developer/CommandLineTools", "/var/cache/fontconfig", "/dev/random", "/dev/urandom"),
     *("/etc/ld.so.cache", "/etc/localtime", "/etc/timezone", "/etc/os-release", "/etc/debian_version"),
     *("/etc/locale.alias", "/etc/fonts", "/etc/magic", "/etc/matplotlibrc", "/etc/ssl/certs", "/etc/ssl/openssl.cnf"),
-    f"/etc/python{sysconfig.get_python_version()}",
-    *mimetypes.knownfiles,  # it fails on one that exists and cannot be read
+    *map(str, mimetypes.knownfiles),  # it fails on one that exists and cannot be read
     *("/proc/cpuinfo", "/proc/meminfo", "/proc/stat", "/proc/loadavg", "/proc/uptime", "/proc/filesystems"),
     *("/sys/devices/system/cpu", "/sys/fs/cgroup/cpu.max"),
     *("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "/sys/fs/cgroup/cpu/cpu.cfs_period_us"),
 )
 
 
-def host_site_packages() -> list[str]:
-    return [os.path.realpath(entry) for entry in sys.path if _is_site_packages(entry)]
-
-
-def readable_paths(site_packages: list[str]) -> tuple[list[str], list[str]]:
+def readable_paths(python: Python, hidden: Iterable[Path]) -> tuple[list[str], list[str]]:
     """The paths that may be read, and the folders that may only be listed."""
-    readable, listable = _expose((os.getcwd(), *sys.path), tuple(site_packages))
-    return [*readable, *site_packages, DRIVER], [*listable, "/proc"]
+    readable, listable = _expose(python, (os.getcwd(), *sys.path), tuple(hidden))
+    return [*readable, *python.site_packages, DRIVER], [*listable, "/proc"]
 
 
 @functools.lru_cache(maxsize=8)
-def _expose(host_folders: tuple[str, ...], site_packages: tuple[str, ...]) -> tuple[list[str], list[str]]:
-    stdlib = os.path.realpath(sysconfig.get_path("stdlib"))
-    python = [
-        stdlib,
-        *(f"{prefix}/{name}" for prefix in (sys.base_prefix, sys.base_exec_prefix) for name in ("bin", "lib", "lib64")),
-        *(f"{sys.base_prefix}/{name}" for name in ("Python", "Resources")),  # a macOS framework
-        *(f"{sys.prefix}/{name}" for name in ("bin", "pyvenv.cfg")),
-        sys.executable,
+def _expose(python: Python, host_folders: tuple[str, ...], hidden: tuple[Path, ...]) -> tuple[list[str], list[str]]:
+    bases = (python.base_prefix, python.base_exec_prefix)
+    installation = [
+        python.executable,
+        python.stdlib,
+        f"/etc/{os.path.basename(python.stdlib)}",
+        *(f"{prefix}/{name}" for prefix in bases for name in ("bin", "lib", "lib64")),
+        *(f"{python.base_prefix}/{name}" for name in ("Python", "Resources")),  # a macOS framework
+        *(f"{python.prefix}/{name}" for name in ("bin", "pyvenv.cfg")),
     ]
     # The host's own folders stay private even where they lie inside a system folder.
-    private = {
+    private = {*map(os.path.realpath, hidden)} | {
         folder
         for folder in _existing(host_folders)
-        if folder not in site_packages and (_is_site_packages(folder) or not Path(folder).is_relative_to(stdlib))
+        if folder not in python.site_packages
+        and (is_site_packages(folder) or not Path(folder).is_relative_to(python.stdlib))
     }
     readable: list[str] = []
     listable: list[str] = []
-    pending = _existing([*_SYSTEM, *python])
+    pending = _existing([*_SYSTEM, *installation])
     while pending:
         path = pending.pop()
         if any(folder.startswith(f"{path}/") for folder in private):
@@ -73,14 +70,10 @@ def _existing(paths: Iterable[str]) -> list[str]:
     return list({os.path.realpath(path) for path in paths if os.path.exists(path)})
 
 
-def _is_site_packages(path: str) -> bool:
-    return Path(path).name in ("site-packages", "dist-packages")
-
-
-def python_link(folder: str) -> str | None:
-    """Where the sandbox needs a link to make `python` the host's, as a system may have only `python3`."""
-    beside = Path(sys.executable).with_name("python")
-    return None if beside.exists() and beside.samefile(sys.executable) else f"{folder}/bin/python"
+def python_link(python: Python, folder: str) -> str | None:
+    """Where the sandbox needs a link to make `python` its own, as a system may have only `python3`."""
+    beside = Path(python.executable).with_name("python")
+    return None if beside.exists() and beside.samefile(python.executable) else f"{folder}/bin/python"
 
 
 def startup_environment() -> dict[str, str]:
@@ -89,14 +82,13 @@ def startup_environment() -> dict[str, str]:
     return {"LANG": "C.UTF-8"} | ({"LD_LIBRARY_PATH": libraries} if libraries else {})
 
 
-def clean_environment(folder: str) -> dict[str, str]:
-    programs = os.path.dirname(python_link(folder) or sys.executable)
+def clean_environment(python: Python, folder: str) -> dict[str, str]:
     return {
         **startup_environment(),
-        "PATH": f"{programs}:/usr/local/bin:/usr/bin:/bin",
+        "PATH": f"{folder}/bin:{os.path.dirname(python.executable)}:/usr/local/bin:/usr/bin:/bin",
         "HOME": f"{folder}/home",
-        "TMPDIR": f"{folder}/tmp",
-        "USER": "sandbox",
+        **dict.fromkeys(("TMPDIR", "TMP", "TEMP"), f"{folder}/tmp"),
+        **dict.fromkeys(("USER", "LOGNAME"), "sandbox"),
         "PYTHONUTF8": "1",
         "GIT_CONFIG_NOSYSTEM": "1",
         "GIT_ATTR_NOSYSTEM": "1",

@@ -19,6 +19,7 @@ from typing import IO, Any
 from fleet_rlm.driver.jail.plan import Plan
 from fleet_rlm.errors import ConfigurationError, ConfinementError, SandboxError
 from fleet_rlm.integrations.providers.offline import exposure
+from fleet_rlm.integrations.providers.offline.python import Python, host_python
 
 DEFAULT_MEMORY_MIB = 8192
 DEFAULT_FILE_SIZE_MIB = 16384
@@ -81,6 +82,8 @@ def spawn(
     env: Mapping[str, str],
     cwd: Path | None = None,
     writable: Sequence[Path] = (),
+    hidden: Sequence[Path] = (),
+    python: Python | None = None,
     site_packages: Sequence[Path] | None = None,
     memory_mib: int | None = None,
     file_size_mib: int | None = None,
@@ -94,25 +97,28 @@ def spawn(
 ) -> Jailed:
     """Run `argv`, or the driver if that is None, able to write only in `folder` and `writable`.
 
-    Returns once the process has proved that it is confined. `record` is a folder out of its reach, which lasts as long
-    as it does: a byte written to the FIFO `STOP_FIFO` there lets any of the user's processes end it.
+    Returns once the process has proved that it is confined. `hidden` folders are unreadable even inside a system
+    folder. `record` is a folder out of its reach, which lasts as long as it does: a byte written to the FIFO
+    `STOP_FIFO` there lets any of the user's processes end it.
     """
     require_supported_system()
     _check_environment(env)
     _cache_bytecode()
     root = os.path.realpath(folder)
-    packages = exposure.host_site_packages() if site_packages is None else [*map(os.path.realpath, site_packages)]
-    readable, listable = exposure.readable_paths(packages)
+    python = python or host_python()
+    if site_packages is not None:
+        python = python._replace(site_packages=tuple(map(os.path.realpath, site_packages)))
+    readable, listable = exposure.readable_paths(python, hidden)
     plan = Plan(
         argv=None if argv is None else [*map(os.fspath, argv)],
-        env={**exposure.clean_environment(root), **env},
+        env={**exposure.clean_environment(python, root), **env},
         cwd=os.path.abspath(cwd or root),
         readable=readable,
         listable=listable,
         # A path inside the folder needs no grant, and an earlier command could have made it a link to anywhere.
         writable=[root, *(os.path.realpath(path) for path in writable if not path.is_relative_to(folder))],
-        site_packages=packages,
-        python_link=exposure.python_link(root),
+        site_packages=[*python.site_packages],
+        python_link=exposure.python_link(python, root),
         memory_bytes=(memory_mib or DEFAULT_MEMORY_MIB) * 2**20,
         file_size_bytes=(file_size_mib or DEFAULT_FILE_SIZE_MIB) * 2**20,
         allow_unconfined=allow_unconfined,
@@ -122,21 +128,21 @@ def spawn(
         remove=([root] if remove_folder else []) + ([os.path.abspath(record)] if record else []),
     )
     try:
-        return _launch(plan, timeout, stdin, stdout, stderr)
+        return _launch(python.executable, plan, timeout, stdin, stdout, stderr)
     except TimeoutError:
         raise SandboxError(f"The offline sandbox did not start within {timeout:g} s") from None
     except (OSError, EOFError) as error:
-        raise SandboxError(f"The offline sandbox failed to start with {sys.executable}: {error}") from error
+        raise SandboxError(f"The offline sandbox failed to start with {python.executable}: {error}") from error
 
 
-def _launch(plan: Plan, timeout: float, stdin: Stream, stdout: Stream, stderr: Stream) -> Jailed:
+def _launch(executable: str, plan: Plan, timeout: float, stdin: Stream, stdout: Stream, stderr: Stream) -> Jailed:
     ours, theirs = socket.socketpair()
     with contextlib.ExitStack() as undo:
         undo.enter_context(ours)
         with theirs:
             theirs.setblocking(True)  # whatever socket.setdefaulttimeout says
             process = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOT, str(theirs.fileno()), exposure.DRIVER],
+                [executable, "-I", "-S", "-X", "utf8", "-c", _BOOT, str(theirs.fileno()), exposure.DRIVER],
                 stdin=stdin,
                 stdout=stdout,
                 stderr=stderr,

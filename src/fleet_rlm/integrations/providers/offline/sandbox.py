@@ -11,14 +11,20 @@ import threading
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
-from fleet_rlm.errors import SandboxError, SandboxLost
+from fleet_rlm.errors import ConfigurationError, SandboxError, SandboxLost
 from fleet_rlm.integrations.providers.offline import jail
+from fleet_rlm.integrations.providers.offline.python import Python
 from fleet_rlm.sandbox.provider import Receiver
 from fleet_rlm.sandbox.spec import SandboxSpec
 
 _STDERR_TAIL_BYTES = 2000
+# These programs would look the user up in /etc/passwd, which is the host's own business.
+_IDENTITY = {
+    "bin/whoami": "#!/bin/sh\necho sandbox\n",
+    "home/.gitconfig": "[user]\nname = sandbox\nemail = sandbox@localhost\n",
+}
 
 
 class OfflineSandbox:
@@ -30,6 +36,9 @@ class OfflineSandbox:
         spec: SandboxSpec,
         receiver: Receiver,
         *,
+        python: Python,
+        home: Path,
+        volume: Path | None,
         allow_unconfined: bool,
         timeout: float,
         outage_seconds: float,
@@ -41,6 +50,13 @@ class OfflineSandbox:
         self._ended = threading.Lock()  # taken once, by whichever ends the sandbox first
         self._unsent = b""
         (self._root / "transfer").mkdir(parents=True)
+        for name, text in _IDENTITY.items():
+            (self._root / name).parent.mkdir()
+            (self._root / name).touch(0o700 if name.startswith("bin/") else 0o600)
+            (self._root / name).write_text(text)
+        env = {**spec.env, "FLEET_RLM_ROOT": str(self._root)}
+        if volume:
+            env |= {"FLEET_RLM_VOLUME": str(volume), "FLEET_RLM_VOLUME_KIND": "folder"}
 
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as drivers_ends:
             # Sockets and not pipes: a write can time out, and a blocked thread can be woken.
@@ -52,7 +68,10 @@ class OfflineSandbox:
             self._jailed = jail.spawn(
                 None,
                 folder=self._root,
-                env={**spec.env, "FLEET_RLM_ROOT": str(self._root)},
+                env=env,
+                writable=[volume] if volume else [],
+                hidden=[home],
+                python=python,
                 memory_mib=spec.memory_mib,
                 file_size_mib=spec.file_size_mib,
                 allow_unconfined=allow_unconfined,
@@ -105,6 +124,9 @@ class OfflineSandbox:
             return open(descriptor, "rb")
         os.close(descriptor)
         raise SandboxError(f"The sandbox offered {name!r}, which is not a regular file of at most {max_bytes} bytes")
+
+    def detach(self, keep_seconds: int) -> dict[str, Any]:
+        raise ConfigurationError("An offline sandbox ends with its host, so it cannot be detached. Use Daytona.")
 
     def delete(self) -> None:
         if os.getpid() != self._host_pid:
