@@ -48,6 +48,7 @@ def end_descendants(command: int) -> None:
     if sys.platform != "linux":
         _end_session(command)
         return
+    _kill_if_child(command)  # usually all that there is, and it can die during the search
     with contextlib.suppress(ChildProcessError):
         while True:
             while os.waitpid(-1, os.WNOHANG)[0]:

@@ -157,10 +157,10 @@ class OfflineSandbox:
             with contextlib.suppress(ConnectionError):
                 while data := self._output.recv(65536):
                     self._receiver.feed(data)
-            try:
+            if not self._ended.locked():  # a wait with a limit polls, which would hold up `delete`
                 self._end(f"its driver ended with status {self._jailed.process.wait(2)}")
-            except subprocess.TimeoutExpired:
-                self._end("its driver closed its output")
+        except subprocess.TimeoutExpired:
+            self._end("its driver closed its output")
         except Exception as error:
             self._end(f"its output could not be handled ({error!r})")
         finally:
