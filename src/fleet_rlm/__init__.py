@@ -26,10 +26,21 @@ if TYPE_CHECKING:
     from .errors import WorkspaceError as WorkspaceError
     from .integrations.providers.daytona.interpreter import DaytonaInterpreter as DaytonaInterpreter
     from .integrations.providers.daytona.runtime import DaytonaSandboxRuntime as DaytonaSandboxRuntime
+    from .integrations.providers.daytona.snapshots import abuild_snapshot as abuild_snapshot
+    from .integrations.providers.daytona.snapshots import adelete_snapshot as adelete_snapshot
+    from .integrations.providers.daytona.snapshots import aget_snapshot as aget_snapshot
+    from .integrations.providers.daytona.snapshots import alist_snapshots as alist_snapshots
+    from .integrations.providers.daytona.snapshots import aresolve_snapshot as aresolve_snapshot
+    from .integrations.providers.daytona.snapshots import build_snapshot as build_snapshot
+    from .integrations.providers.daytona.snapshots import delete_snapshot as delete_snapshot
+    from .integrations.providers.daytona.snapshots import get_snapshot as get_snapshot
+    from .integrations.providers.daytona.snapshots import list_snapshots as list_snapshots
+    from .integrations.providers.daytona.snapshots import resolve_snapshot as resolve_snapshot
     from .sandbox.results import CellEvent as CellEvent
     from .sandbox.results import CellResult as CellResult
     from .sandbox.results import Submission as Submission
     from .sandbox.session import DaytonaSandboxSession as DaytonaSandboxSession
+    from .sandbox.snapshots import SnapshotInfo as SnapshotInfo
     from .sandbox.spec import Limits as Limits
     from .sandbox.spec import SandboxSpec as SandboxSpec
 
@@ -51,8 +62,21 @@ _NAMES = {
     ],
     "integrations.providers.daytona.interpreter": ["DaytonaInterpreter"],
     "integrations.providers.daytona.runtime": ["DaytonaSandboxRuntime"],
+    "integrations.providers.daytona.snapshots": [
+        "abuild_snapshot",
+        "adelete_snapshot",
+        "aget_snapshot",
+        "alist_snapshots",
+        "aresolve_snapshot",
+        "build_snapshot",
+        "delete_snapshot",
+        "get_snapshot",
+        "list_snapshots",
+        "resolve_snapshot",
+    ],
     "sandbox.results": ["CellEvent", "CellResult", "Submission"],
     "sandbox.session": ["DaytonaSandboxSession"],
+    "sandbox.snapshots": ["SnapshotInfo"],
     "sandbox.spec": ["Limits", "SandboxSpec"],
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names}

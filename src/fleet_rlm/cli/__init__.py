@@ -1,8 +1,13 @@
 """The `fleet-rlm` command. Each command imports what it needs when it runs, so that help is quick."""
 
+import io
+import signal
+import sys
+from typing import Annotated
+
 import typer
 
-from fleet_rlm.cli import checks, execute, sandboxes, volumes
+from fleet_rlm.cli import checks, execute, sandboxes, snapshots, volumes
 from fleet_rlm.cli.console import fail
 
 app = typer.Typer(
@@ -15,12 +20,31 @@ app = typer.Typer(
 app.command("daytona-smoke")(checks.daytona_smoke)
 app.command("exec")(execute.execute)
 app.add_typer(sandboxes.app, name="sandbox")
+app.add_typer(snapshots.app, name="snapshot")
 app.add_typer(volumes.app, name="volume")
 app.command()(checks.doctor)
 app.command()(checks.emulator)
 
 
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("fleet-rlm"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_show_version)] = False,
+) -> None:
+    pass
+
+
 def main() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that sandboxes are deleted.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except Exception as error:

@@ -256,8 +256,9 @@ class DaytonaSandbox:
             async with asyncio.timeout(DELETE_SECONDS):
                 await self._machine.delete(account_patience(DELETE_SECONDS, self._patience.outage_seconds))
         except (SandboxError, TimeoutError) as error:
+            cause = str(error) or "no answer"
             raise SandboxError(
-                f"Sandbox {self._machine.id or '(never confirmed)'} could not be deleted ({str(error) or 'no answer'}). "
+                f"Sandbox {self._machine.id or '(never confirmed)'} could not be deleted ({cause}). "
                 f"Daytona deletes it within {self._lease_seconds} s, when its lease ends."
             ) from error
 

@@ -9,10 +9,11 @@ from fleet_rlm.testing.emulator.v2.wire import Json, require_supported
 _RESOURCES = ("cpu", "cores_max", "memory_mib", "memory_max_mib", "disk_mib", "disk_max_mib")
 _SUPPORTED = (
     *_RESOURCES,
-    *("image", "name", "env", "labels", "lifecycle_policy", "network_policy", "region_id"),
+    *("image", "name", "env", "labels", "lifecycle_policy", "network_policy", "region_id", "volumes"),
     *("idempotency_key", "wait_seconds", "create_timeout_seconds"),
 )
 _ALLOWED_DAYTONA_NAMES = ("DAYTONA_API_URL", "DAYTONA_OTEL_ENDPOINT", "DAYTONA_DOCKER_START")
+_SYSTEM_PATH = re.compile(r"/($|(bin|boot|dev|etc|lib|lib32|lib64|mnt/scratch|overlay|proc|sbin|sys|usr)(/|$))")
 _DOMAIN = re.compile(r"(\*\.)?([a-z0-9]([a-z0-9-]*[a-z0-9])?\.)+[a-z0-9]([a-z0-9-]*[a-z0-9])?\.?", re.IGNORECASE)
 
 
@@ -26,6 +27,11 @@ def check_create(body: Json) -> None:
             raise Refusal("BAD_REQUEST", f"env name {name!r} is not an identifier")
         if name.startswith("DAYTONA_") and name not in _ALLOWED_DAYTONA_NAMES:
             raise Refusal("BAD_REQUEST", f"env name {name} is reserved")
+    for mount in body.get("volumes", []):
+        require_supported((key for key, value in mount.items() if value), ("volume", "mount_path"))
+        path = mount["mount_path"]
+        if not path.startswith("/") or ".." in path.split("/") or _SYSTEM_PATH.match(path):
+            raise Refusal("BAD_REQUEST", f"a volume cannot be mounted at {path}")
     check_lifecycle(body.get("lifecycle_policy", {}))
     _check_network(body.get("network_policy", {}))
 

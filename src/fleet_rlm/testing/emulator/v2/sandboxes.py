@@ -11,9 +11,11 @@ from daytona.v2._gen.api.models.mint_sandbox_access_token_request import MintSan
 from daytona.v2._gen.api.models.sandbox import Sandbox as SandboxBody
 from daytona.v2._gen.api.models.sandbox_access_token import SandboxAccessToken
 from daytona.v2._gen.api.models.sandbox_create_operation import SandboxCreateOperation
+from daytona.v2._gen.api.models.sandbox_labels import SandboxLabels
 from daytona.v2._gen.api.models.sandbox_lifecycle_policy import SandboxLifecyclePolicy
 from daytona.v2._gen.api.models.sandbox_list import SandboxList
 from daytona.v2._gen.api.models.sandbox_search_page import SandboxSearchPage
+from daytona.v2._gen.api.models.set_sandbox_labels_request import SetSandboxLabelsRequest
 from daytona.v2._gen.api.models.update_sandbox_lifecycle_policy_request import UpdateSandboxLifecyclePolicyRequest
 
 from fleet_rlm.testing.emulator.cloud import Cloud, Sandbox
@@ -39,6 +41,7 @@ class SandboxRoutes:
             web.get("/sandboxes/batch-wait", self.batch_wait),
             web.get("/sandboxes/{id}", self.get),
             web.delete("/sandboxes/{id}", self.delete),
+            web.put("/sandboxes/{id}/labels", self.set_labels),
             web.patch("/sandboxes/{id}/lifecycle-policy", self.renew),
             web.post("/sandboxes/{id}/access-token", self.mint_token),
         ]
@@ -62,6 +65,9 @@ class SandboxRoutes:
                 env=body.get("env", {}),
                 memory_mib=body.get("memory_max_mib"),
                 lease_seconds=body.get("lifecycle_policy", {}).get("timeout_seconds") or _DEFAULT_LEASE_SECONDS,
+                mounts={
+                    each["mount_path"]: self._cloud.volumes.get(each["volume"]) for each in body.get("volumes", [])
+                },
             )
             token, expires_at = self._access.mint(sandbox)  # A replay gets none.
             answer |= {"access_token": token, "access_token_expires_at": timestamp(expires_at)}
@@ -97,6 +103,12 @@ class SandboxRoutes:
         if sandbox.status != "deleting":
             self._cloud.delete(self._running(request))
         return reply(AsyncOperation, {"id": sandbox.id, "status": sandbox.status}, 202)
+
+    async def set_labels(self, request: web.Request) -> web.Response:
+        body = await read(request, SetSandboxLabelsRequest)
+        sandbox = self._running(request)
+        sandbox.labels = body.get("labels", {})
+        return reply(SandboxLabels, {"id": sandbox.id, "labels": sandbox.labels})
 
     async def renew(self, request: web.Request) -> web.Response:
         policy = await read(request, UpdateSandboxLifecyclePolicyRequest)

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 from daytona import AsyncDaytona, DaytonaConfig
-from daytona.v2 import SandboxEventsConfig
+from daytona.v2 import ListResult, SandboxEventsConfig, SearchResult
 
 from fleet_rlm.integrations.providers.daytona.clients import ClientPool
 from fleet_rlm.integrations.providers.daytona.retries import Patience
@@ -27,6 +27,8 @@ class Account:
     def __init__(self, client_class: Callable[[DaytonaConfig], AsyncDaytona], api_key: str, api_url: str | None):
         self.clients = ClientPool(functools.partial(_build, client_class, api_key, api_url))
         self.translated = functools.partial(translated, api_key)
+        self.has_default_snapshot: bool | None = None
+        """None until the first start has looked."""
         self.default_image_usable = True
 
     @contextlib.asynccontextmanager
@@ -44,6 +46,18 @@ class Account:
                 return await request()
 
         return await patience.retry(attempt)
+
+    async def all_pages(
+        self, request: Callable[[str | None], Awaitable[ListResult[T] | SearchResult[T]]], patience: Patience
+    ) -> list[T]:
+        items: list[T] = []
+        cursor = None
+        while True:
+            page = await self.call(functools.partial(request, cursor), patience)
+            items += page.items
+            if not page.next_cursor or page.next_cursor == cursor:
+                return items
+            cursor = page.next_cursor
 
 
 shared_account = functools.lru_cache(maxsize=32)(Account)

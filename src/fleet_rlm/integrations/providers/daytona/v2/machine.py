@@ -7,19 +7,27 @@ import ipaddress
 import uuid
 from collections.abc import AsyncGenerator, Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
-from daytona.v2 import DISABLED, AsyncProcessHandle, AsyncSandbox, Resources, WaitResult
+from daytona.v2 import DISABLED, AsyncProcessHandle, AsyncSandbox, Resources, VolumeMount, WaitResult
 from daytona.v2 import errors as sdk
 
-from fleet_rlm.errors import SandboxError
+from fleet_rlm.errors import ConfigurationError, SandboxError, SandboxLost
 from fleet_rlm.integrations.providers.daytona.clients import SharedClient
-from fleet_rlm.integrations.providers.daytona.machine import Exit, Gap, Output
+from fleet_rlm.integrations.providers.daytona.machine import (
+    VOLUME_PATH,
+    Exit,
+    Gap,
+    Output,
+    detached_labels,
+    volume_environment,
+)
 from fleet_rlm.integrations.providers.daytona.retries import Patience, Unavailable
 from fleet_rlm.integrations.providers.daytona.shipping import unusable_python
 from fleet_rlm.integrations.providers.daytona.v2.account import Account
-from fleet_rlm.integrations.providers.daytona.v2.images import prepare_image, registered_name
+from fleet_rlm.integrations.providers.daytona.v2.images import Images, registered_name
 from fleet_rlm.integrations.providers.daytona.v2.translation import ImageAbsent
+from fleet_rlm.integrations.providers.daytona.v2.volumes import ready_volume
 from fleet_rlm.sandbox.labels import owner_labels
 from fleet_rlm.sandbox.spec import SandboxSpec
 
@@ -35,29 +43,60 @@ class V2Machine:
     _sandbox: AsyncSandbox
     _process: AsyncProcessHandle
 
-    def __init__(self, account: Account, spec: SandboxSpec, region: str | None) -> None:
+    def __init__(
+        self, account: Account, spec: SandboxSpec, region: str | None = None, volume_name: str | None = None
+    ) -> None:
         self.id = ""
         self.environment: dict[str, str] = {}
         self._account = account
         self._spec = spec
         self._region = region
+        self._volume_name = volume_name
+        self._mounts: list[VolumeMount] | None = None
         self._image = registered_name(spec.image) if spec.image else spec.snapshot
         self._idempotency_key = str(uuid.uuid4())
         self._shared: SharedClient[AsyncDaytona] | None = None
         self._creating: asyncio.Task[None] | None = None
         self._may_exist = False
         self._may_run = False
+        self._process_id = ""
         self._cursor: str | None = None
 
-    async def create(self, patience: Patience) -> None:
+    @classmethod
+    def at(cls, account: Account, address: dict[str, Any]) -> Self:
+        """The machine that gave this address as it was detached."""
+        match address:
+            case {
+                "sandbox": str(id),
+                "process": str(process),
+                "cursor": str() | None as cursor,
+                "lease_seconds": int(lease),
+            }:
+                machine = cls(account, SandboxSpec(lease_seconds=lease))
+                machine.id, machine._process_id, machine._cursor = id, process, cursor
+                return machine
+        raise ConfigurationError("This is not a handle of the daytona provider.")
+
+    async def _join_client(self) -> None:
         self._shared = self._account.clients.join(self)
         self._client = (await self._shared.open()).v2
+
+    def _leave_client(self) -> None:
+        if self._shared:
+            self._shared.leave(self)
+
+    async def create(self, patience: Patience) -> None:
+        await self._join_client()
+        if self._volume_name:
+            volume = await ready_volume(self._account, self._volume_name, patience)
+            self._mounts = [VolumeMount(volume_id=volume.id, mount_path=VOLUME_PATH)]
+            self.environment = volume_environment(object_store=volume.type != "disk")
         try:
             await patience.retry(self._create)
         except ImageAbsent:
             if not self._image:
                 raise
-            await prepare_image(self._account, self._image, self._spec.image, self._region, patience)
+            await Images(self._account, self._region, patience).prepare(self._image, self._spec.image)
             self._idempotency_key = str(uuid.uuid4())  # the old one may replay the refusal
             await patience.retry(self._create)
 
@@ -80,6 +119,7 @@ class V2Machine:
                         env=spec.env,
                         labels={**spec.labels, **owner_labels()},
                         resources=_resources(spec),
+                        volumes=self._mounts,
                         lifecycle_policy={
                             "timeout_seconds": spec.lease_seconds,
                             "on_timeout": "delete",
@@ -151,6 +191,33 @@ class V2Machine:
         with self._account.translated(self.id):
             await self._sandbox.update_lifecycle_policy(timeout_seconds=self._spec.lease_seconds)
 
+    async def detach(self, keep_seconds: int) -> dict[str, Any]:
+        await self._hand_to(detached_labels(), keep_seconds)
+        self._leave_client()
+        lease = self._spec.lease_seconds
+        return {"sandbox": self.id, "process": self._process.id, "cursor": self._cursor, "lease_seconds": lease}
+
+    async def attach(self, patience: Patience) -> None:
+        async def take_over() -> None:
+            with self._account.translated(self.id):
+                self._sandbox = await self._client.get(self.id)
+                self._process = self._sandbox.process.connect(self._process_id)
+            if self._sandbox.state != "started":
+                raise SandboxLost(f"The sandbox is {self._sandbox.state}.")
+            await self._hand_to(owner_labels(), self._spec.lease_seconds)
+
+        try:
+            await self._join_client()
+            await patience.retry(take_over)
+        except BaseException:
+            self._leave_client()
+            raise
+
+    async def _hand_to(self, owner: dict[str, str], lease_seconds: int) -> None:
+        with self._account.translated(self.id):
+            await self._sandbox.set_labels({**(self._sandbox.labels or self._spec.labels), **owner})
+            await self._sandbox.update_lifecycle_policy(timeout_seconds=lease_seconds)
+
     async def upload(self, source: Path, path: str, on_progress: Callable[[int], None]) -> None:
         with self._account.translated(self.id):
             # Atomic, since an attempt that was given up may still be writing.
@@ -185,8 +252,7 @@ class V2Machine:
         finally:
             if self._creating:
                 self._creating.cancel()
-            if self._shared:
-                self._shared.leave(self)
+            self._leave_client()
 
 
 async def request_deletion(client: "AsyncDaytonaV2Client", sandbox_id: str) -> None:

@@ -1,24 +1,28 @@
-"""Makes, lists and deletes sandboxes on an account."""
+"""Makes, lists and deletes an account's sandboxes, volumes and snapshots."""
 
+import asyncio
 import contextlib
 import functools
 from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any
 
 from daytona import AsyncDaytona, DaytonaConfig
 from daytona.v2 import AsyncSandbox
 from daytona.v2 import errors as sdk
 
-from fleet_rlm.errors import ConfigurationError, ImageError, SandboxError
-from fleet_rlm.integrations.providers.daytona.retries import account_patience
+from fleet_rlm.errors import AuthenticationError, ConfigurationError, ImageError, SandboxError
+from fleet_rlm.integrations.providers.daytona.retries import Patience, account_patience
 from fleet_rlm.integrations.providers.daytona.sandbox import DaytonaSandbox
+from fleet_rlm.integrations.providers.daytona.v2 import volumes
 from fleet_rlm.integrations.providers.daytona.v2.account import Account, shared_account
+from fleet_rlm.integrations.providers.daytona.v2.images import Images
 from fleet_rlm.integrations.providers.daytona.v2.machine import V2Machine, request_deletion
 from fleet_rlm.sandbox.labels import OURS
 from fleet_rlm.sandbox.provider import Receiver, Sandbox, SandboxInfo
+from fleet_rlm.sandbox.snapshots import DEFAULT_BASE_IMAGE, SnapshotInfo, SnapshotRecipe, default_recipe
 from fleet_rlm.sandbox.spec import SandboxSpec
-from fleet_rlm.sandbox.threads import wait_for
-
-FALLBACK_IMAGE = "python:3.12"
+from fleet_rlm.sandbox.threads import cancellable, shared_loop, wait_for
 
 _patience = functools.partial(account_patience, seconds=60, outage_seconds=30)
 
@@ -37,68 +41,132 @@ class DaytonaProvider:
         self._identity = (client_class, api_key, api_url)
         self._region = region
 
-    def create(self, spec: SandboxSpec, receiver: Receiver, *, timeout: float, outage_seconds: float) -> Sandbox:
+    def create(
+        self,
+        spec: SandboxSpec,
+        receiver: Receiver,
+        *,
+        timeout: float,
+        outage_seconds: float,
+        volume_name: str | None = None,
+    ) -> Sandbox:
         if spec.file_size_mib:
             raise ConfigurationError("Daytona cannot limit one file's size (file_size_mib). Use disk_mib for the disk.")
-        account = wait_for(self._account())
-        patience = account_patience(timeout, outage_seconds)
+        account, patience = self._account(), account_patience(timeout, outage_seconds)
 
-        def start(spec: SandboxSpec) -> Sandbox:
-            machine = V2Machine(account, spec, self._region)
+        def start(**source: str) -> Sandbox:
+            machine = V2Machine(account, spec.model_copy(update=source), self._region, volume_name)
             sandbox = DaytonaSandbox(machine, receiver, lease_seconds=spec.lease_seconds, outage_seconds=outage_seconds)
             return sandbox.start(patience)
 
-        if spec.image or spec.snapshot:
-            return start(spec)
-        if account.default_image_usable:
+        def start_if_usable(**source: str) -> Sandbox | None:
             try:
-                return start(spec)
+                return start(**source)
             except ImageError:
                 if patience.remaining <= 0:
                     raise
-        sandbox = start(spec.model_copy(update={"image": FALLBACK_IMAGE}))
+                return None
+
+        if spec.image or spec.snapshot:
+            return start()
+        if account.has_default_snapshot is None:
+            wait_for(self._look_for_default_snapshot(account, default_recipe().name, patience))
+        if account.has_default_snapshot:
+            if sandbox := start_if_usable(snapshot=default_recipe().name):
+                return sandbox
+            account.has_default_snapshot = False
+        if account.default_image_usable and (sandbox := start_if_usable()):
+            return sandbox
+        sandbox = start(image=DEFAULT_BASE_IMAGE)
         account.default_image_usable = False
         return sandbox
 
+    def attach(self, address: dict[str, Any], receiver: Receiver, *, timeout: float, outage_seconds: float) -> Sandbox:
+        machine = V2Machine.at(self._account(), address)
+        lease_seconds = address["lease_seconds"]
+        sandbox = DaytonaSandbox(machine, receiver, lease_seconds=lease_seconds, outage_seconds=outage_seconds)
+        return sandbox.attach(account_patience(timeout, outage_seconds))
+
     def list_sandboxes(self) -> list[SandboxInfo]:
-        return wait_for(self._list())
+        return wait_for(_list_sandboxes(self._account()))
 
     def delete_sandbox(self, sandbox_id: str) -> None:
-        wait_for(self._delete(sandbox_id))
+        wait_for(_delete_sandbox(self._account(), sandbox_id))
 
-    async def _account(self) -> Account:
+    def list_volumes(self) -> list[str]:
+        return wait_for(volumes.list_volumes(self._account(), _patience()))
+
+    def delete_volume(self, name: str) -> None:
+        wait_for(volumes.delete_volume(self._account(), name, _patience()))
+
+    def list_snapshots(self) -> list[SnapshotInfo]:
+        return wait_for(self._images(_patience()).all())
+
+    def find_snapshot(self, name: str) -> SnapshotInfo | None:
+        return wait_for(self._images(_patience()).find(name))
+
+    def build_snapshot(self, recipe: SnapshotRecipe, on_log: Callable[[str], object], timeout: float) -> SnapshotInfo:
+        lines: SimpleQueue[str | None] = SimpleQueue()  # `on_log` may block, which nothing on the shared loop may
+        images = self._images(_patience(seconds=timeout))
+        building = asyncio.run_coroutine_threadsafe(images.build(recipe, lines.put), shared_loop())
+        building.add_done_callback(lambda _: lines.put(None))
+        try:
+            with cancellable(building.cancel):
+                while (line := lines.get()) is not None:
+                    on_log(line)
+                built = building.result()
+        finally:
+            building.cancel()
+        if built.name == default_recipe().name:
+            self._account().has_default_snapshot = True
+        return built
+
+    def delete_snapshot(self, name: str) -> None:
+        wait_for(self._images(_patience()).delete(name))
+
+    def _account(self) -> Account:
         """Looked up on the shared loop, where two threads cannot both miss the cache."""
-        return shared_account(*self._identity)
 
-    async def _list(self) -> list[SandboxInfo]:
-        account = await self._account()
-        found: list[AsyncSandbox] = []
-        async with account.sdk() as client:
-            cursor = None
-            while True:
-                search = functools.partial(client.search, labels=OURS, limit=100, cursor=cursor)
-                page = await account.call(search, _patience())
-                found += page.items
-                if not page.next_cursor or page.next_cursor == cursor:
-                    break
-                cursor = page.next_cursor
-        return [
-            SandboxInfo(sandbox.id, sandbox.state, dict(sandbox.labels or {}))
-            for sandbox in found
-            if _is_ours(sandbox) and sandbox.state not in ("destroying", "destroyed")
-        ]
+        async def look_up() -> Account:
+            return shared_account(*self._identity)
 
-    async def _delete(self, sandbox_id: str) -> None:
-        account = await self._account()
-        async with account.sdk() as client:
+        return wait_for(look_up())
 
-            async def delete_if_ours() -> None:
-                with contextlib.suppress(sdk.NotFoundError):
-                    if not _is_ours(await client.get(sandbox_id)):
-                        raise SandboxError(f"Sandbox {sandbox_id} was not made by fleet-rlm, so it is left alone.")
-                    await request_deletion(client, sandbox_id)
+    def _images(self, patience: Patience) -> Images:
+        return Images(self._account(), self._region, patience)
 
-            await account.call(delete_if_ours, _patience())
+    async def _look_for_default_snapshot(self, account: Account, name: str, patience: Patience) -> None:
+        """A key that may not read images can still make sandboxes. If it cannot, or time is up, the start says so."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(patience.remaining):
+                found = None
+                with contextlib.suppress(AuthenticationError):
+                    found = await Images(account, self._region, patience).find(name)
+                account.has_default_snapshot = found is not None and found.state == "ready"
+
+
+async def _list_sandboxes(account: Account) -> list[SandboxInfo]:
+    async with account.sdk() as client:
+        found = await account.all_pages(
+            lambda cursor: client.search(labels=OURS, limit=100, cursor=cursor), _patience()
+        )
+    return [
+        SandboxInfo(sandbox.id, sandbox.state, dict(sandbox.labels or {}))
+        for sandbox in found
+        if _is_ours(sandbox) and sandbox.state not in ("destroying", "destroyed")
+    ]
+
+
+async def _delete_sandbox(account: Account, sandbox_id: str) -> None:
+    async with account.sdk() as client:
+
+        async def delete_if_ours() -> None:
+            with contextlib.suppress(sdk.NotFoundError):
+                if not _is_ours(await client.get(sandbox_id)):
+                    raise SandboxError(f"Sandbox {sandbox_id} was not made by fleet-rlm, so it is left alone.")
+                await request_deletion(client, sandbox_id)
+
+        await account.call(delete_if_ours, _patience())
 
 
 def _is_ours(sandbox: AsyncSandbox) -> bool:

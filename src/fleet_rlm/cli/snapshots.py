@@ -1,0 +1,59 @@
+"""`fleet-rlm snapshot`."""
+
+import re
+import sys
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from fleet_rlm.cli import options
+from fleet_rlm.cli.console import print_json, print_rows, printable
+
+app = typer.Typer(help="Build, list and remove snapshots: ready-made Pythons with packages.", no_args_is_help=True)
+
+_AUTO = options.ProviderChoice.auto
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
+
+
+@app.command("list")
+def list_snapshots(provider: options.Provider = _AUTO, as_json: options.Json = False) -> None:
+    """List the snapshots and their states."""
+    from fleet_rlm import list_snapshots
+
+    rows = [asdict(snapshot) for snapshot in list_snapshots(provider=provider.value)]
+    print_rows(rows, as_json=as_json, if_none="There are no snapshots. `fleet-rlm snapshot build` makes the default.")
+
+
+@app.command()
+def build(
+    name: Annotated[str | None, typer.Argument(help="Left out, it is named by its content.")] = None,
+    package: Annotated[list[str] | None, typer.Option("--package", "-p", help="A pip requirement. Repeatable.")] = None,
+    base_image: Annotated[str | None, typer.Option(help="A registry image with Python and pip. Daytona only.")] = None,
+    timeout: Annotated[float, typer.Option(help="Seconds to wait.")] = 1800,
+    provider: options.Provider = _AUTO,
+    as_json: options.Json = False,
+) -> None:
+    """Build a snapshot and print its name. With no arguments: the default, with dspy, numpy, pandas and matplotlib."""
+    from fleet_rlm import build_snapshot
+
+    def show(line: str) -> None:
+        print(printable(_COLOURS.sub("", line)), file=sys.stderr, flush=True)
+
+    built = build_snapshot(
+        name, packages=package or None, base_image=base_image, on_log=show, timeout=timeout, provider=provider.value
+    )
+    if as_json:
+        print_json(asdict(built))
+    else:
+        print(printable(built.name))
+
+
+@app.command()
+def rm(name: str, provider: options.Provider = _AUTO, as_json: options.Json = False) -> None:
+    """Delete a snapshot."""
+    from fleet_rlm import delete_snapshot
+
+    delete_snapshot(name, provider=provider.value)
+    if as_json:
+        print_json({"deleted": [name]})
