@@ -7,13 +7,15 @@ import threading
 import time
 
 import pytest
-from dspy.primitives.code_interpreter import CodeExecutionError
+from dspy.primitives.code_interpreter import CodeExecutionError, CodeInterpreterError
+from dspy.utils import DummyLM
 
 from fleet_rlm import (
     DaytonaInterpreter,
     ExecutionCrashed,
     ExecutionInterrupted,
     ExecutionTimeout,
+    Limits,
     SandboxLost,
     SandboxSpec,
 )
@@ -203,3 +205,127 @@ def test_one_stop_interrupts_once_so_clean_up_code_can_finish(interp):
         with pytest.raises(ExecutionInterrupted):
             interp.execute("try: stop(); time.sleep(60)\nfinally: time.sleep(0.02); cleaned += 1")
     assert interp.execute("cleaned") == "10"
+
+
+def test_a_rollback_after_a_plot(interp):
+    interp.execute("import matplotlib.pyplot as plt\nplt.title('t'); plt.savefig('t.png'); x = 1")
+    crash(interp)
+    assert interp.execute("plt.savefig('t.png'); x") == "1"
+
+
+def test_a_folder_listing_keeps_its_place(interp):
+    interp.execute(
+        "import os\nos.mkdir('d')\nfor n in range(3000): open(f'd/{n:030}', 'w').close()\n"
+        "listing = os.scandir('d'); next(listing)"
+    )
+    crash(interp, "list(listing)")
+    assert interp.execute("len(list(listing))") == "2999"
+
+
+def test_shared_memory_is_named_and_an_event_loop_fails_loudly(interp):
+    interp.execute("import asyncio, mmap\nloop = asyncio.new_event_loop(); shared = mmap.mmap(-1, 10)")
+    assert "an mmap of 10 bytes" in crash(interp)
+    with pytest.raises(CodeExecutionError, match="Event loop is closed"):
+        interp.execute("loop.run_until_complete(asyncio.to_thread(int))")
+
+
+def test_when_no_new_standby_can_be_made_the_older_one_is_named(interp):
+    interp.execute("import os, subprocess\nx = 1", {"n": 1})
+    interp.execute("x = 2; os.fork = None", {"n": 2})
+    interp.execute("x = 3", {"n": 2})
+    assert "before the previous 2 cells" in crash(interp)
+    assert interp.execute("x, n", {"n": 2}) == "(1, 2)"
+    interp.execute("x = 2; os.fork = None; subprocess.Popen(f'sleep 0.1; kill -9 {os.getpid()}', shell=True)", {"n": 3})
+    time.sleep(1)
+    with pytest.raises(ExecutionCrashed, match=r"before the previous cell.*not run"):
+        interp.execute("x = 9", {"n": 3})
+    assert interp.execute("x, n", {"n": 3}).endswith("(1, 3)")
+
+
+def test_running_out_of_descriptors(interp):
+    with pytest.raises(CodeExecutionError, match="Too many open files"):
+        interp.execute(
+            "import os, resource\nresource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))\n"
+            "held = []\nwhile True: held.append(open(os.devnull))"
+        )
+    assert interp.execute("held.clear(); 1") == "1"
+
+
+def test_a_thread_from_an_earlier_cell_cannot_submit_for_a_later_one(interp):
+    interp.execute("import threading\ngo = threading.Event()")
+    interp.execute("late = threading.Thread(target=lambda: (go.wait(), SUBMIT(n='stale'))); late.start()")
+    assert interp.execute("go.set(); late.join(); SUBMIT(n='fresh')").n == "fresh"
+
+
+def test_a_forked_child_ends_as_a_script_does(interp):
+    interp.execute("import os")
+    for code, status in [("pass", 0), ("exit(3)", 3), ("1 / 0", 1)]:
+        text = interp.execute(f"if not os.fork():\n {code}\nelse: print(os.waitstatus_to_exitcode(os.wait()[1]))")
+        assert text.startswith(f"{status}\n") and ("ZeroDivisionError" in text) == (status == 1)
+
+
+def test_a_command_does_not_outlive_a_crash(interp):
+    crash(
+        interp,
+        "import os, threading\nthreading.Thread(target=run, args=['echo $$ >p; mv p pid; sleep 60']).start()\n"
+        "while not os.path.exists('pid'): pass",
+    )
+    assert interp.execute("run('while kill -0 $(cat pid); do sleep 0.02; done', timeout=20)['ok']") == "True"
+
+
+def test_a_stopped_cells_tools_stop_spending_and_give_up_their_slots(provider):
+    released, cancelled, unwound = threading.Event(), threading.Event(), threading.Event()
+    lm = DummyLM([{"a": "1"}])
+
+    def spend():
+        try:
+            interp.interrupt()
+            released.wait()
+            lm("too late")
+        finally:
+            unwound.set()
+
+    async def dawdle():
+        try:
+            interp.interrupt()
+            await asyncio.sleep(60)
+        finally:
+            cancelled.set()
+
+    tools = {"spend": spend, "dawdle": dawdle, "one": lambda: 1}
+    with DaytonaInterpreter(tools=tools, limits=Limits(tool_calls=1)) as interp:
+        for code in ("spend()", "dawdle()"):
+            with pytest.raises(ExecutionInterrupted):
+                interp.execute(code)
+        assert cancelled.wait(20) and interp.execute("one()") == "1"
+        released.set()
+        assert unwound.wait(20) and not lm.history and interp.execute("one()") == "1"
+
+
+def test_calls_that_would_deadlock_are_refused(interp):
+    refusals = []
+
+    def observe(event):
+        try:
+            interp.execute("1")
+        except CodeInterpreterError as error:
+            refusals.append(str(error))
+
+    async def main():
+        async def wait():
+            called.set()
+            await done.wait()
+
+        called, done = asyncio.Event(), asyncio.Event()
+        interp.tools["wait"] = wait
+        cell = asyncio.create_task(interp.aexecute("wait()"))
+        await called.wait()
+        with pytest.raises(CodeInterpreterError, match="Use aexecute"):
+            interp.execute("1")
+        done.set()
+        await cell
+
+    asyncio.run(main())
+    interp.on_event = observe
+    interp.execute("print(1, end='')")
+    assert len(refusals) == 3 and all("waiting for it" in refusal for refusal in refusals)

@@ -74,3 +74,27 @@ def test_prune_deletes_orphans_and_spares_a_sandbox_in_use(cli, emulator):
         assert cli("sandbox", "prune", "--all").stdout == "Deleted 1.\n"
         with pytest.raises(SandboxLost):
             interp.execute("1")
+
+
+def test_exec_behaves_like_a_script(cli, tmp_path, monkeypatch):
+    (script := tmp_path / "job.py").write_text("import sys; print(__file__, '\\u20ac'); sys.exit(3)")
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    done = cli("exec", "--provider", "offline", script)
+    assert (done.returncode, done.stdout, done.stderr) == (3, "job.py \\u20ac\n", "")
+    assert cli("exec", "raise SystemExit").returncode == 0
+    assert json.loads(cli("exec", "--json", "[float('nan')]").stdout)["value"] == ["NaN"]
+
+
+def test_exec_fails_when_its_output_cannot_be_written():
+    with open("/dev/full", "wb") as full:
+        command = [sys.executable, "-m", "fleet_rlm", "exec", "print(1)"]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE)
+    assert done.returncode == 1 and b"No space left" in done.stderr
+
+
+def test_sigterm_deletes_the_sandbox(emulator):
+    command = [sys.executable, "-m", "fleet_rlm", "exec", "print('up')\nwhile True: pass"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as running:
+        assert running.stdout.readline() == b"up\n"
+        running.terminate()
+    assert running.returncode == 143 and not emulator.sandboxes

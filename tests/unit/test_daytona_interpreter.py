@@ -62,6 +62,8 @@ def test_building_one_reads_no_settings(monkeypatch):
         ({"repo_ref": "main"}, "repo_url"),
         ({"tools": [len]}, "dict"),
         ({"tools": {"not a name": len}}, "not a name"),
+        ({"sandbox_spec": {"cpu": 1}}, "a SandboxSpec, not dict"),
+        ({"sub_lm": "openai/gpt"}, "sub_lm must be a model"),
     ],
 )
 def test_bad_keywords_are_named(keywords, cause):

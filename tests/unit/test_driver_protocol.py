@@ -1,9 +1,11 @@
 """The frame and value codecs, with no process."""
 
+import dataclasses
 import datetime
 import io
 import json
 import random
+import zoneinfo
 
 import pytest
 from hypothesis import given
@@ -148,3 +150,27 @@ def test_output_keeps_head_and_tail_and_counts_the_rest(text, cuts, limit):
         count, _, tail = rest.partition(" bytes of output cut ...]\n")
         assert text.startswith(head) and text.endswith(tail)
         assert len((head + tail).encode()) + int(count.replace(",", "")) == len(text.encode())
+
+
+@dataclasses.dataclass(frozen=True)
+class Point:
+    x: int
+
+
+def test_views_arrive_as_their_content():
+    sent = [memoryview(b"abcd")[::2], memoryview(b""), {"a": 1}.keys(), {"a": 1}.items()]
+    assert Packed.from_line(pack(sent, 1000, 9).to_line()).unpack(9) == [b"ac", b"", ["a"], [("a", 1)]]
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        ({(1, Point(1)): 1}, "Point arrives as a dict"),
+        ({Point(1)}, "Point arrives as a dict"),
+        (datetime.time(1, tzinfo=zoneinfo.ZoneInfo("Europe/Paris")), "named zone"),
+        ({"k" * 2000: 1}, "larger than"),
+    ],
+)
+def test_what_would_not_arrive_as_it_is_is_refused(value, cause):
+    with pytest.raises(TransferError, match=cause):
+        pack(value, 1000, 9)

@@ -155,3 +155,9 @@ def test_a_private_repos_token_is_in_no_sandbox_log_or_error(private_url, caplog
     with pytest.raises(WorkspaceError, match="nope") as caught:
         DaytonaInterpreter(repo_url=private_url, repo_ref="nope").start()
     assert "s3cret" not in caplog.text + wrong.stdout + wrong.stderr + str(caught.value)
+
+
+def test_a_folder_inside_a_repo_is_not_taken_for_the_repo(repo):
+    (repo / "docs").mkdir()
+    with pytest.raises(WorkspaceError, match="the folder docs/ of a repo"):
+        DaytonaInterpreter(repo_url=repo / "docs").start()

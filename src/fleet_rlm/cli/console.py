@@ -16,7 +16,7 @@ def printable(text: str) -> str:
 
 def write(text: str, stream: TextIO) -> None:
     """A terminal gets printable text. A file or pipe gets the text as it is."""
-    stream.write(printable(text) if stream.isatty() else text.encode(errors="backslashreplace").decode())
+    stream.write(printable(text) if stream.isatty() else text)
     stream.flush()
 
 

@@ -1,6 +1,8 @@
 """`fleet-rlm exec`."""
 
+import json
 import os
+import re
 import sys
 from importlib.util import decode_source
 from pathlib import Path
@@ -38,24 +40,25 @@ def execute(
         execute_timeout=timeout,
         on_event=None if as_json else _show_output,
     ) as interpreter:
-        result = interpreter.run_cell(code)
+        result = interpreter.run_cell(code, {"__file__": os.path.basename(source)} if os.path.isfile(source) else None)
+    exited = re.search(r"\nSystemExit(?:: (\d+))?\Z", result.error or "")
     if as_json:
         print_json({name: plain(value) for name, value in vars(result).items()})
     elif result.submitted is not None:
         print_json(plain(result.submitted))
-    elif result.error:
+    elif result.error and not exited:
         write(f"{result.error}\n", sys.stderr)
     elif result.value_text:
         write(f"{result.value_text}\n", sys.stdout)
     if result.error and result.submitted is None:
-        raise typer.Exit(1)
+        raise typer.Exit(int(exited[1] or 0) if exited else 1)
 
 
 def plain(value: object) -> object:
     """As JSON can hold it."""
-    from pydantic_core import to_jsonable_python
+    from pydantic_core import to_json
 
-    return to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="strings", fallback=repr)
+    return json.loads(to_json(value, bytes_mode="base64", inf_nan_mode="strings", fallback=repr))
 
 
 def _read_code(source: str) -> str:
@@ -82,6 +85,7 @@ def _show_output(event: "CellEvent") -> None:
     if event.kind == "cell_output":
         try:
             write(event.text, sys.stderr if event.payload["stream"] == "stderr" else sys.stdout)
-        except BrokenPipeError:
+        except OSError as error:
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-            sys.exit(1)  # As in `| head`: nobody reads any more.
+            # A broken pipe is `| head`: nobody reads any more.
+            sys.exit(1 if isinstance(error, BrokenPipeError) else f"Error: the output cannot be written: {error}")

@@ -11,7 +11,7 @@ import sys
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import CodeType
-    from typing import Any
+    from typing import Any, NoReturn
 
 _DRIVER_FOLDER = os.path.dirname(__file__) + os.sep
 _TRACEBACK_CHARS = 20_000
@@ -37,7 +37,10 @@ def compile_cell(source: str, name: str) -> tuple[CodeType, CodeType | None]:
 
 def describe_error(error: BaseException) -> str:
     """A traceback with source lines and without the driver's frames."""
-    import traceback
+    try:
+        import traceback
+    except OSError:  # No descriptor is left to read it with.
+        return f"{type(error).__name__}: {error}"
 
     report = traceback.TracebackException.from_exception(error)
     parts: list[Any] = [report]
@@ -45,6 +48,17 @@ def describe_error(error: BaseException) -> str:
         part.stack[:] = [frame for frame in part.stack if not frame.filename.startswith(_DRIVER_FOLDER)]
         parts += filter(None, [part.__cause__, part.__context__, *(getattr(part, "exceptions", None) or ())])
     return clip("".join(report.format()).rstrip(), _TRACEBACK_CHARS)
+
+
+def exit_with(error: BaseException | None) -> NoReturn:
+    """End a process that a cell forked, as Python ends a script."""
+    code: object = 1
+    try:
+        code = error and (error.code if isinstance(error, SystemExit) else describe_error(error))
+        if not isinstance(code, int | None):
+            print(code, file=sys.stderr)
+    finally:
+        os._exit((code or 0) & 255 if isinstance(code, int | None) else 1)
 
 
 def clip(text: str, limit: int) -> str:

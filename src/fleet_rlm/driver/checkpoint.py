@@ -30,7 +30,7 @@ class Checkpoint:
 
     def __init__(self, own_descriptors: Collection[int]) -> None:
         self._files: dict[int, tuple[int, os.stat_result]] = {}
-        self._streams: list[int] = []
+        self._streams: dict[int, os.stat_result] = {}
         for descriptor in open_descriptors():
             if descriptor > 2 and descriptor not in own_descriptors:
                 with suppress(OSError):
@@ -40,16 +40,19 @@ class Checkpoint:
         self._random = getstate and getstate()
 
     def _note(self, descriptor: int) -> None:
-        mode = os.fstat(descriptor).st_mode
-        if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
-            self._streams.append(descriptor)
-        elif stat.S_ISREG(mode):
+        status = os.fstat(descriptor)
+        if stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode):
+            self._streams[descriptor] = status
+        elif stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
             if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND:
                 _flush_writer(descriptor)  # Or both processes would append what is in its buffer.
             self._files[descriptor] = (os.lseek(descriptor, 0, os.SEEK_CUR), os.fstat(descriptor))
 
     def let_go(self) -> None:
         """In the copy, at once: stop sharing descriptors, so that closing one in the original really closes it."""
+        # Libraries close some of their own in every fork, as matplotlib does its fonts.
+        self._streams = {number: was for number, was in self._streams.items() if _is_still(number, was)}
+        self._files = {number: was for number, was in self._files.items() if _is_still(number, was[1])}
         unusable = os.open("/", getattr(os, "O_PATH", os.O_RDONLY))
         for descriptor in self._streams:
             os.dup2(unusable, descriptor, inheritable=False)
@@ -73,13 +76,29 @@ class Checkpoint:
             sys.modules["random"].setstate(self._random)
         if self._threads:
             _mend_pools()
+        if self._streams:
+            for loop in _instances("asyncio.base_events", "BaseEventLoop"):
+                loop._closed = True  # Its sockets are gone, so nothing could wake it.
         losses: dict[str, list[Any]] = {
             "Threads lost, with their unfinished work": self._threads,
             "Child processes lost (they now report exit code -9)": _give_up_children(),
-            "Pipes and sockets closed (descriptors)": self._streams,
+            "Closed, and will fail when used": ["pipes, sockets and event loops"] if self._streams else [],
+            "Shared memory, which stays as it is": _shared_memory(),
             "Open files that have changed on disk": changed,
         }
         return " ".join(f"{what}: {', '.join(map(str, names[:20]))}." for what, names in losses.items() if names)
+
+
+def _is_still(descriptor: int, before: os.stat_result) -> bool:
+    with suppress(OSError):
+        return os.path.samestat(os.fstat(descriptor), before)
+    return False
+
+
+def _shared_memory() -> list[str]:
+    values = _instances("multiprocessing.heap", "BufferWrapper") and ["multiprocessing values and arrays"]
+    maps = [item for item in _instances("mmap", "mmap") if "ACCESS_READ" not in repr(item) and not item.closed]
+    return values or [f"an mmap of {len(item):,} bytes" for item in maps if "ACCESS_COPY" not in repr(item)]
 
 
 def _instances(module: str, name: str) -> list[Any]:
@@ -138,6 +157,6 @@ def _mend_pools() -> None:
             result._success, result._value = False, lost
             result._event.set()
     for future in _instances("concurrent.futures._base", "Future"):
-        future._condition = threading.Condition()
+        future._condition, future._done_callbacks = threading.Condition(), []
         if not future.done():
             future.set_exception(lost)

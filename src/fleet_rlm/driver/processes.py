@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import time
+from contextlib import suppress
 
 from .folders import folder
 
@@ -23,22 +24,27 @@ _STRAGGLER_SECONDS = 0.1
 # $0 is the shell, $1 the command, $2 the file for its exit code. Output passes through `cat`, because `>/dev/stderr`
 # would truncate a log that the command held itself. The traps let both ends outlast a command that is told to stop.
 _DETACH = """{ trap : TERM; "$0" -c "$1"; echo $? >"$2"; } 2>&1 | { trap '' TERM; exec cat; } &"""
+# The command has a process group of its own. Stdin closes without a line only if the worker dies: the group goes too.
+_TETHER = """exec 3<&0 </dev/null; ({ read _ <&3 || kill -s KILL 0; } >/dev/null 2>&1 &); exec "$0" -c "$1" 3<&-"""
 
 
 def run(command: str, timeout: float | None = None, *, cwd: str | None = None) -> dict[str, Any]:
     """Run a shell command and return {exit_code, stdout, stderr, ok}. Raises TimeoutError after `timeout` seconds."""
     import signal
-    from subprocess import DEVNULL, PIPE, Popen
+    from subprocess import PIPE, Popen
 
     stdout, stderr = _Capture(), _Capture()
-    arguments = [_shell(), "-c", command]
-    with Popen(arguments, cwd=cwd, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, start_new_session=True) as process:
+    arguments = ["/bin/sh", "-c", _TETHER, _shell(), command]
+    with Popen(arguments, cwd=cwd, stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True) as process:
         try:
             if not _collect(process, stdout, stderr, float("inf") if timeout is None else timeout):
                 raise TimeoutError(
                     f"The command was killed after {timeout} s. "
                     f"Its stdout ends {stdout.text()[-2000:]!r}, and its stderr {stderr.text()[-2000:]!r}"
                 )
+            assert process.stdin
+            with suppress(OSError):
+                os.write(process.stdin.fileno(), b"\n")
         except BaseException:
             _signal_group(process.pid, signal.SIGKILL)
             process.wait()
@@ -154,8 +160,6 @@ def _shell() -> str:
 
 
 def _signal_group(group: int, number: int) -> None:
-    from contextlib import suppress
-
     with suppress(ProcessLookupError):
         os.killpg(group, number)
 

@@ -4,7 +4,7 @@ state       event               what follows
 idle        run                 running
 running     time-out or stop    stopping: the worker's process group gets SIGINT
 stopping    a second passes     the group gets SIGKILL
-running     the worker replies  idle; the standby is now out of date, and is killed
+running     the worker replies  idle; the standby is a cell behind, until the worker names a new one
 any         the worker dies     with a standby: restoring. Without: lost, for good
 restoring   the standby replies idle; the host learns what happened and which state it has
 """
@@ -40,6 +40,8 @@ class Slot:
         self._poller = poller
         self._to_host = to_host
         self._standby = 0
+        self._cells_behind = 0
+        self._untold_rollback = ""
         self._cell = b""
         self._next: tuple[bytes, bytes] | None = None
         self._submitted = False
@@ -73,9 +75,12 @@ class Slot:
         self._cell, self._submitted, self._stopped_by = cell, False, b""
         if self._lost:
             self._end(b"lost", self._death)
-            return
-        self.tell(b"run", cell, request)
-        self._act_at = monotonic() + float(seconds)
+        elif self._untold_rollback:
+            self._end(b"crashed", f"{self._untold_rollback} This cell was not run.")
+            self._untold_rollback = ""
+        else:
+            self.tell(b"run", cell, request)
+            self._act_at = monotonic() + float(seconds)
 
     def tell(self, kind: bytes, id: bytes, body: bytes) -> None:
         self._poller.write(self._down, b"%b %b %b\n" % (kind, id, body))
@@ -130,16 +135,18 @@ class Slot:
             if self._cell:
                 self._end(b"lost", self._death)
         self._cell_crashed = bool(self._cell)
+        if self._cells_behind and not self._cell:  # The next cell would count on work that is gone.
+            self._untold_rollback = f"{self._death} {_state_before(self._cells_behind)}"
 
     def _on_restored(self, losses: str) -> None:
-        state = "That was between cells; variables are as the previous cell left them."
+        behind, self._cells_behind = self._cells_behind, 0
+        state = _state_before(behind) if behind else "That was between cells; variables are as the last one left them."
         if self._cell_crashed:
             self._cell_crashed = False
-            state = "Variables are as they were before this cell; files on disk are not rolled back."
-            self._end(b"crashed", f"{self._death} {state} {losses}".strip())
+            self._end(b"crashed", f"{self._death} {_state_before(behind)} {losses}".strip())
             if not self._submitted:
                 return
-            state = "Variables are as they were before the previous cell."
+            state = _state_before(behind + 1)
         # No error shows this, so the next cell's output does.
         self._on_output("stderr", f"[{self._death} {state} {losses}".strip().encode() + b"]\n")
 
@@ -155,11 +162,11 @@ class Slot:
                 self._flush(last=False)
             self._to_host(b"%b %b %b %b" % (kind, self._name, id, body))
         elif kind == b"done" and id and id == self._cell and not self._killed:
-            standby, self._standby = self._standby, 0
+            self._cells_behind += 1
             self._end(b"done", body)
-            _signal_group(standby, signal.SIGKILL)
         elif kind == b"standby":
-            self._standby = int(id)
+            outdated, self._standby, self._cells_behind = self._standby, int(id), 0
+            _signal_group(outdated, signal.SIGKILL)
         elif kind == b"up":
             self.pid = int(id)
         elif kind == b"restored":
@@ -194,6 +201,11 @@ def _signal_group(pid: int, number: int) -> bool:
             send(pid, number)
             return True
     return False
+
+
+def _state_before(cells_ago: int) -> str:
+    when = {0: "this cell", 1: "the previous cell"}.get(cells_ago, f"the previous {cells_ago} cells")
+    return f"Variables are as they were before {when}; files on disk are not rolled back."
 
 
 def _explain(status: int | None) -> str:

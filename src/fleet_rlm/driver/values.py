@@ -132,7 +132,9 @@ def pack(value: object, max_bytes: int, max_depth: int) -> Packed:
         elif value is None or kind is float or kind is bool:
             return value
         if kind in (str, bytes, memoryview):
-            leaves.append(value.cast("B") if kind is memoryview else value)
+            if kind is memoryview:
+                value = value.cast("B") if value.c_contiguous and value.nbytes else value.tobytes()
+            leaves.append(value)
             return _LEAF
         if depth > max_depth:
             raise RecursionError
@@ -140,10 +142,13 @@ def pack(value: object, max_bytes: int, max_depth: int) -> Packed:
             return [walk(item, depth + 1) for item in value]
         if kind is dict:
             if "$" not in value and all(type(key) is str for key in value):
+                room -= sum(map(len, value))
                 return {key: walk(item, depth + 1) for key, item in value.items()}
-            return {"$": "dict", "v": [[walk(key, depth + 1), walk(item, depth + 1)] for key, item in value.items()]}
+            pairs = [[walk(_hashable(key), depth + 1), walk(item, depth + 1)] for key, item in value.items()]
+            return {"$": "dict", "v": pairs}
         if kind in (tuple, set, frozenset):
-            return {"$": kind.__name__, "v": [walk(item, depth + 1) for item in value]}
+            items = value if kind is tuple else map(_hashable, value)
+            return {"$": kind.__name__, "v": [walk(item, depth + 1) for item in items]}
         tag, content = _reduce(value)
         return {"$": tag, "v": walk(content, depth)} if tag else walk(content, depth)
 
@@ -153,6 +158,15 @@ def pack(value: object, max_bytes: int, max_depth: int) -> Packed:
         raise TransferError(
             f"The value contains itself (a cycle), or is nested more than {max_depth} deep (Limits.value_depth)."
         ) from None
+
+
+def _hashable(key: Any) -> Any:
+    if isinstance(key, tuple):
+        for part in key:
+            _hashable(part)
+    elif hasattr(key, "__dataclass_fields__") or hasattr(key, "__pydantic_fields_set__"):
+        raise TransferError(f"A {type(key).__qualname__} arrives as a dict, so it cannot be a key or in a set.")
+    return key
 
 
 def _loaded(module: str, name: str) -> Any:
@@ -172,6 +186,8 @@ def _reduce(value: Any) -> tuple[str, Any]:
         return "", value.value
     if isinstance(value, _loaded("datetime", "timedelta")):
         return "timedelta", [value.days, value.seconds, value.microseconds]
+    if isinstance(value, _loaded("datetime", "time")) and value.tzinfo and value.utcoffset() is None:
+        raise TransferError("A time in a named zone has no offset without a date. Use a datetime.")
     for name in ("datetime", "date", "time"):
         if isinstance(value, base := _loaded("datetime", name)):
             return name, base.isoformat(value)
@@ -183,6 +199,8 @@ def _reduce(value: Any) -> tuple[str, Any]:
         return "", str(value)
     if isinstance(value, complex):
         return "complex", [value.real, value.imag]
+    if isinstance(value, _loaded("_collections_abc", "MappingView")):
+        return "", list(value)
     if isinstance(value, bytearray):
         return "bytearray", bytes(value)
     if isinstance(value, _loaded("pydantic.main", "BaseModel")):

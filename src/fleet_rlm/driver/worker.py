@@ -13,7 +13,7 @@ import sys
 import threading
 from contextlib import suppress
 
-from .cells import clip, compile_cell, describe_error, new_namespace
+from .cells import clip, compile_cell, describe_error, exit_with, new_namespace
 from .checkpoint import Checkpoint
 from .folders import folder, pipe_paths
 from .helpers import HELPERS
@@ -56,7 +56,8 @@ class Worker:
         self._interruptible = False
         self._signalled = False
         self._descriptors: list[int] = []
-        self._standbys: list[int] = []
+        self._standby = 0
+        self._earlier_threads: list[threading.Thread] = []
         vars(builtins).update(HELPERS, exit=sys.exit, quit=sys.exit)
         os.chdir(folder("workspace"))
         folder("artifacts")
@@ -88,22 +89,22 @@ class Worker:
     def _become_worker(self) -> None:
         self._pid = os.getpid()
         self._mailbox = Mailbox(*self._descriptors[:2])
-        self._standbys.clear()
+        self._standby = 0
         _offer_to_oom_killer(1000)
 
     def _leave_standby(self) -> bool:
         """Fork a paused copy. True in the worker; False in the copy, if it ever has to take over."""
-        self._standbys = [pid for pid in self._standbys if not _reap(pid)]
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [WAKE])
         try:
             checkpoint = Checkpoint(self._descriptors)
             if pid := os.fork():
-                self._standbys.append(pid)
                 os.setpgid(pid, pid)
                 self._mailbox.send("standby", str(pid))
+                outdated, self._standby = self._standby, pid
+                _end_child(outdated)
                 return True
-        except OSError:
-            return True  # The cell runs all the same; if it crashes, the error says that there was no standby.
+        except Exception:
+            return True  # The cell runs all the same; if it crashes, the error says which state is left, if any.
         else:
             checkpoint.let_go()
             _offer_to_oom_killer(500)
@@ -157,7 +158,7 @@ class Worker:
             statements, last = compile_cell(request["code"], f"<cell {self._cell_count}>")
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             return {"error": describe_error(error), "syntax": ""}
-        threads = threading.enumerate()
+        self._earlier_threads = threading.enumerate()
         self._submitted = False
         try:
             try:
@@ -168,15 +169,17 @@ class Worker:
             finally:
                 self._interruptible = False
                 if os.getpid() != self._pid:  # The cell forked, and this is its child.
-                    os._exit(0)
+                    exit_with(sys.exc_info()[1])
         except Submitted:
             return {"text": ""}
         except BaseException as error:
-            if self._standbys:
-                self._prefer_standby(error, threads)
+            if self._standby:
+                self._prefer_standby(error)
+            if isinstance(error, KeyboardInterrupt) and (names := [t.name for t in threading.enumerate()[1:21]]):
+                os.write(self._descriptors[3], f"[Threads that are still running: {', '.join(names)}]\n".encode())
             return {"error": describe_error(error)}
 
-    def _prefer_standby(self, error: BaseException, earlier_threads: list[threading.Thread]) -> None:
+    def _prefer_standby(self, error: BaseException) -> None:
         """Do not carry on from a state in which the next cell could not work."""
         if isinstance(error, MemoryError):
             try:
@@ -187,7 +190,7 @@ class Worker:
             self._mailbox.catch_up()
             if self._mailbox.stopped_cell == self._cell:
                 # A stopped cell's threads must stop too. If they do not, the supervisor kills this process.
-                for thread in set(threading.enumerate()).difference(earlier_threads):
+                for thread in set(threading.enumerate()).difference(self._earlier_threads):
                     with suppress(RuntimeError, AssertionError):
                         thread.join()
 
@@ -288,6 +291,9 @@ class Worker:
 
     def SUBMIT(self, /, *values: Any, **fields: Any) -> NoReturn:
         """Hand the final output to the host, and end the cell."""
+        thread = threading.current_thread()
+        if thread is not threading.main_thread() and (thread in self._earlier_threads or not self._cell):
+            raise RuntimeError("SUBMIT cannot be called from a thread that an earlier cell started.")
         if not self._submitted:
             names = self._fields or ["output"]
             usage = f"Use SUBMIT({', '.join(self._fields) or 'name=value, ...'})."
@@ -321,11 +327,11 @@ def _tool_error(builtin_name: str) -> type[Exception]:
     return both
 
 
-def _reap(pid: int) -> bool:
-    try:
-        return os.waitpid(pid, os.WNOHANG)[0] != 0
-    except ChildProcessError:
-        return True
+def _end_child(pid: int) -> None:
+    if pid:
+        with suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)  # Or a cell's `os.wait()` would get it.
 
 
 def _offer_to_oom_killer(score: int) -> None:

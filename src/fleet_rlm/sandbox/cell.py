@@ -39,7 +39,7 @@ class Cell:
         self.events: SimpleQueue[tuple[str, str]] = SimpleQueue()
         loop = caller.loop if (caller := async_caller()) else None
         self.tools = invoke and ToolScope(invoke, contextvars.copy_context(), loop, self.abort)
-        self._on_output = on_output
+        self.on_output = on_output
         self._limits = limits
         self._started = monotonic()
         self._lock = threading.Lock()
@@ -80,7 +80,7 @@ class Cell:
             if stream not in self._streams or not text or self._room < 0:
                 raise ValueError("it sent more output than Limits.output_bytes allows")
             self._streams[stream].write(text)
-            if self._on_output:
+            if self.on_output:
                 self.events.put((stream, text))
         elif kind == "submit":
             self._submitted = self._submitted or body
@@ -98,8 +98,8 @@ class Cell:
         """Hand output to the observer, on the caller's thread, until the cell ends."""
         while not self.ending or not self.events.empty():
             stream, text = next_event()
-            if stream and self._on_output:
-                self._on_output(stream, text)
+            if stream and self.on_output:
+                self.on_output(stream, text)
 
     def result(self, transfer: Transfer, *, exact_value: bool) -> CellResult:
         """`exact_value` makes it an error for the value not to arrive, where its text would otherwise stand in."""
@@ -165,7 +165,8 @@ class Cell:
         if self.ending == "crashed":
             return f"{what} {error}", kind
         where = (error or "").removesuffix("KeyboardInterrupt")
-        return f"{where.rstrip()}\n{what} Variables are kept, with whatever the cell had set so far.".lstrip(), kind
+        kept = "Variables are kept, with whatever the cell had set so far. Any child processes were interrupted too."
+        return f"{where.rstrip()}\n{what} {kept}".lstrip(), kind
 
 
 def _read_text(quoted: str) -> str:

@@ -35,6 +35,10 @@ def check_out(url: str, ref: str | None, folder: Path, timeout: float) -> str:
         if not local.is_dir():
             raise WorkspaceError(f"The repo {git.shown} was not found: there is no such folder.")
         git.origin = git.run(local, "rev-parse", "--absolute-git-dir")
+        if inside := git.run(local, "rev-parse", "--show-prefix"):
+            raise WorkspaceError(
+                f"{git.shown} is the folder {inside} of a repo. Give the repo's top, or send the folder as context."
+            )
         wanted = git.resolve(local, wanted)
     git.run(folder, "init", "--quiet", "--template=")
     try:

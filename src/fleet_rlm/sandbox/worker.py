@@ -98,6 +98,8 @@ class Worker:
         cell = self._cell
         if kind != "call":
             if cell and id == cell.id:
+                if kind in ("crashed", "lost") or (kind == "done" and not body.startswith("- ")):
+                    self._tools.abandon()
                 cell.on_message(kind, body)
         elif len(id) > 64:
             raise ValueError("a tool call's id is too long")
@@ -136,9 +138,10 @@ class Worker:
                 if not cell.launch(send, lambda: self._connection.send(f"stop {self.name} {cell.id} ")):
                     return False
                 self._follow(cell)
-        except (KeyboardInterrupt, SystemExit):
-            if self._cell is cell:
+        except BaseException:
+            if self._cell is cell and not cell.ending:
                 cell.stop()
+                cell.on_output = None
                 self._connection.resync()  # The interrupt may have torn a write.
                 self._follow(cell)
             raise

@@ -1,5 +1,6 @@
 """`DaytonaInterpreter`: DSPy's `CodeInterpreter`, in a sandbox."""
 
+import asyncio
 import contextvars
 import functools
 import inspect
@@ -21,7 +22,7 @@ from dspy.utils import callback
 from fleet_rlm.config import ProviderName
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.integrations.providers.daytona.factory import InterpreterFactory, instructions
-from fleet_rlm.integrations.providers.daytona.runtime import DaytonaSandboxRuntime, check_workspace
+from fleet_rlm.integrations.providers.daytona.runtime import DaytonaSandboxRuntime, check_type, check_workspace
 from fleet_rlm.sandbox.cell import Cell
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.handles import Handle
@@ -31,7 +32,7 @@ from fleet_rlm.sandbox.results import CellEvent, CellResult, Submission
 from fleet_rlm.sandbox.session import DaytonaSandboxSession
 from fleet_rlm.sandbox.spec import Limits, SandboxSpec
 from fleet_rlm.sandbox.threads import Turns, async_twin, in_thread, spawn
-from fleet_rlm.sandbox.tools import finish_awaitable
+from fleet_rlm.sandbox.tools import call_tool
 from fleet_rlm.sandbox.worker import Worker
 
 if TYPE_CHECKING:
@@ -89,8 +90,11 @@ class DaytonaInterpreter:
         check_workspace(repo_url, repo_ref, context_paths or (), volume_name)
         if session and (repo_url or context_paths or volume_name or sandbox_spec or limits):
             raise ConfigurationError("A session has its own workspace, volume, spec and limits. Give it or them.")
-        if not isinstance(tools or {}, Mapping):
-            raise ConfigurationError("tools must be a dict of names and functions.")
+        check_type("tools", tools, Mapping, "a dict of names and functions")
+        check_type("sandbox_spec", sandbox_spec, SandboxSpec, "a SandboxSpec")
+        check_type("limits", limits, Limits, "a Limits")
+        check_type("sub_lm", sub_lm, Callable, "a model, such as dspy.LM(name)")
+        check_type("on_event", on_event, Callable, "a function")
         self.tools = dict(tools or {})
         self.output_fields = output_fields
         self.callbacks = list(callbacks or [])
@@ -234,16 +238,14 @@ class DaytonaInterpreter:
 
     @with_callbacks
     def invoke_tool(self, tool_name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        """Call a host tool for the sandbox."""
+        """Serve the sandbox's call of a host tool. It has this name for DSPy's callbacks, and is not for direct use."""
         tool = self.tools.get(tool_name) or self._helpers.get(tool_name)
         if tool is None:
             raise NameError(f"There is no tool named {tool_name!r}.")
         self._emit("tool_call", tool_name, args=args, kwargs=kwargs)
-        _inside_tools_of.set((*_inside_tools_of.get(), id(self)))
+        _waited_on_by.set((*_waited_on_by.get(), self._cell))
         try:
-            result = tool(*args, **kwargs)
-            if inspect.isawaitable(result):
-                result = finish_awaitable(result)
+            result = call_tool(tool, args, kwargs)
         except Exception as error:
             self._emit("tool_result", tool_name, error=error)
             raise
@@ -297,14 +299,23 @@ class DaytonaInterpreter:
 
     @contextmanager
     def _turn(self, cell: Cell | None) -> Iterator[tuple[DaytonaSandboxSession, Worker]]:
-        if self._cell and id(self) in _inside_tools_of.get():
-            raise CodeInterpreterError("A tool cannot run a cell in the interpreter whose cell is waiting for it.")
+        if running := self._cell:
+            self._refuse_to_deadlock(running)
         with self._turns:
             self._cell = cell
+            waiting = _waited_on_by.set((*_waited_on_by.get(), cell))
             try:
                 yield self._started()
             finally:
+                _waited_on_by.reset(waiting)
                 self._cell = None
+
+    def _refuse_to_deadlock(self, running: Cell) -> None:
+        if running in _waited_on_by.get():
+            raise CodeInterpreterError("A tool or on_event cannot run a cell in the interpreter waiting for it.")
+        blocks_its_loop = running.tools and running.tools.loop and running.tools.loop is asyncio._get_running_loop()
+        if blocks_its_loop and any(map(inspect.iscoroutinefunction, self.tools.values())):
+            raise CodeInterpreterError("This would block the loop that the running cell's tools need. Use aexecute.")
 
     def _run(
         self, code: str, variables: Mapping[str, Any] | None, wants: dict[str, bool], *, exact_value: bool = False
@@ -344,7 +355,7 @@ class DaytonaInterpreter:
                 logger.warning("on_event failed", exc_info=True)
 
 
-_inside_tools_of: contextvars.ContextVar[tuple[int, ...]] = contextvars.ContextVar("inside_tools_of", default=())
+_waited_on_by: contextvars.ContextVar[tuple[Cell | None, ...]] = contextvars.ContextVar("waited_on_by", default=())
 
 
 def _release(session: DaytonaSandboxSession, worker: Worker) -> None:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Sequence
 from importlib.util import find_spec
 from time import monotonic
+from typing import Any
 
 from fleet_rlm.config import Settings, load_settings
 from fleet_rlm.errors import ConfigurationError
@@ -49,6 +50,8 @@ class DaytonaSandboxRuntime:
         phases: Phases | None = None,
     ) -> DaytonaSandboxSession:
         """A new sandbox with its workspace ready. If any step fails, the sandbox is deleted."""
+        check_type("spec", spec, SandboxSpec, "a SandboxSpec")
+        check_type("limits", limits, Limits, "a Limits")
         phases, limits = phases or Phases(), limits or Limits()
         deadline = monotonic() + self._timeout
         with phases("config"):
@@ -116,6 +119,11 @@ class DaytonaSandboxRuntime:
     alist_sandboxes = async_twin(list_sandboxes)
     alist_volumes = async_twin(list_volumes)
     adelete_volume = async_twin(delete_volume)
+
+
+def check_type(name: str, value: object, kind: Any, wanted: str) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise ConfigurationError(f"{name} must be {wanted}, not {type(value).__name__}.")
 
 
 def check_workspace(
