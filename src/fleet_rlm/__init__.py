@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .errors import SandboxLost as SandboxLost
     from .errors import WorkspaceError as WorkspaceError
     from .integrations.providers.daytona.interpreter import DaytonaInterpreter as DaytonaInterpreter
+    from .integrations.providers.daytona.pool import SandboxPool as SandboxPool
     from .integrations.providers.daytona.runtime import DaytonaSandboxRuntime as DaytonaSandboxRuntime
     from .integrations.providers.daytona.snapshots import abuild_snapshot as abuild_snapshot
     from .integrations.providers.daytona.snapshots import adelete_snapshot as adelete_snapshot
@@ -36,6 +37,8 @@ if TYPE_CHECKING:
     from .integrations.providers.daytona.snapshots import get_snapshot as get_snapshot
     from .integrations.providers.daytona.snapshots import list_snapshots as list_snapshots
     from .integrations.providers.daytona.snapshots import resolve_snapshot as resolve_snapshot
+    from .runtime.batch import arun_batch as arun_batch
+    from .runtime.batch import run_batch as run_batch
     from .sandbox.results import CellEvent as CellEvent
     from .sandbox.results import CellResult as CellResult
     from .sandbox.results import Submission as Submission
@@ -61,6 +64,7 @@ _NAMES = {
         "WorkspaceError",
     ],
     "integrations.providers.daytona.interpreter": ["DaytonaInterpreter"],
+    "integrations.providers.daytona.pool": ["SandboxPool"],
     "integrations.providers.daytona.runtime": ["DaytonaSandboxRuntime"],
     "integrations.providers.daytona.snapshots": [
         "abuild_snapshot",
@@ -74,6 +78,7 @@ _NAMES = {
         "list_snapshots",
         "resolve_snapshot",
     ],
+    "runtime.batch": ["arun_batch", "run_batch"],
     "sandbox.results": ["CellEvent", "CellResult", "Submission"],
     "sandbox.session": ["DaytonaSandboxSession"],
     "sandbox.snapshots": ["SnapshotInfo"],

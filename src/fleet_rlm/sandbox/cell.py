@@ -14,7 +14,7 @@ from fleet_rlm.driver.values import TransferError
 from fleet_rlm.errors import SandboxLost
 from fleet_rlm.sandbox.results import CellResult, ErrorKind
 from fleet_rlm.sandbox.spec import Limits
-from fleet_rlm.sandbox.threads import async_caller
+from fleet_rlm.sandbox.threads import cancellation
 from fleet_rlm.sandbox.tools import Invoke, ToolScope
 from fleet_rlm.sandbox.transfer import Transfer
 
@@ -37,7 +37,7 @@ class Cell:
         self.unbound = False
         self.raised: BaseException | None = None
         self.events: SimpleQueue[tuple[str, str]] = SimpleQueue()
-        loop = caller.loop if (caller := async_caller()) else None
+        loop = caller.loop if (caller := cancellation()) else None
         self.tools = invoke and ToolScope(invoke, contextvars.copy_context(), loop, self.abort)
         self.on_output = on_output
         self._limits = limits

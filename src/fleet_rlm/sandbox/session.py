@@ -5,7 +5,7 @@ import logging
 import os
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -40,6 +40,8 @@ class DaytonaSandboxSession(Files):
         self.phase_timings_ms = phases.timings_ms
         self.commit: str | None = None
         self.volume_path: str | None = None
+        self.on_released: Callable[[DaytonaSandboxSession], None] = DaytonaSandboxSession.discard
+        """What the last interpreter to leave does with it."""
         self._sandbox = sandbox
         self._context = Context(driver)
         self._users = 1

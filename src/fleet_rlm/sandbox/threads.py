@@ -36,14 +36,15 @@ os.register_at_fork(after_in_child=_forget_loop)
 
 
 class Cancelled(BaseException):
-    """Unwinds a blocking call whose async caller was cancelled, as KeyboardInterrupt does for Ctrl-C."""
+    """Unwinds a blocking call whose thread was cancelled, as KeyboardInterrupt does for Ctrl-C."""
 
 
-class AsyncCaller:
-    """The task that awaits the current thread. As in asyncio, its cancellation is delivered once, to one wait."""
+class Cancellation:
+    """Lets whoever started a thread cancel it. As in asyncio, that is delivered once, to one wait."""
 
-    def __init__(self) -> None:
-        self.loop = asyncio.get_running_loop()
+    def __init__(self, loop: asyncio.AbstractEventLoop | None = None) -> None:
+        self.loop = loop
+        """Where the thread is awaited, if it is."""
         self._lock = threading.Lock()
         self._pending = False
         self._wake: Callable[[], object] | None = None
@@ -73,13 +74,13 @@ class AsyncCaller:
 _thread = threading.local()
 
 
-def async_caller() -> AsyncCaller | None:
-    return getattr(_thread, "caller", None)
+def cancellation() -> Cancellation | None:
+    return getattr(_thread, "cancellation", None)
 
 
 def cancellable(wake: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
-    """Wraps a wait. If the async caller is cancelled, `wake` must end the wait, and `Cancelled` is raised."""
-    return caller.waiting(wake) if (caller := async_caller()) else contextlib.nullcontext()
+    """Wraps a wait. If this thread is cancelled, `wake` must end the wait, and `Cancelled` is raised."""
+    return current.waiting(wake) if (current := cancellation()) else contextlib.nullcontext()
 
 
 def wait_for(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -92,12 +93,13 @@ def wait_for(coroutine: Coroutine[Any, Any, T]) -> T:
         future.cancel()
 
 
-def spawn(function: Callable[[], T]) -> Future[T]:
+def spawn(function: Callable[[], T], cancelled_by: Cancellation | None = None) -> Future[T]:
     """Call a function in this context on a thread of its own, so that calls never queue behind each other."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
     def run() -> None:
+        _thread.cancellation = cancelled_by
         try:
             future.set_result(function())
         except BaseException as error:
@@ -112,13 +114,8 @@ async def in_thread(function: Callable[[], T], *, to_the_end: bool = False) -> T
 
     If it succeeds all the same and returns a context manager, such as a sandbox, that is closed: nobody will get it.
     """
-    caller = AsyncCaller()
-
-    def run() -> T:
-        _thread.caller = None if to_the_end else caller
-        return function()
-
-    running = asyncio.wrap_future(spawn(run))
+    caller = Cancellation(asyncio.get_running_loop())
+    running = asyncio.wrap_future(spawn(function, None if to_the_end else caller))
     try:
         await asyncio.wait([running])
     except asyncio.CancelledError:

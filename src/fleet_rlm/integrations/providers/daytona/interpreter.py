@@ -362,7 +362,7 @@ def _release(session: DaytonaSandboxSession, worker: Worker) -> None:
     last = session.release()
     worker.close(end_process=not last)
     if last:
-        session.discard()
+        session.on_released(session)
 
 
 def _release_forgotten(owner: int, session: DaytonaSandboxSession, worker: Worker) -> None:

@@ -1,0 +1,213 @@
+"""`SandboxPool`: a factory that has sandboxes ready, and deletes used ones in the background."""
+
+import atexit
+import functools
+import logging
+import math
+import os
+import threading
+import weakref
+from collections import deque
+from time import monotonic
+from typing import Any, Self
+
+import dspy
+
+from fleet_rlm.errors import ConfigurationError, QuotaError
+from fleet_rlm.integrations.providers.daytona.interpreter import DaytonaInterpreter
+from fleet_rlm.sandbox.session import DaytonaSandboxSession
+from fleet_rlm.sandbox.threads import async_twin, cancellable, spawn
+
+logger = logging.getLogger(__name__)
+
+_OF_THE_SANDBOX = ("repo_url", "repo_ref", "context_paths", "volume_name", "sandbox_spec", "limits")
+_FIRST_CELL_SECONDS = 0.01  # Making a replacement should not slow the first cell of the run that needed it.
+_pools: "weakref.WeakSet[SandboxPool]" = weakref.WeakSet()
+
+
+class _Pooled(DaytonaInterpreter):
+    def invoke_tool(self, tool_name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        # A setting and not a context variable, since only settings reach the threads of `dspy.Parallel`.
+        with dspy.context(pooled_callers=(self, *dspy.settings.get("pooled_callers", ()))):
+            return super().invoke_tool(tool_name, args, kwargs)
+
+
+class SandboxPool:
+    """An `interpreter_factory` whose interpreters have started already. No sandbox serves two runs.
+
+    `size` are kept ready, until `idle_seconds` pass without a run. At most `max_sandboxes` exist at once. Other
+    keywords are those of `DaytonaInterpreter`.
+    """
+
+    def __init__(
+        self, size: int = 2, *, max_sandboxes: int | None = None, idle_seconds: float = 300, **keywords: Any
+    ) -> None:
+        if size < 0 or idle_seconds <= 0 or (max_sandboxes is not None and max_sandboxes < 1):
+            raise ConfigurationError("size cannot be negative; max_sandboxes and idle_seconds must be positive.")
+        if "session" in keywords:
+            raise ConfigurationError("A pool makes its own sandboxes, so it takes no session.")
+        example = DaytonaInterpreter(**keywords)
+        self.execution_instructions = example.execution_instructions
+        self._arguments = {"size": size, "max_sandboxes": max_sandboxes, "idle_seconds": idle_seconds, **keywords}
+        self._size, self._limit, self._idle_seconds = size, max_sandboxes or math.inf, idle_seconds
+        self._keywords, self._timeout = keywords, example.timeout
+        self._closed = False
+        self._empty()
+        _pools.add(self)
+        with self._changed:
+            self._note_use()
+
+    def __call__(self) -> DaytonaInterpreter:
+        """A started interpreter. At the limit this waits, unless one of the pool's own runs is waiting for it."""
+        while True:
+            with self._changed:
+                self._note_use()
+                interpreter = self._claim()
+            if interpreter is None:
+                return self._start()
+            if not interpreter.session.driver.connection.error:
+                break
+            interpreter.shutdown()
+        try:
+            if paths := self._keywords.get("context_paths"):
+                interpreter.session.update_context(paths)  # They may have changed while it waited.
+        except BaseException:
+            interpreter.shutdown()
+            raise
+        return interpreter
+
+    @property
+    def ready(self) -> int:
+        """How many sandboxes are waiting for a run."""
+        return len(self._ready)
+
+    def close(self) -> None:
+        """Delete the sandboxes that are not in use, and wait for that. The others go when their runs end."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not (self._warming or self._deleting or self._keeper_runs))
+
+    aclose = async_twin(close, to_the_end=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(type(self), **self._arguments), ()
+
+    def _empty(self) -> None:
+        self._changed = threading.Condition()
+        self._ready: deque[DaytonaInterpreter] = deque()
+        self._sessions: set[DaytonaSandboxSession] = set()
+        self._live = self._warming = self._deleting = 0
+        self._keeper_runs = False
+
+    def _note_use(self) -> None:
+        self._used_at, self._failing = monotonic(), False
+        self._changed.notify_all()
+        if self._size and not (self._keeper_runs or self._closed):
+            self._keeper_runs = True
+            threading.Thread(target=self._keep, name="fleet-rlm-pool", daemon=True).start()
+
+    def _claim(self) -> DaytonaInterpreter | None:
+        """An interpreter, or None with room reserved for a new sandbox."""
+        deadline = monotonic() + self._timeout
+        while not self._closed:
+            if self._ready:
+                return self._ready.popleft()
+            if self._live < self._limit:
+                self._live += 1
+                return None
+            for caller in dspy.settings.get("pooled_callers", ()):
+                if caller.session in self._sessions:  # It is part of that run, so it may share that sandbox.
+                    own = {name: value for name, value in self._keywords.items() if name not in _OF_THE_SANDBOX}
+                    return _Pooled(session=caller.session, **own)
+            with cancellable(lambda: spawn(self._wake)):
+                if not self._changed.wait(deadline - monotonic()):
+                    raise QuotaError(f"All {self._limit} sandboxes of the pool were busy for {self._timeout:g} s.")
+        raise ConfigurationError("This pool has been closed. Make a new one.")
+
+    def _wake(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def _start(self) -> DaytonaInterpreter:
+        """Use the room that has been reserved."""
+        try:
+            interpreter = _Pooled(**self._keywords)
+            session = interpreter.session
+        except BaseException:
+            with self._changed:
+                self._live -= 1
+                self._changed.notify_all()
+            raise
+        self._sessions.add(session)
+        session.on_released = self._retire
+        return interpreter
+
+    def _retire(self, session: DaytonaSandboxSession) -> None:
+        def delete() -> None:
+            session.discard()
+            with self._changed:
+                self._live -= 1
+                self._deleting -= 1
+                self._changed.notify_all()
+
+        with self._changed:
+            self._sessions.discard(session)
+            self._deleting += 1
+        if self._closed:
+            delete()
+        else:
+            spawn(delete)
+
+    def _keep(self) -> None:
+        with self._changed:
+            while not self._closed and (idle := monotonic() - self._used_at) < self._idle_seconds:
+                if len(self._ready) + self._warming >= self._size or self._live >= self._limit or self._failing:
+                    self._changed.wait(min(self._idle_seconds - idle, threading.TIMEOUT_MAX))
+                    self._changed.wait_for(lambda: self._closed, _FIRST_CELL_SECONDS)
+                else:
+                    self._live += 1
+                    self._warming += 1
+                    spawn(self._warm)
+            self._changed.wait_for(lambda: not self._warming)
+            self._drain()
+            self._keeper_runs = False
+            self._changed.notify_all()
+
+    def _warm(self) -> None:
+        try:
+            self._ready.append(self._start())
+        except Exception:
+            self._failing = True  # The next run makes its own sandbox, and so gets the error.
+            logger.debug("A sandbox could not be made ahead of need", exc_info=True)
+        finally:
+            with self._changed:
+                self._warming -= 1
+                self._changed.notify_all()
+
+    def _drain(self) -> None:
+        while self._ready:
+            self._ready.popleft().shutdown()
+
+
+@atexit.register
+def _close_pools() -> None:
+    for pool in list(_pools):
+        pool.close()
+
+
+def _leave_sandboxes_to_the_parent() -> None:
+    for pool in _pools:
+        pool._empty()
+
+
+os.register_at_fork(after_in_child=_leave_sandboxes_to_the_parent)

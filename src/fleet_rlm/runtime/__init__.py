@@ -1,0 +1,1 @@
+"""What is built on the interpreter: batches, questions and the chat agent."""

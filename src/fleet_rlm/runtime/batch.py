@@ -1,0 +1,137 @@
+"""Running a program over many inputs."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from queue import SimpleQueue
+from time import monotonic
+from typing import Any
+
+import dspy
+import tenacity
+from dspy.utils.callback import BaseCallback
+
+from fleet_rlm.errors import ConfigurationError, QuotaError
+from fleet_rlm.runtime.journal import Journal
+from fleet_rlm.sandbox.files import StrPath
+from fleet_rlm.sandbox.progress import progress_bar
+from fleet_rlm.sandbox.threads import Cancellation, async_twin, cancellable, spawn
+
+
+def run_batch(
+    program: Callable[..., Any],
+    inputs: Iterable[Mapping[str, Any] | dspy.Example],
+    *,
+    concurrency: int = 8,
+    journal: StrPath | None = None,
+    quota_seconds: float = 600,
+    progress: bool = True,
+) -> list[Any]:
+    """Call `program(**item)` for each input. Returns each run's result, or its exception, in the inputs' order.
+
+    Runs that are in the `journal` file are not repeated. A run that meets a quota or a rate limit is tried again,
+    until no run at all has ended for `quota_seconds`.
+    """
+    if not isinstance(concurrency, int) or concurrency < 1:
+        raise ConfigurationError(f"concurrency must be a positive whole number, not {concurrency!r}.")
+    items = [_as_arguments(index, item) for index, item in enumerate(inputs)]
+    record = Journal(Path(journal).expanduser(), program, items) if journal else None
+    results = record.finished() if record else {}
+    with progress_bar("Running", len(items), show=progress) as advance:
+        advance(len(results))
+
+        def on_result(index: int, result: object) -> None:
+            if record and not isinstance(result, Exception):
+                record.record(index, result)
+            results[index] = result
+            advance(1)
+
+        waiting = deque((index, item) for index, item in enumerate(items) if index not in results)
+        _Fleet(program, waiting, on_result, quota_seconds).run(min(concurrency, len(waiting)))
+    return [results[index] for index in range(len(items))]
+
+
+arun_batch = async_twin(run_batch)
+
+
+class _Stopped(BaseException):
+    """Unwinds a run of a batch that was interrupted."""
+
+
+class _Fleet(BaseCallback):
+    def __init__(
+        self,
+        program: Callable[..., Any],
+        waiting: deque[tuple[int, Mapping[str, Any]]],
+        on_result: Callable[[int, object], None],
+        quota_seconds: float,
+    ) -> None:
+        self._program = program
+        self._waiting = waiting
+        self._on_result = on_result
+        self._quota_seconds = quota_seconds
+        self._room = threading.Condition()
+        self._stopped = False
+        self._last_end = monotonic()
+
+    def run(self, threads: int) -> None:
+        ended: SimpleQueue[BaseException | None] = SimpleQueue()
+        cancellations = [Cancellation() for _ in range(threads)]
+        try:
+            with dspy.context(callbacks=[self, *dspy.settings.callbacks]):
+                for each in cancellations:
+                    spawn(self._work, each).add_done_callback(lambda done: ended.put(done.exception()))
+            for _ in range(threads):
+                with cancellable(lambda: ended.put(None)):
+                    if error := ended.get():
+                        raise error
+        except BaseException:
+            with self._room:
+                self._stopped = True
+                self._room.notify_all()
+            for each in cancellations:
+                each.cancel()
+            raise
+
+    def on_lm_start(self, call_id: str, instance: Any, inputs: dict[str, Any]) -> None:
+        if self._stopped:
+            raise _Stopped
+
+    def _work(self) -> None:
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type((QuotaError, dspy.LMRateLimitError)),
+            wait=tenacity.wait_random_exponential(0.5, min=0.1, max=min(30, self._quota_seconds / 4)),
+            stop=lambda _: monotonic() - self._last_end > self._quota_seconds,
+            sleep=self._wait_for_room,
+            reraise=True,
+        )
+        while not self._stopped:
+            try:
+                index, item = self._waiting.popleft()
+            except IndexError:
+                return
+            try:
+                result = retrying(lambda: self._program(**item))  # noqa: B023
+            except Exception as error:
+                result = error
+            self._on_result(index, result)
+            if not isinstance(result, QuotaError | dspy.LMRateLimitError):
+                with self._room:
+                    self._last_end = monotonic()
+                    self._room.notify(0 if self._waiting else 1)  # Otherwise this thread uses the room itself.
+
+    def _wait_for_room(self, seconds: float) -> None:
+        with self._room:
+            if not self._stopped:
+                self._room.wait(seconds)
+        if self._stopped:
+            raise _Stopped
+
+
+def _as_arguments(index: int, item: object) -> Mapping[str, Any]:
+    if isinstance(item, dspy.Example):
+        return dict((item if item._input_keys is None else item.inputs()).items())
+    if not isinstance(item, Mapping):
+        raise ConfigurationError(f"Input {index} must be a dict or a dspy.Example, not {type(item).__name__}.")
+    return item
