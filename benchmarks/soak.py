@@ -121,5 +121,5 @@ if __name__ == "__main__":
     parser.add_argument("--faults", type=int, default=1_000)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    for name in options.provider or ["offline", "daytona"]:
+    for name in options.provider or ["offline", "daytona", "daytona-v0"]:
         soak(name, options.cells, options.faults, options.seed)

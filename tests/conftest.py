@@ -54,10 +54,14 @@ def pytest_runtest_protocol(item):
         live_test_is_running = False
 
 
-@pytest.fixture(params=["offline", "daytona", pytest.param("live", marks=pytest.mark.live)])
+EMULATORS = {"daytona": "emulator", "daytona-v0": "emulator_v0"}
+LIVE = [pytest.param(name, marks=pytest.mark.live) for name in ("live", "live-v0")]
+
+
+@pytest.fixture(params=["offline", *EMULATORS, *LIVE])
 def provider(request, clean_environment, monkeypatch):
     """Each provider in turn, as the one that a plain `DaytonaInterpreter()` uses."""
-    monkeypatch.setenv("FLEET_RLM_PROVIDER", "offline" if request.param == "offline" else "daytona")
-    emulator = request.getfixturevalue("emulator") if request.param == "daytona" else None
+    monkeypatch.setenv("FLEET_RLM_PROVIDER", request.param.replace("live", "daytona"))
+    emulator = request.getfixturevalue(EMULATORS[request.param]) if request.param in EMULATORS else None
     yield request.param
     assert not (emulator and emulator.sandboxes), "a sandbox was left behind"

@@ -10,7 +10,7 @@ from dspy.primitives.code_interpreter import CodeInterpreterError
 
 from fleet_rlm import DaytonaInterpreter, ExecutionTimeout, ImageError, Limits, SandboxLost, SandboxSpec
 
-WRITE, STREAM = "POST .*/stdin", "GET .*/logs"
+WRITE, STREAM = "POST .*/(stdin|input)$", "GET .*/logs"
 
 
 def while_reopening(fault):
@@ -38,8 +38,12 @@ FAULTS = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def no_sandbox_is_left(emulator):
+V2_ONLY = pytest.mark.parametrize("api", ["emulator"], indirect=True, ids=["daytona"])
+
+
+@pytest.fixture(autouse=True, params=["emulator", "emulator_v0"], ids=["daytona", "daytona-v0"])
+def api(request):
+    emulator = request.getfixturevalue(request.param)
     yield
     assert not emulator.sandboxes
 
@@ -69,7 +73,7 @@ def test_every_cell_and_tool_call_runs_exactly_once(emulator, seed):
 
 def test_large_values_cross_despite_failed_transfers(emulator):
     data = random.Random(0).randbytes(2_000_000)
-    for path in "/files/upload", "/files/download":
+    for path in "/files/(bulk-)?upload", "/files/download":
         emulator.faults.fail(path, 502)
         emulator.faults.lose_reply(path)
     with DaytonaInterpreter() as interpreter:
@@ -77,6 +81,7 @@ def test_large_values_cross_despite_failed_transfers(emulator):
     assert emulator.faults.fired == 4
 
 
+@V2_ONLY
 def test_an_expired_token_is_replaced(emulator):
     with DaytonaInterpreter(sandbox_spec=SandboxSpec(lease_seconds=86400)) as interpreter:
         interpreter.execute("x = 1")
@@ -130,6 +135,7 @@ def test_an_expired_sandbox_says_so(emulator):
             interpreter.execute("x")
 
 
+@V2_ONLY
 def test_a_cell_longer_than_the_lease_is_not_cut_off():
     with DaytonaInterpreter(sandbox_spec=SandboxSpec(lease_seconds=2)) as interpreter:
         assert interpreter.execute("import time\ntime.sleep(3)\nSUBMIT(done=True)").done

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fleet_rlm.testing.emulator import Emulator
 
 _REAL_SETTINGS = re.compile(r"(DAYTONA|DSPY|FLEET_RLM)_.*|APP_ENV|.*_API_KEY|(HTTPS?|ALL|NO)_PROXY", re.IGNORECASE)
-_KEPT_WHEN_LIVE = re.compile(r"DAYTONA_(API_KEY|(V2_)?API_URL)|(HTTPS?|ALL|NO)_PROXY", re.IGNORECASE)
+_KEPT_WHEN_LIVE = re.compile(r"DAYTONA_(API_KEY|(V[02]_)?API_URL)|(HTTPS?|ALL|NO)_PROXY", re.IGNORECASE)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -53,7 +53,8 @@ def clean_environment(
     monkeypatch.setenv("FLEET_RLM_ENV_PATH", str(folder / "empty.env"))
     monkeypatch.setenv("FLEET_RLM_HOME", str(folder / "home"))
     if not live:
-        monkeypatch.setenv("DAYTONA_V2_API_URL", closed_url)  # Unset, it means the cloud.
+        for name in "DAYTONA_V2_API_URL", "DAYTONA_V0_API_URL":  # Unset, they mean the cloud.
+            monkeypatch.setenv(name, closed_url)
 
 
 @pytest.fixture
@@ -63,3 +64,11 @@ def emulator(clean_environment: None, monkeypatch: pytest.MonkeyPatch) -> Iterat
         for name, value in running.environment["daytona"].items():
             monkeypatch.setenv(name, value)
         yield running
+
+
+@pytest.fixture
+def emulator_v0(emulator: "Emulator", monkeypatch: pytest.MonkeyPatch) -> "Emulator":
+    """The same emulator, through the provider `daytona-v0`."""
+    for name, value in emulator.environment["daytona-v0"].items():
+        monkeypatch.setenv(name, value)
+    return emulator

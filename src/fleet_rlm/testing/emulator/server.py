@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any, Self
 
 from aiohttp import web
@@ -33,7 +34,7 @@ class RecordedRequest:
 
 
 class Emulator:
-    """Daytona's API on a loopback port. It runs once: inside `with`, or from `start()` to `stop()`."""
+    """Daytona's APIs on a loopback port. It runs once: inside `with`, or from `start()` to `stop()`."""
 
     url: str
 
@@ -67,8 +68,11 @@ class Emulator:
     @property
     def environment(self) -> dict[str, dict[str, str]]:
         """For each provider, the environment that selects this emulator."""
-        daytona = {"FLEET_RLM_PROVIDER": "daytona", "DAYTONA_API_KEY": self.api_key, "DAYTONA_V2_API_URL": self.url}
-        return {"daytona": daytona}
+        addresses = {"daytona": {"DAYTONA_V2_API_URL": self.url}, "daytona-v0": {"DAYTONA_API_URL": f"{self.url}/api"}}
+        return {
+            provider: {"FLEET_RLM_PROVIDER": provider, "DAYTONA_API_KEY": self.api_key, **address}
+            for provider, address in addresses.items()
+        }
 
     @property
     def sandboxes(self) -> list[Sandbox]:
@@ -142,6 +146,10 @@ class Emulator:
     async def _serve(self) -> None:
         app = web.Application(middlewares=[self._receive], client_max_size=_MAX_JSON_BYTES)
         app.on_response_prepare.append(self.faults.before_reply)
+        if find_spec("daytona_sdk"):  # The extra `v0` has the models that check that API's bodies.
+            from fleet_rlm.testing.emulator import v0
+
+            v0.install(app, self._cloud, self.faults)
         v2.install(app, self._cloud, self.faults)
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
         await runner.setup()

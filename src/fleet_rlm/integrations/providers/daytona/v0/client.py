@@ -1,0 +1,112 @@
+"""The SDK's generated async clients, on one HTTP session that reaches one deployment.
+
+`AsyncDaytona`, which wraps them, is left out. It reads `.env` files that can turn on telemetry, sends the key to any
+address that a reply names, and requires fields in replies that the last self-hosted release does not send.
+"""
+
+import contextlib
+import copy
+import functools
+from collections.abc import AsyncIterator, Awaitable
+from typing import TypeVar
+
+import aiohttp
+from daytona_api_client_async import ApiClient, Configuration, SandboxApi, SnapshotsApi, VolumesApi
+from pydantic import BaseModel, ValidationError
+from yarl import URL
+
+from fleet_rlm.errors import ConfigurationError, SandboxError
+from fleet_rlm.integrations.providers.daytona.v0.translation import Refused, refusal, translated
+
+_CLOUD_URL = "https://app.daytona.io/api"
+_MAX_REPLY_BYTES = 32 * 2**20
+_SECURE = ("https", "wss")
+
+Request = Awaitable[aiohttp.ClientResponse]
+"""From one of the SDK's `..._without_preload_content` methods, which leave the reply to us."""
+Reply = TypeVar("Reply", bound=BaseModel)
+
+
+class Client:
+    def __init__(self, api_key: str, api_url: str | None) -> None:
+        self._api_key = api_key.strip()
+        self._api_url = api_url
+        self._api = ApiClient(Configuration(host=(api_url or _CLOUD_URL).rstrip("/")))
+        self.sandboxes = SandboxApi(self._api)
+        self.snapshots = SnapshotsApi(self._api)
+        self.volumes = VolumesApi(self._api)
+
+    @functools.cached_property
+    def http(self) -> aiohttp.ClientSession:
+        """Opened on first use, so that a client whose start was cancelled has nothing to close."""
+        # No limit: a stream or a write must never wait for a connection.
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=30, ssl=self._api.rest_client.ssl_context)
+        return aiohttp.ClientSession(
+            connector=connector,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(),  # each caller sets its own
+            middlewares=[self._guard],
+            trust_env=True,
+        )
+
+    def at(self, url: str) -> ApiClient:
+        """For the APIs of a sandbox's toolbox."""
+        api = copy.copy(self._api)
+        api.configuration = Configuration(host=url)
+        return api
+
+    @contextlib.asynccontextmanager
+    async def stream(self, request: Request) -> AsyncIterator[aiohttp.StreamReader]:
+        self._api.rest_client.pool_manager = self.http
+        with translated():
+            async with await request as response:
+                if response.status >= 400:
+                    body = (await _read(response.content)).decode(errors="replace")
+                    raise refusal(response.status, body.replace(self._api_key, "<key>"), response.headers)
+                yield response.content
+
+    async def send(self, request: Request) -> bytes:
+        async with self.stream(request) as content:
+            return await _read(content)
+
+    async def fetch(self, model: type[Reply], request: Request) -> Reply:
+        try:
+            return model.model_validate_json(await self.send(request))
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise SandboxError(
+                f"This is not a reply of Daytona's 0.x API ({' '.join([*map(str, problem['loc']), problem['msg']])}). "
+                "Check DAYTONA_API_URL, which usually ends with /api."
+            ) from None
+
+    async def close(self) -> None:
+        await self.http.close()
+
+    async def _guard(self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
+        """Every request passes here before it connects, WebSockets included."""
+        if self._api_url and not _is_within(request.url, URL(self._api_url)):
+            raise ConfigurationError(
+                f"Daytona points to {request.url.origin()}, which is outside DAYTONA_API_URL. Nothing was sent there. "
+                "Its proxy must be on the API's host or a subdomain, and use HTTPS if the API does."
+            )
+        request.headers["Authorization"] = f"Bearer {self._api_key}"
+        response = await send(request)
+        if 300 <= response.status < 400:  # code in a sandbox could answer so, and be sent the key
+            response.close()
+            raise Refused(response.status, f"it redirects to {response.headers.get('Location')!r:.200}, not followed")
+        return response
+
+
+def _is_within(url: URL, api_url: URL) -> bool:
+    """Daytona serves toolboxes and build logs from a proxy, by default at `proxy.<the API's host>` on any port."""
+    downgraded = api_url.scheme in _SECURE and url.scheme not in _SECURE
+    return f".{url.host}".endswith(f".{api_url.host}") and not downgraded
+
+
+async def _read(content: aiohttp.StreamReader) -> bytes:
+    body = bytearray()
+    async for chunk in content.iter_any():
+        body += chunk
+        if len(body) > _MAX_REPLY_BYTES:
+            raise SandboxError(f"Daytona sent a reply of more than {_MAX_REPLY_BYTES:,} bytes.")
+    return bytes(body)

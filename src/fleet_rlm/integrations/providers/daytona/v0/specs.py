@@ -1,0 +1,82 @@
+"""A `SandboxSpec` as a request to create a sandbox. What this API cannot do is refused, not rounded or dropped."""
+
+import ipaddress
+import math
+import uuid
+from typing import Any
+
+from daytona_api_client_async import CreateBuildInfo, CreateSandbox
+
+from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.integrations.providers.daytona.snapshots import dockerfile
+from fleet_rlm.integrations.providers.daytona.v0 import replies
+from fleet_rlm.sandbox.labels import owner_labels
+from fleet_rlm.sandbox.snapshots import DEFAULT_BASE_IMAGE, SnapshotRecipe
+from fleet_rlm.sandbox.spec import SandboxSpec
+
+_MAX_ALLOWED = 10
+
+
+def minutes(seconds: int) -> int:
+    """Rounded up, since 0 would mean "never"."""
+    return math.ceil(seconds / 60)
+
+
+def creation(spec: SandboxSpec, target: str | None) -> CreateSandbox:
+    if spec.file_size_mib:
+        raise ConfigurationError("Daytona cannot limit one file's size (file_size_mib). Use disk_mib for the disk.")
+    resources = _resources(spec)
+    image = spec.image or (DEFAULT_BASE_IMAGE if resources else None)
+    return CreateSandbox(
+        name=f"fleet-rlm-{uuid.uuid4().hex}",  # names are unique, so a request that is repeated makes one sandbox
+        snapshot=spec.snapshot,
+        build_info=CreateBuildInfo(dockerfile_content=dockerfile(SnapshotRecipe("", (), image))) if image else None,
+        env=spec.env,
+        labels={**spec.labels, **owner_labels()},
+        target=target,
+        public=False,
+        auto_stop_interval=minutes(spec.lease_seconds),
+        auto_delete_interval=0,  # as soon as it stops
+        **resources,
+        **_network(spec.network),
+    )
+
+
+def require_network_policy(asked: CreateSandbox, made: replies.Sandbox) -> None:
+    """A server ignores the fields that are newer than it is, which would leave the network open."""
+    for field in "network_block_all", "network_allow_list", "domain_allow_list":
+        if getattr(asked, field) and not (getattr(made, field) or made.network_block_all):
+            raise ConfigurationError(f"This Daytona server did not apply SandboxSpec.network: it ignored {field}.")
+
+
+def _resources(spec: SandboxSpec) -> dict[str, Any]:
+    resources = {}
+    for field, name, unit in ("cpu", "cpu", 1), ("memory_mib", "memory", 1024), ("disk_mib", "disk", 1024):
+        if amount := getattr(spec, field):
+            if spec.snapshot:
+                raise ConfigurationError(f"On daytona-v0 a snapshot fixes its resources. Give {field} with an image.")
+            if amount % unit:
+                raise ConfigurationError(
+                    f"daytona-v0 counts whole cores and GiB, so {field} must be a multiple of {unit}, not {amount:g}."
+                )
+            resources[name] = int(amount // unit)
+    return resources
+
+
+def _network(network: bool | tuple[str, ...] | None) -> dict[str, Any]:
+    """Left out, the policy is the platform's default."""
+    if network is None:
+        return {}
+    if isinstance(network, bool) or not network:
+        return {"network_block_all": not network}
+    ranges, domains = [], []
+    for entry in network:
+        try:
+            ranges.append(ipaddress.ip_network(entry, strict=False))
+        except ValueError:
+            domains.append(entry)
+    if any(addresses.version != 4 for addresses in ranges):
+        raise ConfigurationError("On daytona-v0 the ranges in network must be IPv4.")
+    if max(len(ranges), len(domains)) > _MAX_ALLOWED:
+        raise ConfigurationError(f"On daytona-v0 network holds at most {_MAX_ALLOWED} ranges and as many domains.")
+    return {"network_allow_list": ",".join(map(str, ranges)) or None, "domain_allow_list": ",".join(domains) or None}
