@@ -27,7 +27,7 @@ from fleet_rlm.integrations.providers.daytona import channel, clients, shipping
 from fleet_rlm.integrations.providers.daytona import sandbox as sandbox_module
 from fleet_rlm.integrations.providers.daytona.v2 import DaytonaProvider
 from fleet_rlm.integrations.providers.daytona.v2.images import registered_name
-from fleet_rlm.sandbox.labels import owner_labels
+from fleet_rlm.sandbox.labels import is_orphan, owner_labels
 from fleet_rlm.sandbox.spec import SandboxSpec
 from fleet_rlm.testing import Emulator
 
@@ -92,6 +92,13 @@ def amend(emulator, pattern, times=1, **changes):
     emulator.faults._add(pattern, times, fault)
 
 
+@pytest.fixture(autouse=True)
+def no_certificates(monkeypatch, tmp_path):
+    """Loading them is most of the cost of a new client, and the emulator speaks plain HTTP."""
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
+
+
 @pytest.fixture
 def inbox():
     return Inbox()
@@ -102,9 +109,11 @@ def create(emulator, inbox, monkeypatch):
     monkeypatch.setattr(sandbox_module, "packed_driver", lambda: ECHO_DRIVER)
     made = []
 
-    def create(provider=None, *, timeout=60, outage=30, **spec):
+    def create(provider=None, *, timeout=60, outage=30, volume=None, **spec):
         provider = provider or provider_for(emulator)
-        made.append(provider.create(SandboxSpec(**spec), inbox, timeout=timeout, outage_seconds=outage))
+        made.append(
+            provider.create(SandboxSpec(**spec), inbox, timeout=timeout, outage_seconds=outage, volume_name=volume)
+        )
         return made[-1]
 
     yield create
@@ -150,7 +159,9 @@ class TestBootstrap:
 class TestCreate:
     def test_needs_few_requests(self, create, emulator):
         create().delete()
-        steps = [request.path.rpartition("/")[2] for request in emulator.requests]
+        look_up, *requests = emulator.requests
+        assert look_up.path.startswith("/images/")
+        steps = [request.path.rpartition("/")[2] for request in requests]
         assert sorted(steps[:-1]) == ["logs", "processes", "processes", "sandboxes", "stdin"]
         assert emulator.requests[-1].method == "DELETE"
 
@@ -206,23 +217,23 @@ class TestCreate:
             create(provider_for(emulator, api_key=key))
         assert caught.value.__cause__.status_code == 401
         assert key not in "".join(traceback.format_exception(caught.value))
-        assert len(emulator.requests) == 1
+        assert count(emulator, "POST", "/sandboxes") == 1
 
     def test_quota_is_not_retried(self, create):
         with Emulator(max_sandboxes=0) as full, pytest.raises(QuotaError, match="limit of 0"):
             create(provider_for(full))
-        assert len(full.requests) == 1
+        assert count(full, "POST", "/sandboxes") == 1
 
     def test_unreachable_api_is_named_long_before_the_timeout(self, create, emulator, closed_url, caplog):
         with pytest.raises(SandboxError, match=f"cannot be reached at {closed_url}"):
             create(provider_for(emulator, api_url=closed_url), timeout=900, outage=0.3)
         assert not caplog.records
 
-    @pytest.mark.parametrize("status", [429, 500, 502, 503])
-    def test_passing_failures_are_retried_once_each(self, create, emulator, status):
-        emulator.faults.fail(CREATE, status, times=2)
-        create()
-        assert (count(emulator, "POST", "/sandboxes"), emulator.created) == (3, 1)
+    def test_passing_failures_are_retried_once_each(self, create, emulator):
+        for status in 429, 500, 502, 503:
+            emulator.faults.fail(CREATE, status)
+        create(outage=3)
+        assert (count(emulator, "POST", "/sandboxes"), emulator.created) == (5, 1)
 
     @pytest.mark.parametrize(
         ("body", "headers"), [({"retry_after_seconds": 3600}, None), ({}, {"Retry-After": "3600"})]
@@ -231,13 +242,14 @@ class TestCreate:
         answer(emulator, CREATE, 429, {"code": "RATE_LIMITED", "message": "slow down", **body}, headers)
         with pytest.raises(SandboxError, match="slow down"):
             create()
-        assert len(emulator.requests) == 1
+        assert count(emulator, "POST", "/sandboxes") == 1
 
     def test_throttling_is_waited_out_and_is_no_outage(self, create, emulator):
-        emulator.faults.fail(CREATE, 429, times=2, retry_after=1)
+        emulator.faults.fail(CREATE, 429, retry_after=1)
+        emulator.faults.fail(CREATE, 429)
         began = time.monotonic()
         create(outage=0.9)
-        assert time.monotonic() - began >= 2
+        assert time.monotonic() - began >= 1
 
     @pytest.mark.parametrize("fault", ["lose_reply", "drop_request", "hang"])
     @pytest.mark.parametrize("step", [CREATE, LAUNCH, WRITE, STREAM])
@@ -255,7 +267,7 @@ class TestCreate:
     def test_waits_for_a_slow_boot(self, create, emulator, inbox):
         amend(emulator, CREATE, status="booting")
         echo(create(), inbox)
-        assert emulator.requests[1].path.startswith("/sandboxes/")
+        assert emulator.requests[2].path.startswith("/sandboxes/")
 
     def test_a_failed_boot_is_deleted(self, create, emulator):
         amend(emulator, CREATE, status="failed", error="no room on the runner")
@@ -273,7 +285,7 @@ class TestCreate:
     @pytest.mark.parametrize("step", [CREATE, LAUNCH, WRITE, STREAM])
     def test_timeout_leaves_nothing(self, create, emulator, step):
         provider_for(emulator).list_sandboxes()  # opens the client, which must not use up the time
-        emulator.faults.delay(step, 1.5)
+        emulator.faults.delay(step, 1.2)
         with pytest.raises(SandboxError, match=r"timed out|never answered"):
             create(timeout=1)
         assert (emulator.created, emulator.sandboxes) == (1, [])
@@ -308,7 +320,7 @@ class TestImages:
         assert count(emulator, "POST", "/images") == 1
 
     def test_racing_registrations_both_succeed(self, create, emulator):
-        emulator.faults.delay("POST /images", 0.5, times=2)
+        emulator.faults.delay("POST /images", 0.3, times=2)
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda _: create(image="python:3.13"), range(2)))
         assert (count(emulator, "POST", "/images"), len(emulator.sandboxes)) == (2, 2)
@@ -329,7 +341,7 @@ class TestImages:
         assert count(emulator, "POST", "/images") == 2
 
     def test_unknown_snapshot(self, create):
-        with pytest.raises(ImageError, match="no image or snapshot 'nope'"):
+        with pytest.raises(ImageError, match="no snapshot 'nope'"):
             create(snapshot="nope")
 
     @pytest.mark.parametrize(("default", "wasted"), [(None, 0), ("no-python", 1)])
@@ -382,9 +394,9 @@ class TestChannel:
 
     def test_cuts_of_an_idle_stream_add_up_to_no_outage(self, create, emulator, inbox, monkeypatch):
         monkeypatch.setattr(channel, "_HEALTHY_STREAM_SECONDS", 0.1)
-        sandbox = create(outage=1)
-        for _ in range(5):
-            time.sleep(0.4)
+        sandbox = create(outage=0.8)
+        for _ in range(4):
+            time.sleep(0.3)
             emulator.faults.cut_streams()
         echo(sandbox, inbox)
 
@@ -434,7 +446,9 @@ class TestFiles:
         for path in "/files/upload", "/files/download":
             emulator.faults.fail(path, 502)
             emulator.faults.lose_reply(path)
-        sandbox.put("data", iter([content[:7], content[7:]]), 30)
+        fractions = []
+        sandbox.put("data", iter([content[:7], content[7:]]), 30, on_progress=fractions.append)
+        assert not content or 0 <= fractions[0] < fractions[-1] == 1
         with sandbox.take("data", len(content), 30) as file:
             assert file.read() == content
 
@@ -458,13 +472,88 @@ class TestFiles:
         echo(sandbox, inbox)
 
 
+class TestVolumes:
+    def test_racing_makers_and_a_lost_reply_make_one_bucket(self, create, emulator):
+        emulator.faults.delay("POST /volumes", 0.3)
+        emulator.faults.lose_reply("POST /volumes")
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda _: create(volume="notes"), range(2)))
+        first, second = (sandbox.mounts["/mnt/fleet-rlm"] for sandbox in emulator.sandboxes)
+        assert first is second and first.object_store and count(emulator, "POST", "/volumes") == 2
+
+    def test_one_that_is_not_ready_is_waited_for_and_a_broken_one_is_named(self, create, emulator):
+        amend(emulator, "POST /volumes", status="creating")
+        create(volume="notes")
+        assert count(emulator, "GET", "/volumes/notes") == 2
+        amend(emulator, "GET /volumes", status="error", error="no bucket")
+        with pytest.raises(SandboxError, match="'notes' is broken: no bucket"):
+            create(volume="notes")
+
+    def test_disks_that_others_made_are_used_listed_and_deleted(self, create, emulator, inbox):
+        names = [f"v{number}" for number in range(102)]
+
+        async def fill():
+            async with AsyncDaytona() as client:
+                for name in names:
+                    await client.v2.volumes.create(name=name)
+
+        asyncio.run(fill())
+        create(volume="v1").send(b"!print(os.environ['FLEET_RLM_VOLUME_KIND'])\n")
+        until(lambda: inbox.data == b"folder\n")
+        provider = provider_for(emulator)
+        emulator.faults.lose_reply("DELETE /volumes")
+        provider.delete_volume("v0")
+        for name, cause in ("v0", "no volume 'v0'"), ("v1", "in use"):
+            with pytest.raises(SandboxError, match=cause):
+                provider.delete_volume(name)
+        assert provider.list_volumes() == names[1:]
+
+
+class TestHandingOver:
+    def attach(self, emulator, address, inbox):
+        return provider_for(emulator).attach(json.loads(json.dumps(address)), inbox, timeout=30, outage_seconds=30)
+
+    def test_the_lease_the_owner_and_the_stream_pass_on(self, create, emulator, inbox):
+        sandbox = create(lease_seconds=2, labels={"team": "a"})
+        [record] = emulator.sandboxes
+        echo(sandbox, inbox, b"1\n")
+        emulator.faults.lose_reply("PUT .*/labels")
+        address = sandbox.detach(5000)
+        sandbox.delete()
+        time.sleep(0.6)  # A renewal would have come by now.
+        assert (record.lease_seconds, record.labels["fleet-rlm-pid"]) == (5000, "detached")
+        assert not is_orphan(record.labels)
+        emulator.faults.fail("GET /sandboxes", 502)
+        again = self.attach(emulator, address, inbox)
+        assert (record.lease_seconds, record.labels) == (2, {"team": "a", **owner_labels()})
+        first_end = record.expires_at
+        echo(again, inbox, b"2\n")
+        until(lambda: record.expires_at > first_end)
+        assert (inbox.data, inbox.errors) == (b"1\n2\n", [])
+        again.delete()
+
+    def test_a_refused_detach_or_attach_loses_nothing(self, create, emulator, inbox):
+        sandbox = create()
+        emulator.faults.fail(RENEW, 403)
+        with pytest.raises(AuthenticationError):
+            sandbox.detach(5000)
+        echo(sandbox, inbox)
+        address = sandbox.detach(5000)
+        emulator.faults.fail("PUT .*/labels", 403)
+        with pytest.raises(AuthenticationError):
+            self.attach(emulator, address, inbox)
+        with pytest.raises(ConfigurationError, match="not a handle"):
+            self.attach(emulator, {"sandbox": sandbox.id}, inbox)
+        self.attach(emulator, address, inbox).delete()
+
+
 class TestLifetime:
     def test_the_lease_is_renewed_despite_failures(self, create, emulator, inbox):
         emulator.faults.fail(RENEW, 403)
         emulator.faults.fail(RENEW, 502, times=2)
         sandbox = create(lease_seconds=2)
         first_end = emulator.sandboxes[0].expires_at
-        until(lambda: time.time() > first_end + 0.5)
+        until(lambda: time.time() > first_end + 0.1)
         echo(sandbox, inbox)
         assert emulator.faults.fired == 3
 
@@ -477,7 +566,7 @@ class TestLifetime:
         assert (count(emulator, "DELETE", sandbox.id), emulator.sandboxes) == (3, [])
 
     def test_a_failed_delete_says_so_and_leaves_it_to_the_lease(self, create, emulator):
-        sandbox = create(outage=1)
+        sandbox = create(outage=0.5)
         emulator.faults.fail(DELETE, 500, times=None)
         with pytest.raises(SandboxError, match=f"{sandbox.id} could not be deleted"):
             sandbox.delete()
@@ -571,13 +660,13 @@ class TestClient:
         assert os.environ["DAYTONA_V2_API_URL"] == closed_url
 
     def test_one_sandbox_keeps_the_connection_warm_for_a_while(self, create, emulator, monkeypatch):
-        monkeypatch.setattr(clients, "WARM_EVERY_SECONDS", 0.2)
-        monkeypatch.setattr(clients, "WARM_FOR_SECONDS", 1)
+        monkeypatch.setattr(clients, "WARM_EVERY_SECONDS", 0.1)
+        monkeypatch.setattr(clients, "WARM_FOR_SECONDS", 0.5)
         create()
         create()
         before = len(emulator.requests)
-        time.sleep(1.3)
+        time.sleep(0.8)
         pings = emulator.requests[before:]
-        time.sleep(0.5)
+        time.sleep(0.3)
         assert len({request.path for request in pings}) == 1
         assert emulator.requests[before:] == pings

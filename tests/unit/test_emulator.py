@@ -13,7 +13,7 @@ import tracemalloc
 import httpx
 import pytest
 from daytona import AsyncDaytona, DaytonaConfig
-from daytona.v2 import Resources, SandboxEventsConfig
+from daytona.v2 import ImageBuilder, Resources, SandboxEventsConfig, VolumeMount
 from daytona.v2 import errors as sdk
 
 from fleet_rlm.errors import ConfigurationError
@@ -22,6 +22,13 @@ from fleet_rlm.testing import Emulator, MockAsyncDaytona
 pytestmark = pytest.mark.anyio
 
 NO_EVENTS = DaytonaConfig(events=SandboxEventsConfig(enabled=False), shared_hub=False)
+
+
+@pytest.fixture(autouse=True)
+def no_certificates(monkeypatch, tmp_path):
+    """Loading them is most of the cost of a new client, and the emulator speaks plain HTTP."""
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
 
 
 @pytest.fixture
@@ -196,6 +203,8 @@ async def test_the_toolbox_is_at_the_host_that_the_client_named(emulator, http):
         ({"network_policy": {"allow_cidrs": ["10.0.0.0/8"]}}, 400, "block_all"),
         ({"network_policy": {"allow_cidrs": ["10.0.0.1/8"], "block_all": True}}, 400, "host bits"),
         ({"image": "python:3.12"}, 404, "not found"),
+        ({"volumes": [{"volume": "absent", "mount_path": "/mnt/a"}]}, 404, "volume absent"),
+        ({"volumes": [{"volume": "absent", "mount_path": "/usr/a"}]}, 400, "cannot be mounted"),
         ({"persistent": True}, 501, "persistent"),
         ([], 400, "CreateSandboxRequest"),
     ],
@@ -234,9 +243,8 @@ async def test_a_new_account_registers_its_own_image(client):
     with pytest.raises(sdk.ProcessStartFailedError):
         await python(await client.create("small"), "print(1)")
     assert [image.name async for image in client.images.iter(limit=1)] == ["py", "small"]
-    await client.images.delete("py")
-    with pytest.raises(sdk.NotFoundError):
-        await client.images.get("py")
+    with pytest.raises(sdk.ConflictError, match="in use"):
+        await client.images.delete("py")
 
 
 async def test_a_pull_can_fail(client):
@@ -246,6 +254,44 @@ async def test_a_pull_can_fail(client):
         await client.images.pull("python:missing", name="py")
     with pytest.raises(sdk.ImageBuildFailedError):
         await client.create("py")
+
+
+async def test_a_build_has_only_the_hosts_versions_and_only_pip(client):
+    builder = ImageBuilder.from_registry("python:3.12")
+    image = await client.images.build(builder.pip_install("tenacity==0.0.1"))
+    assert (await client.images.get(image.id, wait="ready")).status == "failed"
+    with pytest.raises(sdk.DaytonaError, match="cannot build the step"):
+        await client.images.build(builder.run_commands("apt-get update"))
+
+
+# Volumes
+
+
+@pytest.mark.parametrize(("kind", "refused"), [("bucket", 8), ("disk", 0)])
+async def test_a_bucket_refuses_what_an_object_store_does(client, kind, refused):
+    await client.volumes.create(name="data", type=kind)
+    sandbox = await client.create(volumes=[VolumeMount(volume_id="data", mount_path="/mnt/data")])
+    code = """if True:
+        import os, sqlite3
+        os.chdir(os.environ["FLEET_RLM_VOLUME"])
+        for text in "first", "second":
+            open("a", "w").write(text)
+        outside = os.environ["HOME"] + "/a"
+        open(outside, "a").close()
+        for step in (
+            'open("a", "a")', 'open("a", "r+")', 'os.link("a", "b")', 'os.symlink("a", "c")', 'os.truncate("a", 6)',
+            'os.chmod("a", 0o600)', 'sqlite3.connect("d")', 'os.rename("a", "e")',
+        ):
+            try:
+                eval(step)
+            except OSError:
+                print("refused")
+        os.unlink(os.listdir()[0])
+    """
+    result = await python(sandbox, code, env={"FLEET_RLM_VOLUME": "/mnt/data"})
+    assert (result.stderr, result.stdout.count("refused")) == ("", refused)
+    with pytest.raises(sdk.ConflictError, match="in use"):
+        await client.volumes.delete("data")
 
 
 # Processes
@@ -472,6 +518,7 @@ async def test_stopping_in_the_middle_of_everything_leaves_nothing(latency_ms, m
     with Emulator(latency_ms=latency_ms) as emulator:
         monkeypatch.setenv("DAYTONA_V2_API_URL", emulator.url)
         daytona = AsyncDaytona(DaytonaConfig(api_key=emulator.api_key, shared_hub=False))
+        await daytona.v2.volumes.create(name="data")
         sandbox = await daytona.v2.create()
         process = await sandbox.process.start("sleep 60 & echo $!; wait", stdin="open")
         await process.write_stdin(bytes(2**20))
@@ -521,7 +568,9 @@ def test_the_mocks_sandboxes_are_gone_at_exit(tmp_path):
         asyncio.run(leave_a_sandbox())
     """
     environment = {**os.environ, "TMPDIR": str(tmp_path)}
-    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-W", "error::ResourceWarning", "-c", script], env=environment, capture_output=True, text=True
+    )
     assert (done.returncode, done.stderr, list(tmp_path.glob("fleet-rlm*"))) == (0, "", [])
 
 

@@ -1,6 +1,5 @@
 """`fleet-rlm snapshot`."""
 
-import re
 import sys
 from dataclasses import asdict
 from typing import Annotated
@@ -13,7 +12,6 @@ from fleet_rlm.cli.console import print_json, print_rows, printable
 app = typer.Typer(help="Build, list and remove snapshots: ready-made Pythons with packages.", no_args_is_help=True)
 
 _AUTO = options.ProviderChoice.auto
-_COLOURS = re.compile(r"\x1b\[[\d;]*m")
 
 
 @app.command("list")
@@ -38,7 +36,7 @@ def build(
     from fleet_rlm import build_snapshot
 
     def show(line: str) -> None:
-        print(printable(_COLOURS.sub("", line)), file=sys.stderr, flush=True)
+        print(printable(line), file=sys.stderr, flush=True)
 
     built = build_snapshot(
         name, packages=package or None, base_image=base_image, on_log=show, timeout=timeout, provider=provider.value

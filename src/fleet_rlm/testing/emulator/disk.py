@@ -11,10 +11,12 @@ import secrets
 import shutil
 import stat
 import tempfile
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from fleet_rlm.driver.jail.removal import remove_tree
 from fleet_rlm.testing.emulator.refusal import Refusal
 
 _CODES = {errno.ENOENT: "FILE_NOT_FOUND", errno.ELOOP: "FILE_ACCESS_DENIED", errno.EACCES: "FILE_ACCESS_DENIED"}
@@ -22,8 +24,9 @@ _CODES = {errno.ENOENT: "FILE_NOT_FOUND", errno.ELOOP: "FILE_ACCESS_DENIED", err
 
 class Disk:
     def __init__(self) -> None:
-        self._temporary = tempfile.TemporaryDirectory(prefix="fleet-rlm-emulator-", ignore_cleanup_errors=True)
-        self.folder = Path(self._temporary.name).resolve()
+        self.folder = Path(tempfile.mkdtemp(prefix="fleet-rlm-emulator-")).resolve()
+        # Not a TemporaryDirectory, which warns at exit before an emulator that stops at exit has had its turn.
+        weakref.finalize(self, remove_tree, str(self.folder))
 
     def host_path(self, path: str) -> Path:
         """Where the sandbox's own processes find an absolute path."""
@@ -60,7 +63,7 @@ class Disk:
                 os.rmdir(name, dir_fd=parent)
 
     def erase(self) -> None:
-        self._temporary.cleanup()
+        remove_tree(str(self.folder))
 
     @contextlib.contextmanager
     def _parent(self, path: str, *, create: bool) -> Iterator[tuple[int, str]]:

@@ -49,7 +49,12 @@ def build_snapshot(
     recipe = SnapshotRecipe(
         content_name(packages, base_image) if name is None else _checked(name), packages, base_image
     )
-    chosen, log = choose_provider(provider), on_log or (lambda _: None)
+
+    def log(line: str) -> None:
+        if on_log:
+            on_log(without_colours(line))
+
+    chosen = choose_provider(provider)
     if (found := chosen.find_snapshot(recipe.name)) and found.state == "ready":
         log(f"{recipe.name} is already built. To build it afresh, delete it first.")
     return chosen.build_snapshot(recipe, log, timeout)
@@ -70,6 +75,10 @@ def _checked(name: str) -> str:
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._:+/-]*", name):
         raise ConfigurationError(f"A snapshot's name is made of letters, digits and '._:+/-', not {name!r}.")
     return name
+
+
+def without_colours(text: str) -> str:
+    return re.sub(r"\x1b\[[\d;]*m", "", text)
 
 
 def dockerfile(recipe: SnapshotRecipe) -> str:

@@ -13,7 +13,7 @@ from daytona.v2 import errors as sdk
 
 from fleet_rlm.errors import ImageError, SandboxError
 from fleet_rlm.integrations.providers.daytona.retries import Patience
-from fleet_rlm.integrations.providers.daytona.snapshots import dockerfile
+from fleet_rlm.integrations.providers.daytona.snapshots import dockerfile, without_colours
 from fleet_rlm.integrations.providers.daytona.v2.account import Account
 from fleet_rlm.sandbox.snapshots import SnapshotInfo, SnapshotRecipe
 
@@ -64,7 +64,7 @@ class Images:
         last_lines: deque[str] = deque(maxlen=_LAST_LINES)
 
         def log(line: str) -> None:
-            last_lines.append(line)
+            last_lines.append(without_colours(line))
             on_log(line)
 
         try:

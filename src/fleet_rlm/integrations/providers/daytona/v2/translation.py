@@ -75,9 +75,9 @@ def _translate(error: sdk.DaytonaError, sandbox_id: str) -> Exception:
     if status == 403:
         return AuthenticationError(f"The key in DAYTONA_API_KEY is not allowed to do this: {said}")
     if code in ("IMAGE_NOT_FOUND", "IMAGE_NOT_READY", "IMAGE_BUILD_FAILED"):
-        return ImageAbsent(f"Daytona cannot use the image: {said}")
-    if "IMAGE_" in code:
-        return ImageError(f"Daytona cannot use the image: {said}")
+        return ImageAbsent(f"Daytona cannot use the snapshot: {said}")
+    if "IMAGE_" in code and code != "IMAGE_NAME_RESERVED":
+        return ImageError(f"Daytona cannot use the snapshot: {said}")
     if sandbox_id and isinstance(error, _GONE):
         return SandboxLost(f"The sandbox is gone: {sandbox_id} was stopped or deleted, or its lease ended. {said}")
     if isinstance(error, sdk.SandboxTerminalStateError):
