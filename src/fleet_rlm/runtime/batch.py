@@ -38,14 +38,14 @@ def run_batch(
     items = [_as_arguments(index, item) for index, item in enumerate(inputs)]
     record = Journal(Path(journal).expanduser(), program, items) if journal else None
     results = record.finished() if record else {}
-    with progress_bar("Running", len(items), show=progress) as advance:
-        advance(len(results))
+    with progress_bar(len(items), show=progress) as show:
+        show("Running", len(results))
 
         def on_result(index: int, result: object) -> None:
             if record and not isinstance(result, Exception):
                 record.record(index, result)
             results[index] = result
-            advance(1)
+            show("Running", len(results))
 
         waiting = deque((index, item) for index, item in enumerate(items) if index not in results)
         _Fleet(program, waiting, on_result, quota_seconds).run(min(concurrency, len(waiting)))

@@ -40,10 +40,12 @@ class Context:
             size = sum(states[name][0] + _HEADER_BYTES for _, name in changed)
             with (
                 tempfile.TemporaryDirectory(prefix="fleet-rlm-text-") as folder,
-                progress_bar("Sending files", size, in_bytes=True, show=size > _WORTH_A_BAR_BYTES) as advance,
+                progress_bar(size, in_bytes=True, show=size > _WORTH_A_BAR_BYTES) as show,
             ):
                 entries = _with_text_copies(changed, paths, Path(folder, "text"))
-                archive = self._driver.transfer.put(_counted(tar_stream(entries, skip), advance))
+                chunks = _counted(tar_stream(entries, skip), show)
+                archive = self._driver.transfer.put(chunks, lambda part: show("Sending files", part * size))
+                show("Unpacking files", size)
                 # With no record of what is there, as after attaching, start afresh.
                 self._driver.unpack(archive, "context", stale=stale, clear=not self._sent)
         self._sent, self.names = states, [name for _, name in roots]
@@ -70,7 +72,8 @@ def _with_text_copies(entries: list[Entry], taken: dict[str, Path], scratch: Pat
             yield scratch, copy
 
 
-def _counted(chunks: Iterable[bytes], advance: Callable[[int], None]) -> Iterator[bytes]:
+def _counted(chunks: Iterable[bytes], show: Callable[[str, float], None]) -> Iterator[bytes]:
+    done = 0
     for chunk in chunks:
         yield chunk
-        advance(len(chunk))
+        show("Packing files", done := done + len(chunk))

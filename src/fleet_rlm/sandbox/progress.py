@@ -6,12 +6,10 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def progress_bar(
-    description: str, total: int, *, in_bytes: bool = False, show: bool = True
-) -> Iterator[Callable[[int], None]]:
-    """Gives the function that advances it."""
+def progress_bar(total: int, *, in_bytes: bool = False, show: bool = True) -> Iterator[Callable[[str, float], None]]:
+    """Gives a function that takes what is being done, and how much of `total` has been."""
     if not (show and sys.stderr and sys.stderr.isatty()):
-        yield lambda amount: None
+        yield lambda doing, done: None
         return
     from rich.console import Console
     from rich.progress import DownloadColumn, MofNCompleteColumn, Progress
@@ -20,5 +18,5 @@ def progress_bar(
     with Progress(
         *Progress.get_default_columns(), count, console=Console(stderr=True), transient=True, redirect_stdout=False
     ) as bar:
-        task = bar.add_task(description, total=total)
-        yield lambda amount: bar.advance(task, amount)
+        task = bar.add_task("", total=total)
+        yield lambda doing, done: bar.update(task, description=doing, completed=done)

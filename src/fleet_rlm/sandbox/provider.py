@@ -45,8 +45,13 @@ class Sandbox(Protocol):
     def reconnect(self) -> None:
         """The driver has been silent for too long: open the output stream afresh, without waiting for it."""
 
-    def put(self, name: str, chunks: Iterable[bytes], timeout: float) -> None:
-        """Write the new file `$FLEET_RLM_ROOT/transfer/<name>`, without holding it in memory."""
+    def put(
+        self, name: str, chunks: Iterable[bytes], timeout: float, *, on_progress: Callable[[float], None] | None = None
+    ) -> None:
+        """Write the new file `$FLEET_RLM_ROOT/transfer/<name>`, without holding it in memory.
+
+        `on_progress` takes the fraction sent, where sending is a step apart from reading the chunks.
+        """
 
     def take(self, name: str, max_bytes: int, timeout: float) -> IO[bytes]:
         """Open the file `$FLEET_RLM_ROOT/transfer/<name>`, which the untrusted sandbox wrote."""

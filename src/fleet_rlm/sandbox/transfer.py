@@ -7,7 +7,7 @@ import secrets
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import IO, Any
 
 from fleet_rlm.driver.values import INLINE_BYTES, Packed, TransferError, pack
@@ -47,10 +47,11 @@ class Transfer:
         with self.take(wire, max_bytes) as file:
             return Packed.from_file(file, max_bytes).unpack(self._depth)
 
-    def put(self, chunks: Iterable[bytes], *, compress: bool = True) -> str:
-        """Write a file for the driver, with gzip if `compress` and that pays."""
+    def put(self, chunks: Iterable[bytes], on_progress: Callable[[float], None] | None = None) -> str:
+        """Write a file for the driver, with gzip if that pays."""
         name = secrets.token_hex(16)
-        self._sandbox.put(name, _compressed(chunks) if compress and self._sandbox.remote else chunks, self._timeout)
+        chunks = _compressed(chunks) if self._sandbox.remote else chunks
+        self._sandbox.put(name, chunks, self._timeout, on_progress=on_progress)
         return f"@{name}"
 
     def take(self, wire: object, max_bytes: int) -> IO[bytes]:

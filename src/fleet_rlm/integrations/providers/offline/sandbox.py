@@ -103,7 +103,7 @@ class OfflineSandbox:
     def reconnect(self) -> None:
         """A local socket loses nothing, so there is nothing to open afresh."""
 
-    def put(self, name: str, chunks: Iterable[bytes], timeout: float) -> None:
+    def put(self, name: str, chunks: Iterable[bytes], timeout: float, *, on_progress: object = None) -> None:
         deadline = time.monotonic() + timeout
         try:
             with open(self._open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL), "wb") as file:
