@@ -28,7 +28,7 @@ def wait(provider, request):
 
 
 @on_both
-def test_a_name_makes_one_sandbox_and_finds_it(account):
+def test_unique_name(account):
     async def create_twice(client, patience):
         body = creation(SandboxSpec(), None)
         create = client.sandboxes.create_sandbox_without_preload_content
@@ -47,7 +47,7 @@ def test_a_name_makes_one_sandbox_and_finds_it(account):
 
 
 @on_both
-def test_the_toolbox_is_reachable_and_its_shell_runs_the_driver_and_reports_its_end(provider):
+def test_session_command(provider):
     with DaytonaInterpreter() as interp:
         assert interp.execute("6 * 7") == "42"
         with pytest.raises(SandboxLost, match="exited with status 137"):
@@ -55,19 +55,19 @@ def test_the_toolbox_is_reachable_and_its_shell_runs_the_driver_and_reports_its_
 
 
 @on_both
-def test_an_image_without_an_entrypoint_stays_up(provider):
+def test_plain_image(provider):
     with DaytonaInterpreter(sandbox_spec=SandboxSpec(image="python:3.12", cpu=1, memory_mib=2048)) as interp:
         assert interp.execute("6 * 7") == "42"
 
 
 @on_both
-def test_a_refusal_for_a_missing_snapshot_says_snapshot(provider):
+def test_missing_snapshot(provider):
     with pytest.raises(ImageError):
         DaytonaInterpreter(sandbox_spec=SandboxSpec(snapshot=f"absent-{secrets.token_hex(4)}")).start()
 
 
 @on_both
-def test_long_lines_and_large_files_cross(provider):
+def test_long_lines_and_files(provider):
     data = secrets.token_bytes(5_000_000)
     with DaytonaInterpreter() as interp:
         assert interp.execute("print(text)", {"text": "ż" * 9000}).strip() == "ż" * 9000
@@ -75,7 +75,7 @@ def test_long_lines_and_large_files_cross(provider):
 
 
 @on_both
-def test_a_reopened_log_repeats_the_same_bytes(provider):
+def test_replay(provider):
     with DaytonaInterpreter() as interp:
         for step in range(3):
             assert interp.execute(f"print({step}, 'x' * 5000)").startswith(f"{step} x")
@@ -83,7 +83,7 @@ def test_a_reopened_log_repeats_the_same_bytes(provider):
 
 
 @on_both
-def test_a_detached_driver_lasts_as_asked_and_is_then_deleted(account, wait):
+def test_detaching(account, wait):
     interp = DaytonaInterpreter(sandbox_spec=SandboxSpec(lease_seconds=60))
     interp.execute("x = 1")
     sandbox_id, handle = interp.session.sandbox_id, interp.detach(keep_seconds=300)
@@ -98,7 +98,7 @@ def test_a_detached_driver_lasts_as_asked_and_is_then_deleted(account, wait):
 
 
 @live_only
-def test_renewals_keep_a_quiet_sandbox(provider):
+def test_renewal(provider):
     with DaytonaInterpreter(sandbox_spec=SandboxSpec(lease_seconds=60)) as interp:
         interp.execute("x = 1")
         time.sleep(240)
@@ -106,7 +106,7 @@ def test_renewals_keep_a_quiet_sandbox(provider):
 
 
 @on_both
-def test_labels_are_found_and_a_deleted_sandbox_is_noticed(account, wait):
+def test_labels_and_deletion(account, wait):
     with DaytonaInterpreter() as interp:
         interp.start()
         wait(10)
@@ -118,7 +118,7 @@ def test_labels_are_found_and_a_deleted_sandbox_is_noticed(account, wait):
 
 @on_both
 @pytest.mark.parametrize("network", [False, ("192.0.2.0/24",), ("example.com",)])
-def test_a_network_policy_is_echoed_and_applied(provider, network):
+def test_network_policy(provider, network):
     with DaytonaInterpreter(sandbox_spec=SandboxSpec(network=network)) as interp:
         interp.start()
         if provider == "live-v0":
@@ -127,7 +127,7 @@ def test_a_network_policy_is_echoed_and_applied(provider, network):
 
 
 @on_both
-def test_a_volume_is_writable_and_shared_but_has_no_rename(volume_name):
+def test_volume(volume_name):
     with DaytonaInterpreter(volume_name=volume_name) as first, DaytonaInterpreter(volume_name=volume_name) as second:
         first.execute("with open(MEMORY_ROOT + '/a', 'w') as file: file.write('1')")
         assert second.execute("print(open(MEMORY_ROOT + '/a').read())").strip() == "1"
@@ -135,7 +135,7 @@ def test_a_volume_is_writable_and_shared_but_has_no_rename(volume_name):
 
 
 @on_both
-def test_a_dockerfile_builds_with_a_log_and_boots(account):
+def test_build(account):
     recipe, lines = SnapshotRecipe(f"fleet-rlm-test-{secrets.token_hex(4)}", ("tenacity",)), []
     try:
         assert account.build_snapshot(recipe, lines.append, 900).state == "ready"

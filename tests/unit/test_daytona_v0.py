@@ -279,6 +279,14 @@ def test_without_an_address_tests_reach_a_closed_port_and_not_the_cloud(monkeypa
         DaytonaInterpreter(provider="daytona-v0", limits=Limits(outage_seconds=0.2)).start()
 
 
+@pytest.mark.parametrize("bypass", [False, True])
+def test_proxy_variables_are_honoured(emulator, monkeypatch, closed_url, bypass):
+    monkeypatch.setenv("HTTP_PROXY", closed_url if bypass else emulator.url)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1" if bypass else "")
+    monkeypatch.setenv("DAYTONA_API_URL", f"{emulator.url if bypass else closed_url}/api")
+    assert DaytonaSandboxRuntime().list_volumes() == []
+
+
 def test_a_toolbox_on_another_host_is_not_called(emulator, elsewhere, monkeypatch):
     monkeypatch.setattr(sandboxes, "address", lambda request: elsewhere)
     with pytest.raises(ConfigurationError, match="outside DAYTONA_API_URL"):
@@ -371,14 +379,14 @@ def test_a_snapshot_is_built_once_with_its_log(emulator, account):
 
 def test_a_failed_build_says_why_and_frees_its_name(account):
     lines = []
-    with pytest.raises(ImageError, match="did not complete"):
+    with pytest.raises(ImageError, match=r"(?s)did not complete.*No matching distribution"):
         account.build_snapshot(SnapshotRecipe("mine", ("no-such-package",)), lines.append, 30)
     assert "No matching distribution" in lines[-1] and account.find_snapshot("mine").state == "failed"
     assert account.build_snapshot(SnapshotRecipe("mine", ()), lines.append, 30).state == "ready"
 
 
 def test_a_build_that_never_ends_times_out(account):
-    with pytest.raises(ImageError, match=r"not ready within 0\.5 s"):
+    with pytest.raises(ImageError, match="not ready in time"):
         account.build_snapshot(SnapshotRecipe("mine", (), "endless/python"), len, 0.5)
 
 

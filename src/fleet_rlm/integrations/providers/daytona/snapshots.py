@@ -1,13 +1,16 @@
 """Listing, building and deleting snapshots, on any provider."""
 
+import asyncio
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
+from queue import SimpleQueue
+from typing import Any
 
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.integrations.providers.daytona.runtime import choose_provider
 from fleet_rlm.sandbox.snapshots import DEFAULT_BASE_IMAGE, SnapshotInfo, SnapshotRecipe, content_name, default_recipe
-from fleet_rlm.sandbox.threads import async_twin
+from fleet_rlm.sandbox.threads import async_twin, cancellable, shared_loop
 
 
 def list_snapshots(*, provider: str = "auto") -> list[SnapshotInfo]:
@@ -79,6 +82,22 @@ def _checked(name: str) -> str:
 
 def without_colours(text: str) -> str:
     return re.sub(r"\x1b\[[\d;]*m", "", text)
+
+
+def wait_for_build(
+    build: Callable[[Callable[[str], object]], Coroutine[Any, Any, SnapshotInfo]], on_log: Callable[[str], object]
+) -> SnapshotInfo:
+    """Run a build on the shared loop, and `on_log` on this thread: it may block, which nothing on that loop may."""
+    lines: SimpleQueue[str | None] = SimpleQueue()
+    building = asyncio.run_coroutine_threadsafe(build(lines.put), shared_loop())
+    building.add_done_callback(lambda _: lines.put(None))
+    try:
+        with cancellable(building.cancel):
+            while (line := lines.get()) is not None:
+                on_log(line)
+            return building.result()
+    finally:
+        building.cancel()
 
 
 def dockerfile(recipe: SnapshotRecipe) -> str:

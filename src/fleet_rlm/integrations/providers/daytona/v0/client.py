@@ -7,6 +7,7 @@ address that a reply names, and requires fields in replies that the last self-ho
 import contextlib
 import copy
 import functools
+import urllib.request
 from collections.abc import AsyncIterator, Awaitable
 from typing import TypeVar
 
@@ -31,7 +32,10 @@ class Client:
     def __init__(self, api_key: str, api_url: str | None) -> None:
         self._api_key = api_key.strip()
         self._api_url = api_url
-        self._api = ApiClient(Configuration(host=(api_url or _CLOUD_URL).rstrip("/")))
+        url = (api_url or _CLOUD_URL).rstrip("/")
+        self._api = ApiClient(Configuration(host=url))
+        with translated():
+            self._proxy = _http_proxy(URL(url))
         self.sandboxes = SandboxApi(self._api)
         self.snapshots = SnapshotsApi(self._api)
         self.volumes = VolumesApi(self._api)
@@ -46,7 +50,7 @@ class Client:
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(),  # each caller sets its own
             middlewares=[self._guard],
-            trust_env=True,
+            proxy=self._proxy,
         )
 
     def at(self, url: str) -> ApiClient:
@@ -95,6 +99,12 @@ class Client:
             response.close()
             raise Refused(response.status, f"it redirects to {response.headers.get('Location')!r:.200}, not followed")
         return response
+
+
+def _http_proxy(url: URL) -> str | None:
+    """Looked up once. Left to aiohttp, it would cost a trip to another thread at every request."""
+    proxy = None if urllib.request.proxy_bypass(url.host or "") else urllib.request.getproxies().get(url.scheme)
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
 
 
 def _is_within(url: URL, api_url: URL) -> bool:

@@ -13,6 +13,7 @@ from fleet_rlm.errors import AuthenticationError, ConfigurationError, ImageError
 from fleet_rlm.integrations.providers.daytona.clients import ClientPool
 from fleet_rlm.integrations.providers.daytona.retries import Patience, account_patience
 from fleet_rlm.integrations.providers.daytona.sandbox import DaytonaSandbox
+from fleet_rlm.integrations.providers.daytona.snapshots import wait_for_build
 from fleet_rlm.integrations.providers.daytona.v0 import sandboxes, snapshots, volumes
 from fleet_rlm.integrations.providers.daytona.v0.client import Client
 from fleet_rlm.integrations.providers.daytona.v0.machine import Address, V0Machine
@@ -57,7 +58,7 @@ class DaytonaV0Provider:
         if asked.snapshot or asked.build_info:
             return start()
         with contextlib.suppress(AuthenticationError):  # a key need not be allowed to read snapshots
-            ours = self._run(snapshots.find, default_recipe().name, patience=patience)
+            ours = wait_for(self._call(snapshots.find, patience, default_recipe().name))
             if ours and ours.state == "ready":
                 return start(snapshot=ours.name)
         try:
@@ -95,8 +96,9 @@ class DaytonaV0Provider:
         return self._run(snapshots.find, name)
 
     def build_snapshot(self, recipe: SnapshotRecipe, on_log: Callable[[str], object], timeout: float) -> SnapshotInfo:
-        late = ImageError(f"The snapshot {recipe.name!r} was not ready within {timeout:g} s. Its build goes on.")
-        return self._run(snapshots.build, recipe, self._target, on_log, patience=_patience(seconds=timeout), late=late)
+        late = ImageError(f"The snapshot {recipe.name!r} was not ready in time. Build it again to wait for it.")
+        build = functools.partial(self._call, snapshots.build, _patience(seconds=timeout), recipe, self._target)
+        return wait_for_build(functools.partial(build, late=late), on_log)
 
     def delete_snapshot(self, name: str) -> None:
         self._run(snapshots.delete, name)
@@ -106,23 +108,18 @@ class DaytonaV0Provider:
         """A forked child gets its own, and keeps its parent's: collecting those would close their connections."""
         return _pools.setdefault((*self._identity, os.getpid()), ClientPool(functools.partial(Client, *self._identity)))
 
-    def _run(
-        self,
-        work: Callable[..., Awaitable[T]],
-        *arguments: object,
-        patience: Patience | None = None,
-        late: SandboxError | None = None,
+    def _run(self, work: Callable[..., Awaitable[T]], *arguments: object) -> T:
+        return wait_for(self._call(work, _patience(), *arguments))
+
+    async def _call(
+        self, work: Callable[..., Awaitable[T]], patience: Patience, *arguments: object, late: Exception | None = None
     ) -> T:
-        """Call `work(client, patience, *arguments)` on the shared loop."""
-
-        async def borrow_client(patience: Patience) -> T:
-            shared = self._clients.join(user := object())
-            try:
-                async with asyncio.timeout(patience.remaining):
-                    return await work(await shared.open(), patience, *arguments)
-            except TimeoutError:
-                raise late or SandboxError("The request timed out: Daytona did not answer in time.") from None
-            finally:
-                shared.leave(user)
-
-        return wait_for(borrow_client(patience or _patience()))
+        """`work(client, patience, *arguments)`, with a borrowed client and before the deadline."""
+        shared = self._clients.join(user := object())
+        try:
+            async with asyncio.timeout(patience.remaining):
+                return await work(await shared.open(), patience, *arguments)
+        except TimeoutError:
+            raise late or SandboxError("The request timed out: Daytona did not answer in time.") from None
+        finally:
+            shared.leave(user)

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import itertools
+from collections import deque
 from collections.abc import Callable
 from typing import Literal
 
@@ -11,7 +12,7 @@ from daytona_api_client_async import CreateBuildInfo, CreateSnapshot
 from fleet_rlm.driver.protocol import Lines
 from fleet_rlm.errors import ConfigurationError, ImageError, SandboxError
 from fleet_rlm.integrations.providers.daytona.retries import Patience
-from fleet_rlm.integrations.providers.daytona.snapshots import dockerfile
+from fleet_rlm.integrations.providers.daytona.snapshots import dockerfile, without_colours
 from fleet_rlm.integrations.providers.daytona.v0 import replies
 from fleet_rlm.integrations.providers.daytona.v0.client import Client
 from fleet_rlm.integrations.providers.daytona.v0.polling import until
@@ -24,6 +25,7 @@ _STATES: dict[str, Literal["ready", "inactive", "failed"]] = {
     "error": "failed",
     "build_failed": "failed",
 }
+_LAST_LINES = 10
 _LAST_LINES_SECONDS = 2
 
 
@@ -48,8 +50,8 @@ async def find(client: Client, patience: Patience, name: str) -> SnapshotInfo | 
 
 async def delete(client: Client, patience: Patience, name: str) -> None:
     snapshot = await patience.retry(lambda: _get(client, name))
-    if snapshot is None or snapshot.state == "removing":
-        raise ImageError(f"Daytona has no snapshot {name!r}.")
+    if snapshot is None or snapshot.general or snapshot.state == "removing":
+        raise ImageError(f"This account has no snapshot {name!r}.")
     await patience.retry(lambda: _remove(client, snapshot))
 
 
@@ -58,7 +60,10 @@ async def build(
 ) -> SnapshotInfo:
     name, content = recipe.name, CreateBuildInfo(dockerfile_content=dockerfile(recipe))
     body = CreateSnapshot(name=name, build_info=content, region_id=region)
+    last_lines: deque[str] = deque(maxlen=_LAST_LINES)
     earlier = await patience.retry(lambda: _get(client, name))
+    if earlier and earlier.state == "active":
+        return _info(earlier)
     if earlier and _info(earlier).state == "failed":  # or one bad build would block the name for good
         await patience.retry(lambda: _remove(client, earlier))
 
@@ -78,22 +83,23 @@ async def build(
             raise ImageError(f"The snapshot {name!r} was deleted while it was being built.")
         return snapshot if snapshot.state in _STATES else None
 
-    if earlier and earlier.state == "active":
-        return _info(earlier)
+    def log(line: str) -> None:
+        last_lines.append(without_colours(line))
+        on_log(line)
+
     try:
         started = await until(under_way, patience)
     except Refused as error:
         raise ImageError(f"Daytona cannot build the snapshot {name!r}: {error.said}") from error
-    logging = asyncio.create_task(_follow_log(client, patience, started.id, on_log))
+    logging = asyncio.create_task(_follow_log(client, patience, started.id, log))
     try:
         built = await until(finished, patience)
         await asyncio.wait([logging], timeout=_LAST_LINES_SECONDS)  # the stream can outlast the build
     finally:
         logging.cancel()
-    if logging.done():
-        logging.result()
     if built.state != "active":
-        raise ImageError(f"Daytona could not build the snapshot {name!r}: {built.error_reason or built.state}")
+        cause = built.error_reason or built.state
+        raise ImageError("\n".join([f"The snapshot {name!r} could not be built: {cause}", *last_lines]))
     return _info(built)
 
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import Callable
-from queue import SimpleQueue
 from typing import Any
 
 from daytona import AsyncDaytona, DaytonaConfig
@@ -14,6 +13,7 @@ from daytona.v2 import errors as sdk
 from fleet_rlm.errors import AuthenticationError, ConfigurationError, ImageError, SandboxError
 from fleet_rlm.integrations.providers.daytona.retries import Patience, account_patience
 from fleet_rlm.integrations.providers.daytona.sandbox import DaytonaSandbox
+from fleet_rlm.integrations.providers.daytona.snapshots import wait_for_build
 from fleet_rlm.integrations.providers.daytona.v2 import volumes
 from fleet_rlm.integrations.providers.daytona.v2.account import Account, shared_account
 from fleet_rlm.integrations.providers.daytona.v2.images import Images
@@ -22,7 +22,7 @@ from fleet_rlm.sandbox.labels import OURS
 from fleet_rlm.sandbox.provider import Receiver, Sandbox, SandboxInfo
 from fleet_rlm.sandbox.snapshots import DEFAULT_BASE_IMAGE, SnapshotInfo, SnapshotRecipe, default_recipe
 from fleet_rlm.sandbox.spec import SandboxSpec
-from fleet_rlm.sandbox.threads import cancellable, shared_loop, wait_for
+from fleet_rlm.sandbox.threads import wait_for
 
 _patience = functools.partial(account_patience, seconds=60, outage_seconds=30)
 
@@ -106,17 +106,7 @@ class DaytonaProvider:
         return wait_for(self._images(_patience()).find(name))
 
     def build_snapshot(self, recipe: SnapshotRecipe, on_log: Callable[[str], object], timeout: float) -> SnapshotInfo:
-        lines: SimpleQueue[str | None] = SimpleQueue()  # `on_log` may block, which nothing on the shared loop may
-        images = self._images(_patience(seconds=timeout))
-        building = asyncio.run_coroutine_threadsafe(images.build(recipe, lines.put), shared_loop())
-        building.add_done_callback(lambda _: lines.put(None))
-        try:
-            with cancellable(building.cancel):
-                while (line := lines.get()) is not None:
-                    on_log(line)
-                built = building.result()
-        finally:
-            building.cancel()
+        built = wait_for_build(functools.partial(self._images(_patience(seconds=timeout)).build, recipe), on_log)
         if built.name == default_recipe().name:
             self._account().has_default_snapshot = True
         return built
