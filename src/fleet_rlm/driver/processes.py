@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import time
-from contextlib import suppress
 
 from .folders import folder
 
@@ -31,6 +30,7 @@ _TETHER = """exec 3<&0 </dev/null; ({ read _ <&3 || kill -s KILL 0; } >/dev/null
 def run(command: str, timeout: float | None = None, *, cwd: str | None = None) -> dict[str, Any]:
     """Run a shell command and return {exit_code, stdout, stderr, ok}. Raises TimeoutError after `timeout` seconds."""
     import signal
+    from contextlib import suppress
     from subprocess import PIPE, Popen
 
     stdout, stderr = _Capture(), _Capture()
@@ -160,6 +160,8 @@ def _shell() -> str:
 
 
 def _signal_group(group: int, number: int) -> None:
+    from contextlib import suppress
+
     with suppress(ProcessLookupError):
         os.killpg(group, number)
 

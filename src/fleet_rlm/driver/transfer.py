@@ -1,9 +1,14 @@
-"""The sandbox's end of moving values: small ones inside a message, large ones as a file named `@<name>`."""
+"""The sandbox's end of moving values: small ones inside a message, large ones as a file named `@<name>`.
+
+A remote host may compress a small one, as `%<base64>`.
+"""
 
 from __future__ import annotations
 
 import os
+from binascii import a2b_base64
 from contextlib import suppress
+from io import BytesIO
 
 from .folders import folder
 from .values import INLINE_BYTES, Packed, pack
@@ -36,6 +41,10 @@ class Transfer:
             discard(wire)
 
     def load(self, wire: str) -> Packed:
+        if wire.startswith("%"):
+            import zlib
+
+            return Packed.from_file(BytesIO(zlib.decompress(a2b_base64(wire[1:]))), 2**63)
         if not wire.startswith("@"):
             return Packed.from_line(wire)
         with open(os.path.join(folder("transfer"), wire[1:]), "rb") as file:

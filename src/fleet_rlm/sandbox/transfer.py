@@ -1,5 +1,6 @@
 """The host's end of moving values: small ones inside a message, large ones as files."""
 
+import base64
 import hashlib
 import itertools
 import re
@@ -16,6 +17,7 @@ from fleet_rlm.sandbox.spec import Limits
 
 _FILE = re.compile(r"@[0-9a-f]{32}")
 _SAMPLE_BYTES = 256 * 2**10
+_WORTH_COMPRESSING_BYTES = 1000
 _WRAPPING_DEPTH = 4
 
 
@@ -93,7 +95,12 @@ class Transfer:
         return messages
 
     def _send(self, packed: Packed) -> str:
-        return packed.to_line() if packed.size <= INLINE_BYTES else self.put(packed.to_chunks())
+        if packed.size > INLINE_BYTES:
+            return self.put(packed.to_chunks())
+        line = packed.to_line()
+        if not self._sandbox.remote or len(line) < _WORTH_COMPRESSING_BYTES:
+            return line
+        return min(line, "%" + base64.b64encode(zlib.compress(b"".join(packed.to_chunks()))).decode(), key=len)
 
 
 def _compressed(chunks: Iterable[bytes]) -> Iterator[bytes]:

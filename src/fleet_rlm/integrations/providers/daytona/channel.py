@@ -15,12 +15,14 @@ from fleet_rlm.sandbox.provider import Receiver
 
 WRITE_BYTES = 256 * 1024
 _WRITES_IN_FLIGHT = 32
+_GATHER_SECONDS = 0.015
+"""For each write under way. Another needs a connection of its own, and opening one costs more than this wait."""
 _TAIL_BYTES = 4000
 _HEALTHY_STREAM_SECONDS = 1
 
 
 class Writer:
-    """Writes each line at once. Lines that come together, or while too many writes are under way, share a request."""
+    """Writes a line at once, unless a write is under way: then the lines of a short while share a request."""
 
     def __init__(
         self, machine: Machine, patience: Patience, spawn: Callable[[Coroutine[Any, Any, None]], object]
@@ -32,12 +34,11 @@ class Writer:
         self._spawn = spawn
         self._waiting: dict[bytes, None] = {}  # an ordered set, so that asking for repeats cannot grow it
         self._in_flight = 0
+        self._gathering = False
 
     def add(self, lines: bytes) -> None:
         self._waiting.update(dict.fromkeys(lines.splitlines(keepends=True)))
-        if self._in_flight < _WRITES_IN_FLIGHT:
-            self._in_flight += 1
-            self._spawn(self._drain())
+        self._plan_write()
 
     async def write(self, lines: bytes) -> None:
         async def attempt() -> None:
@@ -50,9 +51,19 @@ class Writer:
 
         await self._patience.retry(attempt)
 
+    def _plan_write(self) -> None:
+        if self._waiting and not self._gathering and self._in_flight < _WRITES_IN_FLIGHT:
+            self._gathering = True
+            self._spawn(self._drain())
+
     async def _drain(self) -> None:
-        while self._waiting:
-            await self.write(self._next_batch())
+        if self._in_flight:
+            await asyncio.sleep(_GATHER_SECONDS * self._in_flight)
+        self._gathering = False
+        self._in_flight += 1
+        while batch := self._next_batch():
+            self._plan_write()
+            await self.write(batch)
         self._in_flight -= 1
 
     def _next_batch(self) -> bytes:

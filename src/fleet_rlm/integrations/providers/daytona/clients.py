@@ -9,11 +9,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, Protocol, TypeVar
 from weakref import WeakSet
 
-from fleet_rlm.errors import SandboxError
-
 WARM_EVERY_SECONDS = 3.0
 """The SDK drops a connection that has been idle for 5 s, and most model calls take longer."""
 WARM_FOR_SECONDS = 300.0
+WARM_CONNECTIONS = 2
+"""Replies to overlapping tool calls need the second, as does a new sandbox, whose stream keeps the first."""
 LINGER_SECONDS = 5.0
 """How long an unused client stays open. After that its connections have expired anyway."""
 USERS_PER_CLIENT = 16
@@ -87,9 +87,9 @@ class SharedClient(Generic[Sdk]):
 
     async def _warm(self) -> None:
         if request := next(filter(None, reversed(self._users.values())), None):
-            with contextlib.suppress(SandboxError, TimeoutError):
+            with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(WARM_EVERY_SECONDS):
-                    await request()
+                    await asyncio.gather(*(request() for _ in range(WARM_CONNECTIONS)), return_exceptions=True)
 
 
 class _ExitProofExecutor(ThreadPoolExecutor):

@@ -60,7 +60,7 @@ class Machine(Protocol):
         """Make a cheap request on the way that writes take, to open a connection or keep it warm."""
 
     async def write(self, data: bytes) -> None:
-        """Write to the process's stdin. That it has ended is for `read` to report."""
+        """Write ASCII to the process's stdin. That it has ended is for `read` to report."""
 
     def read(self) -> AsyncGenerator[Output | Gap | Exit, None]:
         """Follow the output from where the last call stopped. `Exit` ends it for good."""

@@ -166,7 +166,7 @@ class V2Machine:
         assert self._shared
         self._shared.note_use(self, self.touch)
         with self._account.translated(self.id), contextlib.suppress(sdk.ProcessTerminalError, sdk.StdinClosedError):
-            await self._process.write_stdin(data)
+            await self._process.write_stdin(data.decode("ascii"))  # bytes would grow by a third, as base64
 
     async def touch(self) -> None:
         with self._account.translated(self.id):

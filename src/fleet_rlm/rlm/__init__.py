@@ -1,0 +1,1 @@
+"""Running DSPy programs under one budget, with one stream of events."""
