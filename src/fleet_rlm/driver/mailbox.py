@@ -17,9 +17,14 @@ _REQUEST = "run"
 
 
 class Mailbox:
-    def __init__(self, incoming: int, outgoing: int) -> None:
-        self.descriptors = (incoming, outgoing)
-        self.stopped_cell = ""
+    def __init__(self) -> None:
+        self.take_over([])
+
+    def take_over(self, descriptors: list[int]) -> None:
+        """Start afresh in this process, on the pipes of `pipe_paths`. A fork's locks may be held for ever."""
+        self.descriptors = descriptors
+        self.pid = os.getpid()
+        self.cell = self.stopped_cell = ""
         self._lines = Lines()
         self._arrived: dict[str, str | None] = {_REQUEST: None}
         self._writing = threading.Lock()
@@ -33,17 +38,17 @@ class Mailbox:
             while data:
                 data = data[os.write(self.descriptors[1], data) :]
 
-    def next_request(self) -> list[str]:
-        """The next cell's id and body."""
-        request = self._wait(_REQUEST)
+    def next_request(self) -> str:
+        """Wait for the next cell, which becomes `cell`, and return its body."""
+        self.cell, body = self._wait(_REQUEST).split(" ", 1)
         self._arrived[_REQUEST] = None
-        return request.split(" ", 1)
+        return body
 
-    def call(self, id: str, body: str, cell: str) -> str:
+    def call(self, id: str, body: str) -> str:
         """Send a tool call and wait for its reply, which is empty if the cell is stopped first."""
         self._arrived[id] = None
         try:
-            if cell and cell == self.stopped_cell:
+            if self.cell and self.cell == self.stopped_cell:
                 return ""
             self.send("call", id, body)
             return self._wait(id)

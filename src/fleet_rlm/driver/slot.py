@@ -20,7 +20,8 @@ from time import monotonic
 from .folders import pipe_paths
 from .output import Output
 from .protocol import Lines
-from .worker import OUT_OF_MEMORY, WAKE
+from .runner import OUT_OF_MEMORY
+from .worker import WAKE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
