@@ -33,7 +33,8 @@ CELL_FAULTS = {
     "endless loop": ("while True: pass", True, 2),
     "hung tool": ("hang()", True, 2),
     "loop in C": ("sum(range(10**13))", False, 2),
-    "swallowed interrupt": ("try: interrupt(); signal.pause()\nfinally: signal.pause()", False, 2),
+    # Not signal.pause(): the stop may come as a message first, and its late signal would end that wait.
+    "swallowed interrupt": ("try: interrupt(); time.sleep(600)\nfinally: time.sleep(600)", False, 2),
     "segfault": ("ctypes.string_at(0)", False, 20),
     "exit": ("os._exit(1)", False, 20),
 }
@@ -63,7 +64,7 @@ def run_cells(emulator, cells, plan):
     interp.tools.update(record=lambda n: calls.update([n]) or n, hang=released.wait, interrupt=interp.interrupt)
     with interp:
         interp.execute(
-            "import ctypes, os, signal\ntotal = 0\nledger = os.open('ledger', os.O_CREAT | os.O_WRONLY | os.O_APPEND)"
+            "import ctypes, os, time\ntotal = 0\nledger = os.open('ledger', os.O_CREAT | os.O_WRONLY | os.O_APPEND)"
         )
         total = 0
         for n in range(cells):

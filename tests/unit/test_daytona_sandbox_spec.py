@@ -1,8 +1,10 @@
+import os
 import pickle
 
 import pytest
 
 from fleet_rlm import ConfigurationError, DaytonaInterpreter, DaytonaSandboxRuntime, SandboxSpec
+from fleet_rlm.sandbox.labels import is_orphan, owner_labels
 
 
 @pytest.mark.parametrize(
@@ -11,6 +13,10 @@ from fleet_rlm import ConfigurationError, DaytonaInterpreter, DaytonaSandboxRunt
         ({"memory": 2}, "memory"),
         ({"cpu": 0}, "cpu"),
         ({"env": {"A": 1}}, "env"),
+        ({"env": {"A=B": ""}}, "env"),
+        ({"env": {"A": "\0"}}, "env"),
+        ({"network": [""]}, "network"),
+        ({"network": ["a.invalid, b.invalid"]}, "network"),
         ({"image": "a", "snapshot": "b"}, "not both"),
     ],
 )
@@ -42,3 +48,9 @@ def test_daytona_refuses_what_it_cannot_do(emulator):
     with pytest.raises(ConfigurationError, match="file_size_mib"):
         DaytonaInterpreter(sandbox_spec=SandboxSpec(file_size_mib=1)).start()
     assert emulator.created == 0
+
+
+def test_on_windows_no_owner_is_signalled(mocker):
+    host = mocker.patch("fleet_rlm.sandbox.labels.os", wraps=os)
+    host.name = "nt"
+    assert not is_orphan(owner_labels()) and not host.kill.called

@@ -1,13 +1,15 @@
 """No path leaves its root: on a volume, or when a sandbox's archive is unpacked."""
 
 import io
+import os
 import tarfile
+from pathlib import Path
 
 import pytest
 from dspy.primitives.code_interpreter import CodeExecutionError
 
 from fleet_rlm import DaytonaInterpreter, SandboxError
-from fleet_rlm.sandbox.archives import unpack_safely
+from fleet_rlm.sandbox.archives import everything_in, unpack_safely
 
 
 def test_neither_dots_nor_links_lead_out_of_a_volume(tmp_path):
@@ -61,3 +63,27 @@ def test_an_archive_gives_only_plain_files_and_folders(tmp_path):
     assert not (target / "s").is_symlink() and not (target / "s" / "x").stat().st_mode & 0o4000
     with pytest.raises(SandboxError, match="damaged"):
         unpack_safely(io.BytesIO(b"nonsense"), target)
+
+
+@pytest.mark.parametrize(("kind", "size"), [(tarfile.GNUTYPE_LONGNAME, 2**17), (tarfile.REGTYPE, -512)])
+def test_an_archives_headers_cannot_fill_the_memory_or_loop(tmp_path, kind, size):
+    first, member = tarfile.TarInfo("first"), tarfile.TarInfo("x")
+    member.type, member.size = kind, size
+    data = first.tobuf() + member.tobuf(tarfile.GNU_FORMAT) + b"x".ljust(2**17, b"\0") + first.tobuf()
+    with pytest.raises(SandboxError, match="damaged"):
+        unpack_safely(io.BytesIO(data), tmp_path)
+
+
+def test_a_download_replaces_only_a_file_and_keeps_its_mode(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    (private := tmp_path / "private").touch(0o600)
+    with pytest.raises(FileExistsError, match="not a regular file"):
+        unpack_safely(archive((".", tarfile.REGTYPE, "")), pipe)
+    unpack_safely(archive((".", tarfile.REGTYPE, "")), private)
+    assert pipe.is_fifo() and private.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_folder_that_cannot_be_read_is_not_taken_for_empty(tmp_path, mocker):
+    mocker.patch.object(Path, "iterdir", side_effect=PermissionError)  # Modes do not stop root.
+    with pytest.raises(PermissionError):
+        list(everything_in(tmp_path))

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from fleet_rlm import DaytonaSandboxRuntime
 
 
@@ -20,18 +22,31 @@ def test_browsing_says_when_it_cuts(provider, volume_name):
         assert len(volume.list_files("memory")) == 1
 
 
-def test_a_folder_goes_up_and_comes_back(provider, volume_name, tmp_path):
+def test_a_folder_goes_up_and_comes_back(provider, volume_name, tmp_path, caplog):
     (tmp_path / "in" / "sub").mkdir(parents=True)
     (tmp_path / "in" / "sub" / "é.bin").write_bytes(b"\xff\r\n")
+    (tmp_path / "in" / "link").symlink_to("sub")
     with DaytonaSandboxRuntime().create_session(volume_name=volume_name) as session:
         for _ in range(2):
             session.volume.upload(tmp_path / "in", "artifacts/copy")
         session.volume.download("artifacts/copy", tmp_path / "out")
     assert (tmp_path / "out" / "sub" / "é.bin").read_bytes() == b"\xff\r\n"
+    assert "link was left out" in caplog.text
+
+
+def test_a_wrong_argument_is_refused_and_harms_nothing(provider, volume_name):
+    with DaytonaSandboxRuntime().create_session(volume_name=volume_name) as session:
+        session.volume.write_file("a", "kept")
+        with pytest.raises(TypeError, match="str or bytes"):
+            session.volume.write_file("a", {"not": "text"})
+        with pytest.raises(ValueError, match="max_bytes"):
+            session.volume.read_head("a", -1)
+        assert session.volume.read_file("a") == "kept"
 
 
 def test_the_commands(cli, tmp_path):
-    (source := tmp_path / "my notes.txt").write_bytes(b"one\r\n")
+    (tmp_path / "original").write_bytes(b"one\r\n")
+    (source := tmp_path / "my notes.txt").symlink_to("original")
     assert "no volume 'notes'" in cli("volume", "cat", "notes", "x").stderr
     assert cli("volume", "put", "notes", source, "memory/").returncode == 0
     assert cli("volume", "cat", "notes", "memory/my notes.txt").stdout == "one\r\n"

@@ -8,7 +8,8 @@ import threading
 
 import pytest
 
-from fleet_rlm import DaytonaInterpreter, WorkspaceError
+from fleet_rlm import ConfigurationError, DaytonaInterpreter, WorkspaceError
+from fleet_rlm.sandbox.repos import check_out, without_credentials
 from fleet_rlm.sandbox.selection import name_roots, select
 
 LOG = "2026-01-02 03:04:05 café\n  detail\n2026-01-02 03:04:06 end\n"
@@ -86,7 +87,9 @@ def test_a_missing_path_costs_no_sandbox(emulator, tmp_path):
     assert emulator.created == 0
 
 
-def test_ten_thousand_files_take_few_requests_and_a_second_sync_sends_only_changes(emulator, tmp_path):
+@pytest.mark.parametrize("api", ["emulator", "emulator_v0"])
+def test_ten_thousand_files_take_few_requests_and_a_second_sync_sends_only_changes(api, request, tmp_path):
+    emulator = request.getfixturevalue(api)
     root = fill(tmp_path / "root", {f"{n % 10}/{n}": str(n) for n in range(10_000)})
     with DaytonaInterpreter() as interp:
         interp.start()
@@ -161,3 +164,46 @@ def test_a_folder_inside_a_repo_is_not_taken_for_the_repo(repo):
     (repo / "docs").mkdir()
     with pytest.raises(WorkspaceError, match="the folder docs/ of a repo"):
         DaytonaInterpreter(repo_url=repo / "docs").start()
+
+
+def test_a_text_copy_neither_follows_a_link_nor_spoils_the_upload(tmp_path):
+    longest = "n" * 250 + ".html"
+    root = fill(tmp_path / "root", {".env": "KEY=s3cret", longest: "<p>text</p>"})
+    (root / "page.html").symlink_to(".env")
+    with DaytonaInterpreter(context_paths=[root]) as interp:
+        assert contents(interp) == {longest: b"<p>text</p>"}
+
+
+@pytest.mark.parametrize("paths", [".", [""]])
+def test_a_slip_does_not_send_the_working_directory(paths):
+    with pytest.raises(ConfigurationError, match="list of paths"):
+        name_roots(paths)
+
+
+def test_a_sync_that_failed_half_way_is_made_good(tmp_path, mocker):
+    first, second = fill(tmp_path / "first", {"a": "1"}), fill(tmp_path / "second", {"b": "2"})
+    with DaytonaInterpreter(context_paths=[first]) as interp:
+        mocker.patch.object(interp.session.driver.transfer, "put", return_value="@" + "0" * 32)
+        with pytest.raises(WorkspaceError):
+            interp.session.update_context([second])
+        mocker.stopall()
+        interp.session.update_context([first])
+        assert contents(interp) == {"a": b"1"}
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["http://127.0.0.1:a/s3cret@{}", "http://{}?token=s3cret", "http://s3cret{long}@{}"],
+)
+def test_a_token_in_any_form_stays_out_of_errors(form, tmp_path, monkeypatch):
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+    closed = os.environ["DAYTONA_V2_API_URL"].removeprefix("http://")
+    with pytest.raises(WorkspaceError) as caught:
+        check_out(form.format(f"{closed}/repo", long="x" * 5000), None, tmp_path, 30)
+    assert "s3cret" not in str(caught.value) and f"{closed}/repo" in str(caught.value)
+
+
+def test_only_credentials_are_taken_from_an_address():
+    assert without_credentials("user:s3cret@host.invalid/repo") == "host.invalid/repo"
+    assert without_credentials("http://user:a@s3cret@host.invalid") == "http://host.invalid"
+    assert without_credentials("git@host.invalid:repo") == "git@host.invalid:repo"

@@ -1,5 +1,6 @@
 """`fleet-rlm volume`. Files are reached through a short-lived sandbox that has the volume."""
 
+import os
 import shutil
 import sys
 import tempfile
@@ -88,7 +89,7 @@ def put(
     if not source.exists():
         fail(f"{source} does not exist.")
     with _opened(name, provider, create=True) as volume:
-        volume.upload(source, path + source.resolve().name if path.endswith("/") else path)
+        volume.upload(source, path + Path(os.path.abspath(source)).name if path.endswith("/") else path)
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """Files on their way into and out of a sandbox, as tar streams that are never held in memory."""
 
+import errno
 import logging
 import os
 import shutil
@@ -14,16 +15,27 @@ from fleet_rlm.errors import SandboxError, WorkspaceError
 logger = logging.getLogger(__name__)
 
 _CHUNK_BYTES = 2**20
+_MAX_HEADER_BYTES = 2**16
+_LONG_HEADERS = (
+    tarfile.GNUTYPE_LONGNAME,
+    tarfile.GNUTYPE_LONGLINK,
+    tarfile.XHDTYPE,
+    tarfile.XGLTYPE,
+    tarfile.SOLARIS_XHDTYPE,
+)
 
 Entry = tuple[Path, str]
 """A path on the host, and its name in the archive."""
 
 
 def everything_in(folder: Path) -> Iterator[Entry]:
-    for parent, folders, files in os.walk(folder):
-        for name in folders + files:
-            path = Path(parent, name)
+    """A folder that cannot be read is an error, or it would be copied as an empty one."""
+    folders = [folder] if folder.is_dir() else []
+    for parent in folders:
+        for path in parent.iterdir():
             yield path, path.relative_to(folder).as_posix()
+            if stat.S_ISDIR(path.lstat().st_mode):
+                folders.append(path)
 
 
 def tar_stream(
@@ -68,11 +80,23 @@ def _describe(path: Path, member: tarfile.TarInfo) -> IO[bytes] | None:
     return None
 
 
+class _BoundedMember(tarfile.TarInfo):
+    """tarfile reads a header of any size into memory, and a negative size sends it round in circles."""
+
+    def _proc_member(self, tar: tarfile.TarFile) -> tarfile.TarInfo:  # tarfile's hook for subclasses
+        if self.type in _LONG_HEADERS and not 0 <= self.size <= _MAX_HEADER_BYTES:
+            raise ValueError(f"it has a header of {self.size:,} bytes")
+        member: tarfile.TarInfo = super()._proc_member(tar)  # type: ignore[misc]
+        if tar.offset <= self.offset:
+            raise ValueError("a member has a negative size")
+        return member
+
+
 def unpack_safely(archive: IO[bytes], target: Path) -> None:
     """Unpack a sandbox's archive, whose root is `.`: only files and folders, and only at or beneath `target`."""
     target = target.resolve()
     try:
-        with tarfile.open(fileobj=archive, mode="r:") as tar:
+        with tarfile.open(fileobj=archive, mode="r:", tarinfo=_BoundedMember) as tar:
             for member in tar:
                 name = PurePosixPath(member.name)
                 path = target.joinpath(*name.parts)
@@ -94,11 +118,15 @@ def unpack_safely(archive: IO[bytes], target: Path) -> None:
 
 def _write(content: IO[bytes], path: Path, *, executable: bool) -> None:
     """A download that fails leaves the earlier file as it was."""
+    if path.exists() and not path.is_file():  # Replacing would destroy a pipe, or a device such as /dev/null.
+        raise FileExistsError(errno.EEXIST, "It exists, and is not a regular file", str(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     staged = path.with_name(f".download-{os.urandom(8).hex()}")
     try:
         staged.touch(0o777 if executable else 0o666)
         with staged.open("wb") as file:
+            if path.exists():  # A private file stays private.
+                shutil.copymode(path, staged)
             shutil.copyfileobj(content, file)
         staged.replace(path)
     finally:

@@ -1,6 +1,7 @@
 """Keeping the sandbox's copy of `context_paths` up to date."""
 
 import logging
+import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -15,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 _WORTH_A_BAR_BYTES = 4 * 2**20
 _HEADER_BYTES = 1024
+_MAX_NAME_BYTES = 255
 
 
 class Context:
@@ -46,8 +48,9 @@ class Context:
                 chunks = _counted(tar_stream(entries, skip), show)
                 archive = self._driver.transfer.put(chunks, lambda part: show("Sending files", part * size))
                 show("Unpacking files", size)
-                # With no record of what is there, as after attaching, start afresh.
-                self._driver.unpack(archive, "context", stale=stale, clear=not self._sent)
+                # With no record of what is there, as after attaching or a failure just here, start afresh.
+                known, self._sent = self._sent, {}
+                self._driver.unpack(archive, "context", stale=stale, clear=not known)
         self._sent, self.names = states, [name for _, name in roots]
         return len(changed)
 
@@ -61,13 +64,18 @@ def _state(path: Path) -> tuple[int, ...]:
 
 
 def _copy_name(name: str) -> str | None:
-    return name + documents.TEXT_SUFFIX if name.lower().endswith(documents.SUFFIXES) else None
+    copy = name + documents.TEXT_SUFFIX
+    fits = len(os.fsencode(os.path.basename(copy))) <= _MAX_NAME_BYTES
+    return copy if fits and name.lower().endswith(documents.SUFFIXES) else None
 
 
 def _with_text_copies(entries: list[Entry], taken: dict[str, Path], scratch: Path) -> Iterator[Entry]:
     for path, name in entries:
         yield path, name
-        if (copy := _copy_name(name)) and copy not in taken and path.is_file() and (text := documents.to_text(path)):
+        # A link may point at a file that is kept back, such as .env.
+        if not (copy := _copy_name(name)) or copy in taken or os.path.islink(path) or not os.path.isfile(path):
+            continue
+        if text := documents.to_text(path):
             scratch.write_text(text, encoding="utf-8", errors="replace")
             yield scratch, copy
 

@@ -1,14 +1,17 @@
 """The files of a sandbox's workspace or volume, from the host."""
 
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from fleet_rlm.errors import SandboxError
+from fleet_rlm.errors import ConfigurationError, SandboxError
 from fleet_rlm.sandbox.archives import everything_in, tar_stream, unpack_safely
 from fleet_rlm.sandbox.driver import Driver
 from fleet_rlm.sandbox.threads import async_twin
+
+logger = logging.getLogger(__name__)
 
 StrPath = str | os.PathLike[str]
 
@@ -58,6 +61,7 @@ class Files:
 
     def read_head(self, path: str, max_bytes: int = 2**20) -> FileHead:
         """The start of a file, and its whole size."""
+        _check_not_negative(max_bytes=max_bytes)
         match self._job("read", path, max_bytes=max_bytes):
             case bytes(content), int(size):
                 return FileHead(content[:max_bytes], size)
@@ -65,6 +69,8 @@ class Files:
 
     def write_file(self, path: str, content: str | bytes) -> None:
         """Write a whole file, making its folders."""
+        if not isinstance(content, str | bytes | bytearray):  # An object store would empty the file before it failed.
+            raise TypeError(f"content must be str or bytes, not {type(content).__name__}.")
         self._job("write", path, content=content.encode() if isinstance(content, str) else content)
 
     def list_files(self, path: str = ".") -> list[FileEntry]:
@@ -72,6 +78,7 @@ class Files:
         return self.tree(path, max_depth=1, max_entries=2**31).entries
 
     def tree(self, path: str = ".", max_depth: int = 8, max_entries: int = 2000) -> FileTree:
+        _check_not_negative(max_depth=max_depth, max_entries=max_entries)
         match self._job("tree", path, max_depth=max_depth, max_entries=max_entries):
             case list(entries), bool(truncated):
                 return FileTree(sorted(map(_entry, entries), key=lambda entry: entry.path.split("/")), truncated)
@@ -81,10 +88,15 @@ class Files:
         self._job("remove", path, recursive=recursive)
 
     def upload(self, local_path: StrPath, path: str) -> None:
-        """Copy a file, or a folder with all that it holds, to `path`."""
+        """Copy a file, or a folder with all that it holds, to `path`. A volume gets no links, with a warning."""
         source = Path(local_path).expanduser().resolve(strict=True)
-        archive = self.driver.transfer.put(tar_stream([(source, "."), *everything_in(source)]))
-        self._job("unpack", path, archive=archive)
+        entries = [(source, ".")]
+        for inside, name in everything_in(source):
+            if self._place == "volume" and inside.is_symlink():  # An object store would stop half way.
+                logger.warning("%s was left out: a volume holds no links.", inside)
+            else:
+                entries.append((inside, name))
+        self._job("unpack", path, archive=self.driver.transfer.put(tar_stream(entries)))
 
     def download(self, path: str, local_path: StrPath) -> None:
         """Copy a file or a folder to `local_path`. Links and `.git` are left out, with a warning."""
@@ -103,6 +115,12 @@ class Files:
 
     def _job(self, name: str, path: str, **arguments: Any) -> Any:
         return self.driver.job(name, place=self._place, path=os.fspath(path), **arguments)
+
+
+def _check_not_negative(**limits: int) -> None:
+    for name, limit in limits.items():
+        if limit < 0:
+            raise ConfigurationError(f"{name} must not be negative, but is {limit}.")
 
 
 def _entry(row: object) -> FileEntry:

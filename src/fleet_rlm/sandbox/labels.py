@@ -19,7 +19,7 @@ def owner(labels: Mapping[str, str]) -> str:
 
 def is_orphan(labels: Mapping[str, str]) -> bool:
     """Whether the owner is known to be dead, which can be told only on the owner's machine."""
-    if labels.get(_HOST) != socket.gethostname():
+    if labels.get(_HOST) != socket.gethostname() or os.name == "nt":  # There, signal 0 is Ctrl-C.
         return False
     try:
         os.kill(int(labels[_PID]), 0)

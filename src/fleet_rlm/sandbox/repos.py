@@ -14,14 +14,16 @@ from fleet_rlm.errors import WorkspaceError
 
 HISTORY_DEPTH = 100
 
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
+# A pasted password may hold "/" or "@", and the scheme may have been forgotten. Some servers take a token in the query.
+_CREDENTIALS = re.compile(r"(?<=://)\S*@|^[^/\s:]+:(?!//)\S*@")
+_QUERY = re.compile(r"(://[^\s?]*)\?[^\s']*")
 _REMOTE = re.compile(r"[a-z][a-z0-9+.-]*://|[^/]+:", re.IGNORECASE)
 # Set when we are run from a git hook; they would aim our commands at the hook's repo.
 _REPO_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
 
 
 def without_credentials(text: str) -> str:
-    return _CREDENTIALS.sub("", text)
+    return _QUERY.sub(r"\1", _CREDENTIALS.sub("", text))
 
 
 def check_out(url: str, ref: str | None, folder: Path, timeout: float) -> str:
@@ -30,9 +32,9 @@ def check_out(url: str, ref: str | None, folder: Path, timeout: float) -> str:
     wanted = ref or "HEAD"
     if not re.fullmatch(r"[^\s:+\x00-][^\s:*\x00]*", wanted):
         raise WorkspaceError(f"{wanted!r} is not a branch, tag or commit.")
-    local = Path(url).expanduser()
-    if local.exists() or not _REMOTE.match(url):
-        if not local.is_dir():
+    local = Path(os.path.expanduser(url))
+    if os.path.exists(local) or not _REMOTE.match(url):  # Path.exists would quote a URL that is too long for a path.
+        if not os.path.isdir(local):
             raise WorkspaceError(f"The repo {git.shown} was not found: there is no such folder.")
         git.origin = git.run(local, "rev-parse", "--absolute-git-dir")
         if inside := git.run(local, "rev-parse", "--show-prefix"):
@@ -70,7 +72,7 @@ class _Git:
     def run(self, folder: Path, *arguments: str) -> str:
         environment = {name: value for name, value in os.environ.items() if name not in _REPO_VARIABLES}
         environment |= {"GIT_TERMINAL_PROMPT": "0", "GIT_ALLOW_PROTOCOL": "file:git:http:https:ssh", "LC_ALL": "C"}
-        # The URL may hold a token, so it goes neither on a command line nor into the checkout's settings.
+        # The URL may hold a token, so it goes neither on our command line nor into the checkout's settings.
         environment["FLEET_RLM_ORIGIN"] = self.origin
         options = ["--config-env=remote.up.url=FLEET_RLM_ORIGIN"]
         for setting in ("core.autocrlf=false", f"core.hooksPath={os.devnull}", "gc.auto=0", "fetch.unpackLimit=1"):

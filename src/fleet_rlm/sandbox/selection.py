@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from fleet_rlm.errors import WorkspaceError
+from fleet_rlm.errors import ConfigurationError, WorkspaceError
 from fleet_rlm.sandbox.archives import Entry
 from fleet_rlm.sandbox.files import StrPath
 
@@ -18,6 +18,9 @@ _Rules = list[tuple[str, GitIgnoreSpec]]
 
 def name_roots(paths: Sequence[StrPath]) -> list[Entry]:
     """Each path under its own name, or with as many parent folders as it takes to tell it from the others."""
+    # Either slip would send the working directory: "" is read as ".", and so is a character of "./logs".
+    if isinstance(paths, str) or not isinstance(paths, Sequence) or "" in paths:
+        raise ConfigurationError(f"context_paths must be a list of paths, none of them empty, not {paths!r:.200}.")
     roots = list(dict.fromkeys(Path(os.path.abspath(os.path.expanduser(path))) for path in paths))
     for root in roots:
         if not root.exists():

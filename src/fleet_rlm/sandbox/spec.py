@@ -1,8 +1,17 @@
 """What a user can ask of a sandbox."""
 
+import re
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from fleet_rlm.errors import ConfigurationError
 
@@ -36,6 +45,23 @@ class SandboxSpec(_Options):
     """`False` closes the network; domains and CIDR ranges are an allow-list."""
     lease_seconds: PositiveInt = 600
     """How long a Daytona sandbox outlives a host that died."""
+
+    @field_validator("env")
+    @classmethod
+    def _can_be_set(cls, env: dict[str, str]) -> dict[str, str]:
+        for name, value in env.items():
+            if not name or "=" in name or "\0" in name + value:
+                raise ValueError(f"{name.partition('=')[0]!r} needs a name without '=', and no NUL in name or value")
+        return env
+
+    @field_validator("network")
+    @classmethod
+    def _one_address_each(cls, network: bool | tuple[str, ...] | None) -> bool | tuple[str, ...] | None:
+        """daytona-v0 joins them with commas, and would take an empty result for no restriction."""
+        for entry in network if isinstance(network, tuple) else ():
+            if not re.fullmatch(r"[^\s,]+", entry):
+                raise ValueError(f"each entry is one domain or CIDR range, not {entry!r}")
+        return network
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
