@@ -47,6 +47,35 @@ def test_a_quota_that_never_lifts_is_each_runs_error():
     assert [str(error) for error in run_batch(refused, [{}] * 5, concurrency=2, quota_seconds=0.2)] == ["full"] * 5
 
 
+def test_the_first_refusal_after_a_long_run_is_still_retried():
+    attempts = []
+
+    def slow():
+        attempts.append(None)
+        if len(attempts) == 1:
+            time.sleep(0.3)
+            raise QuotaError("full")
+        return "done"
+
+    assert run_batch(slow, [{}], quota_seconds=0.2) == ["done"]
+
+
+def test_an_async_program_is_awaited():
+    with replying("SUBMIT(2 * n)"):
+        (result,) = run_batch(dspy.RLM("n -> twice: int", interpreter_factory=DaytonaInterpreter).acall, [{"n": 2}])
+    assert result.twice == 4
+
+
+def test_a_result_that_cannot_be_journalled_costs_the_batch_nothing(tmp_path, caplog):
+    class Unwritable(pydantic.BaseModel):
+        @pydantic.model_serializer
+        def refuse(self):
+            raise KeyError
+
+    results = run_batch(lambda n: n or Unwritable(), [{"n": 0}, {"n": 1}], journal=tmp_path / "j")
+    assert results == [Unwritable(), 1] and "Result 0 is not in the journal" in caplog.text
+
+
 def test_a_killed_batch_resumes_without_repeating_finished_runs(tmp_path, caplog):
     journal = tmp_path / "batch.jsonl"
     program = (

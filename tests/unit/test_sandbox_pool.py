@@ -1,13 +1,15 @@
+import asyncio
 import copy
 import multiprocessing
 import pickle
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 
 import dspy
 import pytest
 
-from fleet_rlm import AuthenticationError, ConfigurationError, DaytonaInterpreter, QuotaError, SandboxPool
+from fleet_rlm import AuthenticationError, ConfigurationError, DaytonaInterpreter, QuotaError, SandboxLost, SandboxPool
 from fleet_rlm.testing import ScriptedLM
 
 
@@ -101,9 +103,55 @@ def test_factories_work_in_evaluate_and_in_worker_processes():
     evaluate = dspy.Evaluate(devset=examples, metric=lambda gold, got: gold.twice == got.twice, num_threads=3)
     assert evaluate(doubler(DaytonaInterpreter.factory())).score == 100
     with SandboxPool(1) as pool:
-        assert copy.deepcopy(pool) is pool
-        with pickle.loads(pickle.dumps(pool)) as twin:
-            assert double_with(twin, 2) == 4
+        saved = pickle.dumps(pool)
+        assert copy.deepcopy(pool) is pickle.loads(saved) is pool
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as workers:
             assert list(workers.map(double_with, [pool, DaytonaInterpreter.factory()], [3, 4])) == [6, 8]
         assert double_with(pool, 5) == 10
+    with pickle.loads(saved) as successor:
+        assert double_with(successor, 2) == 4
+
+
+def test_a_worker_process_has_one_pool_for_all_its_tasks_and_closes_it(emulator):
+    with SandboxPool(1, max_sandboxes=2) as pool:
+        until(lambda: pool.ready)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as workers:
+            assert list(workers.map(double_with, [pool] * 4, range(4))) == [0, 2, 4, 6]
+            assert len(emulator.sandboxes) <= 1 + 2
+        assert len(emulator.sandboxes) == 1
+
+
+def test_async_runs_past_the_limit_fail_instead_of_freezing_their_loop():
+    async def run():
+        with pool() as interp:
+            return await interp.aexecute("1")
+
+    async def main():
+        return await asyncio.gather(run(), run(), return_exceptions=True)
+
+    with SandboxPool(1, max_sandboxes=1, timeout=30) as pool:
+        result, error = asyncio.run(main())
+    assert result == "1" and isinstance(error, QuotaError) and "arun_batch" in str(error)
+
+
+def test_a_nested_run_whose_parent_has_lost_its_sandbox_gets_the_error():
+    errors, ended = [], threading.Event()
+
+    def nested():
+        parent.session.delete()
+        try:
+            pool()
+        except SandboxLost as error:
+            errors.append(error)
+        ended.set()
+
+    with SandboxPool(0, max_sandboxes=1, tools={"nested": nested}) as pool, pool() as parent:
+        with pytest.raises(SandboxLost):
+            parent.execute("nested()")
+        assert ended.wait(10) and errors
+
+
+@pytest.mark.parametrize("keywords", [{"size": "2"}, {"size": -1}, {"max_sandboxes": 1.5}, {"idle_seconds": None}])
+def test_a_bad_number_is_named(keywords):
+    with pytest.raises(ConfigurationError, match=next(iter(keywords))):
+        SandboxPool(**keywords)

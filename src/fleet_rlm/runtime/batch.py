@@ -1,5 +1,6 @@
 """Running a program over many inputs."""
 
+import asyncio
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
@@ -31,7 +32,7 @@ def run_batch(
     """Call `program(**item)` for each input. Returns each run's result, or its exception, in the inputs' order.
 
     Runs that are in the `journal` file are not repeated. A run that meets a quota or a rate limit is tried again,
-    until no run at all has ended for `quota_seconds`.
+    until refusals have gone on for `quota_seconds` with no run ending.
     """
     if not isinstance(concurrency, int) or concurrency < 1:
         raise ConfigurationError(f"concurrency must be a positive whole number, not {concurrency!r}.")
@@ -73,7 +74,7 @@ class _Fleet(BaseCallback):
         self._quota_seconds = quota_seconds
         self._room = threading.Condition()
         self._stopped = False
-        self._last_end = monotonic()
+        self._refused_since: float | None = None
 
     def run(self, threads: int) -> None:
         ended: SimpleQueue[BaseException | None] = SimpleQueue()
@@ -102,7 +103,7 @@ class _Fleet(BaseCallback):
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type((QuotaError, dspy.LMRateLimitError)),
             wait=tenacity.wait_random_exponential(0.5, min=0.1, max=min(30, self._quota_seconds / 4)),
-            stop=lambda _: monotonic() - self._last_end > self._quota_seconds,
+            stop=self._is_out_of_patience,
             sleep=self._wait_for_room,
             reraise=True,
         )
@@ -112,14 +113,24 @@ class _Fleet(BaseCallback):
             except IndexError:
                 return
             try:
-                result = retrying(lambda: self._program(**item))  # noqa: B023
+                result = retrying(self._call, item)
             except Exception as error:
                 result = error
             self._on_result(index, result)
             if not isinstance(result, QuotaError | dspy.LMRateLimitError):
                 with self._room:
-                    self._last_end = monotonic()
+                    self._refused_since = None
                     self._room.notify(0 if self._waiting else 1)  # Otherwise this thread uses the room itself.
+
+    def _call(self, item: Mapping[str, Any]) -> Any:
+        result = self._program(**item)
+        # A loop for each run, since DSPy runs cells on it without awaiting them.
+        return asyncio.run(result) if asyncio.iscoroutine(result) else result
+
+    def _is_out_of_patience(self, _: tenacity.RetryCallState) -> bool:
+        with self._room:
+            self._refused_since = self._refused_since or monotonic()
+            return monotonic() - self._refused_since > self._quota_seconds
 
     def _wait_for_room(self, seconds: float) -> None:
         with self._room:

@@ -55,7 +55,7 @@ class Journal:
             else:
                 row["value"] = pack(result, _MAX_BYTES, _MAX_DEPTH).to_line()
             jsonl.append(self._path, row)
-        except (TransferError, OSError) as error:
+        except Exception as error:  # Packing runs the user's serialisers.
             logger.warning("Result %d is not in the journal, so a resumed batch would run it again: %s", index, error)
 
     def _revive(self, row: dict[str, Any]) -> Any:

@@ -1,10 +1,13 @@
 """`SandboxPool`: a factory that has sandboxes ready, and deletes used ones in the background."""
 
+import asyncio
 import atexit
 import functools
 import logging
 import math
+import multiprocessing.util
 import os
+import secrets
 import threading
 import weakref
 from collections import deque
@@ -42,8 +45,12 @@ class SandboxPool:
     def __init__(
         self, size: int = 2, *, max_sandboxes: int | None = None, idle_seconds: float = 300, **keywords: Any
     ) -> None:
-        if size < 0 or idle_seconds <= 0 or (max_sandboxes is not None and max_sandboxes < 1):
-            raise ConfigurationError("size cannot be negative; max_sandboxes and idle_seconds must be positive.")
+        if not isinstance(size, int) or size < 0:
+            raise ConfigurationError(f"size must be a whole number, 0 or more, not {size!r}.")
+        if max_sandboxes is not None and (not isinstance(max_sandboxes, int) or max_sandboxes < 1):
+            raise ConfigurationError(f"max_sandboxes must be a positive whole number, not {max_sandboxes!r}.")
+        if not isinstance(idle_seconds, int | float) or not idle_seconds > 0:
+            raise ConfigurationError(f"idle_seconds must be a positive number, not {idle_seconds!r}.")
         if "session" in keywords:
             raise ConfigurationError("A pool makes its own sandboxes, so it takes no session.")
         example = DaytonaInterpreter(**keywords)
@@ -51,6 +58,7 @@ class SandboxPool:
         self._arguments = {"size": size, "max_sandboxes": max_sandboxes, "idle_seconds": idle_seconds, **keywords}
         self._size, self._limit, self._idle_seconds = size, max_sandboxes or math.inf, idle_seconds
         self._keywords, self._timeout = keywords, example.timeout
+        self._id = secrets.token_hex(16)
         self._closed = False
         self._empty()
         _pools.add(self)
@@ -59,21 +67,9 @@ class SandboxPool:
 
     def __call__(self) -> DaytonaInterpreter:
         """A started interpreter. At the limit this waits, unless one of the pool's own runs is waiting for it."""
-        while True:
-            with self._changed:
-                self._note_use()
-                interpreter = self._claim()
-            if interpreter is None:
-                return self._start()
-            if not interpreter.session.driver.connection.error:
-                break
-            interpreter.shutdown()
-        try:
-            if paths := self._keywords.get("context_paths"):
-                interpreter.session.update_context(paths)  # They may have changed while it waited.
-        except BaseException:
-            interpreter.shutdown()
-            raise
+        _close_when_worker_ends(os.getpid())
+        interpreter = self._take()
+        self._sessions[interpreter.session] = self._sessions.get(interpreter.session) or asyncio._get_running_loop()
         return interpreter
 
     @property
@@ -100,12 +96,13 @@ class SandboxPool:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(type(self), **self._arguments), ()
+        return _unpickle, (type(self), self._id, self._arguments)
 
     def _empty(self) -> None:
         self._changed = threading.Condition()
         self._ready: deque[DaytonaInterpreter] = deque()
-        self._sessions: set[DaytonaSandboxSession] = set()
+        # With each, the event loop on which it was taken, if any.
+        self._sessions: dict[DaytonaSandboxSession, asyncio.AbstractEventLoop | None] = {}
         self._live = self._warming = self._deleting = 0
         self._keeper_runs = False
 
@@ -115,6 +112,24 @@ class SandboxPool:
         if self._size and not (self._keeper_runs or self._closed):
             self._keeper_runs = True
             threading.Thread(target=self._keep, name="fleet-rlm-pool", daemon=True).start()
+
+    def _take(self) -> DaytonaInterpreter:
+        while True:
+            with self._changed:
+                self._note_use()
+                interpreter = self._claim()
+            if interpreter is None:
+                return self._start()
+            if not interpreter.session.driver.connection.error:
+                break
+            interpreter.shutdown()
+        try:
+            if paths := self._keywords.get("context_paths"):
+                interpreter.session.update_context(paths)  # They may have changed while it waited.
+        except BaseException:
+            interpreter.shutdown()
+            raise
+        return interpreter
 
     def _claim(self) -> DaytonaInterpreter | None:
         """An interpreter, or None with room reserved for a new sandbox."""
@@ -126,9 +141,16 @@ class SandboxPool:
                 self._live += 1
                 return None
             for caller in dspy.settings.get("pooled_callers", ()):
-                if caller.session in self._sessions:  # It is part of that run, so it may share that sandbox.
+                session = caller._running and caller._running[0]
+                if session in self._sessions:  # It is part of that run, so it may share that sandbox.
+                    session.driver.connection.check()
                     own = {name: value for name, value in self._keywords.items() if name not in _OF_THE_SANDBOX}
-                    return _Pooled(session=caller.session, **own)
+                    return _Pooled(session=session, **own)
+            if (loop := asyncio._get_running_loop()) and [*self._sessions.values()].count(loop) >= self._limit:
+                raise QuotaError(
+                    f"Runs on this event loop hold all {self._limit} sandboxes of the pool, and waiting would block "
+                    "them. Use arun_batch, or let fewer run at once."
+                )
             with cancellable(lambda: spawn(self._wake)):
                 if not self._changed.wait(deadline - monotonic()):
                     raise QuotaError(f"All {self._limit} sandboxes of the pool were busy for {self._timeout:g} s.")
@@ -148,7 +170,7 @@ class SandboxPool:
                 self._live -= 1
                 self._changed.notify_all()
             raise
-        self._sessions.add(session)
+        self._sessions[session] = None
         session.on_released = self._retire
         return interpreter
 
@@ -161,7 +183,7 @@ class SandboxPool:
                 self._changed.notify_all()
 
         with self._changed:
-            self._sessions.discard(session)
+            self._sessions.pop(session, None)
             self._deleting += 1
         if self._closed:
             delete()
@@ -197,6 +219,19 @@ class SandboxPool:
     def _drain(self) -> None:
         while self._ready:
             self._ready.popleft().shutdown()
+
+
+def _unpickle(kind: type[SandboxPool], id: str, arguments: dict[str, Any]) -> SandboxPool:
+    """A worker process is sent the pool with every task, and must not warm a new one for each."""
+    pool = next((pool for pool in list(_pools) if pool._id == id and not pool._closed), None) or kind(**arguments)
+    pool._id = id
+    return pool
+
+
+@functools.cache
+def _close_when_worker_ends(pid: int) -> None:
+    if multiprocessing.parent_process():  # A forked one ends without running `atexit`.
+        multiprocessing.util.Finalize(None, _close_pools, exitpriority=0)
 
 
 @atexit.register
