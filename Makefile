@@ -1,4 +1,4 @@
-.PHONY: test-fast test-live lint format quality-gate
+.PHONY: test-fast test-live lint format quality-gate bench
 
 test-fast:
 	uv run pytest -n 2
@@ -17,3 +17,7 @@ format:
 	uv run ruff format .
 
 quality-gate: lint test-fast
+
+bench:
+	uv run python benchmarks/local.py
+	uv run python benchmarks/remote.py

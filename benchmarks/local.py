@@ -4,6 +4,7 @@ uv run python benchmarks/local.py [NAME ...]
 """
 
 import json
+import logging
 import random
 import subprocess
 import sys
@@ -19,6 +20,8 @@ from report import print_table, timed
 
 from fleet_rlm import DaytonaInterpreter, SandboxPool
 from fleet_rlm.testing import ScriptedLM
+
+logging.getLogger("dspy.predict.rlm").setLevel(logging.ERROR)  # Each run warns that Monty has no sub-agents.
 
 ours = DaytonaInterpreter.factory(provider="offline")
 ALL = {"ours": ours, "Local": dspy.LocalInterpreter, "Monty": MontyInterpreter}
@@ -100,6 +103,13 @@ def string_steps(size):
     return partial(ten_steps, value=log(size), code="len(value)", expected=size)
 
 
+def scaling():
+    sizes = {"1 GB": string_steps(10**9), "100 MB": string_steps(10**8)}
+    seconds = in_turns(lambda steps: steps(ours), 5, sizes)
+    large, small = seconds.values()
+    return f"{milliseconds(large)} against {milliseconds(small)}, or {large / small:.1f} times"
+
+
 def host_growth(name):
     """In a process of its own, since a peak never falls."""
     return json.loads(subprocess.check_output([sys.executable, __file__, "--growth", name]))
@@ -166,26 +176,36 @@ WORK = {
     "cell, 20 ms apart": lambda: in_turns(partial(cells, count=30, pause=0.02), 5),
     "host tool call": lambda: in_turns(tool_calls, 7),
     "100 MB string, ten steps": lambda: in_turns(string_steps(10**8), 2),
-    "1 GB string, ten steps": lambda: in_turns(string_steps(10**9), 2, {"ours": ours}),
     "1,000 documents of 100 KB, ten steps": documents,
     "five-step RLM call": lambda: with_pool(rlm_call, 20),
     "fork with 100 MB, to the copy's first result": fork,
     "import fleet_rlm": lambda: {"ours": command("-c", "import fleet_rlm") - command("-c", "pass")},
     "fleet-rlm --help": lambda: {"ours": command("-m", "fleet_rlm", "--help")},
 }
+APART = {
+    "1 GB string against 100 MB, ten steps, in ms": scaling,
+    "host growth with the 100 MB string, in MB": lambda: {name: round(host_growth(name)) for name in ALL},
+}
+
+
+def chosen(works, wanted):
+    return [(name, work) for name, work in works.items() if not wanted or any(word in name for word in wanted)]
 
 
 def main(wanted):
     rows = []
-    for name, work in WORK.items():
-        if not wanted or any(word in name for word in wanted):
-            seconds = work()
-            ratio = f"{seconds['ours'] / seconds['Local']:.2g}" if "Local" in seconds else ""
-            columns = [f"{seconds[who] * 1000:,.4g}" if who in seconds else "" for who in ("ours", "pool", *ALL)]
-            rows.append([name, *columns[:2], *columns[3:], ratio])
+    for name, work in chosen(WORK, wanted):
+        seconds = work()
+        ratio = f"{seconds['ours'] / seconds['Local']:.3g}" if "Local" in seconds else ""
+        columns = [milliseconds(seconds[who]) if who in seconds else "" for who in ("ours", "pool", "Local", "Monty")]
+        rows.append([name, *columns, ratio])
     print_table(["Work, in ms", "Ours", "From a pool", "Local", "Monty", "Ours / Local"], rows)
-    if not wanted:
-        print("Host growth with the 100 MB string, MB:", {name: round(host_growth(name)) for name in ALL})
+    for name, work in chosen(APART, wanted):
+        print(f"{name}: {work()}")
+
+
+def milliseconds(seconds):
+    return f"{seconds * 1000:,.0f}" if seconds >= 0.1 else f"{seconds * 1000:.3g}"
 
 
 if __name__ == "__main__":

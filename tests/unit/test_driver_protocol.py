@@ -5,6 +5,7 @@ import datetime
 import io
 import json
 import random
+import sys
 import zoneinfo
 
 import pytest
@@ -96,6 +97,13 @@ def test_values_round_trip_in_a_line_and_in_a_file(value):
     assert line.isascii() and "\n" not in line
     assert typed(Packed.from_line(line).unpack(50)) == typed(value)
     assert typed(Packed.from_file(io.BytesIO(b"".join(packed.to_chunks())), 2**20).unpack(50)) == typed(value)
+
+
+def test_packing_leaves_no_hold_on_a_large_value():
+    text = "x" * 10_000
+    references = sys.getrefcount(text)
+    pack([text], 2**20, 10)
+    assert sys.getrefcount(text) == references
 
 
 def test_a_string_of_several_pieces_is_whole():

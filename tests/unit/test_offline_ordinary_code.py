@@ -72,6 +72,21 @@ CELLS = {
         """,
         "285 3",
     ),
+    "multiprocessing forks, unless told otherwise": (
+        """
+        import sys
+        loaded_at_start = "multiprocessing" in sys.modules
+        import multiprocessing
+        default = multiprocessing.get_start_method()
+        multiprocessing.set_start_method("spawn", force=True)
+        print(loaded_at_start, default, multiprocessing.get_start_method())
+        """,
+        "False fork spawn",
+    ),
+    "multiprocessing's start method is left to be set": (
+        "import multiprocessing; multiprocessing.set_start_method('fork'); print('set')",
+        "set",
+    ),
     "shutil": (
         """
         import os, pathlib, shutil, subprocess, tempfile

@@ -60,6 +60,10 @@ class Mailbox:
         if not self._reading and select.select([self.descriptors[0]], [], [], 0)[0]:
             self._take_turn(_REQUEST)
 
+    def is_idle(self) -> bool:
+        self.catch_up()
+        return self._arrived[_REQUEST] is None
+
     def _wait(self, key: str) -> str:
         while (body := self._arrived[key]) is None:
             self._take_turn(key)

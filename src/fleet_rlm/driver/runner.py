@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 OUT_OF_MEMORY = 212
 _HEADROOM_BYTES = 16 * 2**20
+_REHEARSAL = {"code": "x = [n for n in range(2)]\nx += f'{x}'.split()\nlen(x)"}
 
 
 class Runner:
@@ -48,6 +49,14 @@ class Runner:
             return (self._run_with_media if request.get("want_media") else self._run)(request, has_standby)
         finally:
             self._value = None
+
+    def rehearse(self) -> None:
+        """Go through the motions of a cell, in a namespace of its own."""
+        request = self._transfer.read(self._transfer.write(_REHEARSAL))
+        statements, last = compile_cell(request["code"], "<rehearsal>")
+        scratch: dict[str, Any] = {}
+        exec(statements, scratch)
+        self._present(last and eval(last, scratch), request)
 
     def _run_with_media(self, request: dict[str, Any], has_standby: bool) -> dict[str, Any]:
         from . import media

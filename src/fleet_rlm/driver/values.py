@@ -158,6 +158,9 @@ def pack(value: object, max_bytes: int, max_depth: int) -> Packed:
         raise TransferError(
             f"The value contains itself (a cycle), or is nested more than {max_depth} deep (Limits.value_depth)."
         ) from None
+    finally:
+        # It refers to itself, and so would keep the leaves until the collector runs.
+        walk = None  # type: ignore[assignment]
 
 
 def _hashable(key: Any) -> Any:

@@ -43,6 +43,8 @@ class Worker:
         while True:
             while self._checkpoints and not self._leave_standby():
                 pass
+            if self._standby and self._mailbox.is_idle():
+                self._rehearse()
             request = self._transfer.read(self._mailbox.next_request())
             if "fork" not in request:
                 self._reset_streams()
@@ -89,6 +91,13 @@ class Worker:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
+    def _rehearse(self) -> None:
+        """After a fork, the first write to a page copies it. Copy a cell's usual pages while the model thinks."""
+        with suppress(Exception):
+            self._interrupts.listen()
+            _text_stream(1).flush()
+            self._runner.rehearse()
+
     def _fork(self, name: str) -> dict[str, Any] | None:
         """Start the worker `name` as a copy of this one. Returns the outcome here, and None in the copy."""
         try:
@@ -120,11 +129,15 @@ class Worker:
         self._mailbox.send("done", cell, self._transfer.write(outcome, trusted=True))
 
     def _reset_streams(self) -> None:
-        """Undo what an earlier cell may have closed or redirected. Nothing is buffered, so a crash loses no output."""
+        """Undo what an earlier cell may have closed or redirected."""
         for number, name in ((1, "stdout"), (2, "stderr")):
             os.dup2(self._mailbox.descriptors[number + 1], number)
-            file = io.FileIO(number, "w", closefd=False)
-            setattr(sys, name, io.TextIOWrapper(file, "utf-8", "backslashreplace", write_through=True))
+            setattr(sys, name, _text_stream(number))
+
+
+def _text_stream(descriptor: int) -> io.TextIOWrapper:
+    """Nothing is buffered, so a crash loses no output."""
+    return io.TextIOWrapper(io.FileIO(descriptor, "w", closefd=False), "utf-8", "backslashreplace", write_through=True)
 
 
 def _end_child(pid: int) -> None:

@@ -14,9 +14,10 @@ from fleet_rlm.integrations.providers.daytona.shipping import unusable_python
 from fleet_rlm.sandbox.provider import Receiver
 
 WRITE_BYTES = 256 * 1024
-_WRITES_IN_FLIGHT = 32
+_WRITES_IN_FLIGHT = 2
+"""One that hangs holds up no other. With more, a slow server would draw a new connection from every heartbeat."""
 _GATHER_SECONDS = 0.015
-"""For each write under way. Another needs a connection of its own, and opening one costs more than this wait."""
+"""How long the last free connection is kept for more lines."""
 _TAIL_BYTES = 4000
 _HEALTHY_STREAM_SECONDS = 1
 
@@ -29,12 +30,12 @@ class Writer:
     ) -> None:
         self.failure: Unavailable | None = None
         """Why the latest write failed, if it did."""
+        self.under_way: set[asyncio.Task[Any] | None] = set()
         self._machine = machine
         self._patience = patience
         self._spawn = spawn
         self._waiting: dict[bytes, None] = {}  # an ordered set, so that asking for repeats cannot grow it
-        self._in_flight = 0
-        self._gathering = False
+        self._planned: asyncio.TimerHandle | None = None
 
     def add(self, lines: bytes) -> None:
         self._waiting.update(dict.fromkeys(lines.splitlines(keepends=True)))
@@ -52,19 +53,19 @@ class Writer:
         await self._patience.retry(attempt)
 
     def _plan_write(self) -> None:
-        if self._waiting and not self._gathering and self._in_flight < _WRITES_IN_FLIGHT:
-            self._gathering = True
-            self._spawn(self._drain())
+        if self._waiting and not self._planned and len(self.under_way) < _WRITES_IN_FLIGHT:
+            wait = _GATHER_SECONDS if self.under_way else 0
+            self._planned = asyncio.get_running_loop().call_later(wait, lambda: self._spawn(self._drain()))
 
     async def _drain(self) -> None:
-        if self._in_flight:
-            await asyncio.sleep(_GATHER_SECONDS * self._in_flight)
-        self._gathering = False
-        self._in_flight += 1
+        self.under_way.add(task := asyncio.current_task())
         while batch := self._next_batch():
+            if self._planned:  # its lines are in this batch, and later ones must not wait for it
+                self._planned.cancel()
+                self._planned = None
             self._plan_write()
             await self.write(batch)
-        self._in_flight -= 1
+        self.under_way.remove(task)
 
     def _next_batch(self) -> bytes:
         batch = bytearray()

@@ -7,7 +7,7 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Set
 from pathlib import Path
 from typing import IO, Any, NoReturn, Self, TypeVar
 
@@ -238,9 +238,9 @@ class DaytonaSandbox:
         if self._started:
             self._receiver.end(error)
 
-    def _end(self, reason: BaseException) -> None:
+    def _end(self, reason: BaseException, *, sparing: Set[object] = frozenset()) -> None:
         self._ended = self._ended or reason
-        for task in self._tasks - {asyncio.current_task()}:
+        for task in self._tasks - sparing - {asyncio.current_task()}:
             task.cancel()
 
     async def _delete_once(self) -> None:
@@ -249,9 +249,10 @@ class DaytonaSandbox:
             await asyncio.shield(self._deletion)
 
     async def _delete(self) -> None:
-        self._end(SandboxLost("The sandbox has been deleted."))
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=1)
+        # Writes go on meanwhile: cancelling one would close a connection that the next sandbox can use.
+        self._end(deleted := SandboxLost("The sandbox has been deleted."), sparing=self._writer.under_way)
+        if cancelled := self._tasks - self._writer.under_way:
+            await asyncio.wait(cancelled, timeout=1)
         try:
             async with asyncio.timeout(DELETE_SECONDS):
                 await self._machine.delete(account_patience(DELETE_SECONDS, self._patience.outage_seconds))
@@ -261,6 +262,8 @@ class DaytonaSandbox:
                 f"Sandbox {self._machine.id or '(never confirmed)'} could not be deleted ({cause}). "
                 f"Daytona deletes it within {self._lease_seconds} s, when its lease ends."
             ) from error
+        finally:
+            self._end(deleted)
 
 
 def _timed_out(phase: str) -> SandboxError:

@@ -24,6 +24,8 @@ from fleet_rlm.integrations.providers.offline.python import Python, host_python
 DEFAULT_MEMORY_MIB = 8192
 DEFAULT_FILE_SIZE_MIB = 16384
 STOP_FIFO = "stop"
+# A fork copies the table of pages, so large values are checkpointed faster in large pages. Other C libraries ignore it.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 _BOOT = """\
 import sys
@@ -147,7 +149,7 @@ def _launch(executable: str, plan: Plan, timeout: float, stdin: Stream, stdout: 
                 stdout=stdout,
                 stderr=stderr,
                 cwd="/",
-                env=exposure.startup_environment(),
+                env=exposure.startup_environment() | _HUGE_PAGES,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C in the host's terminal is for the host to act on
             )
