@@ -6,6 +6,7 @@ CodeInterpreterError            DSPy's: the run cannot go on
         ExecutionInterrupted
         ExecutionCrashed
     ConfigurationError
+    ModelError
     SandboxError
         AuthenticationError
         ConfinementError
@@ -32,6 +33,10 @@ class ExecutionCrashed(CodeExecutionError):
 
 class ConfigurationError(CodeInterpreterError, ValueError):
     """A setting or argument is wrong, or asks for something that the provider cannot do."""
+
+
+class ModelError(CodeInterpreterError):
+    """The model could not be reached, refused, or gave replies that cannot be read."""
 
 
 class SandboxError(CodeInterpreterError):

@@ -64,7 +64,8 @@ def test_buffers():
 
 def test_every_helper_is_documented():
     page = (Path(__file__).parents[2] / "docs/helpers.md").read_text(encoding="utf-8")
-    assert [name for name, helper in HELPERS.items() if not helper.__doc__ or f"`{name}(" not in page] == []
+    public = {name: helper for name, helper in HELPERS.items() if not name.startswith("_")}
+    assert [name for name, helper in public.items() if not helper.__doc__ or f"`{name}(" not in page] == []
 
 
 def test_loading_the_helpers_imports_nothing_slow_and_compiles_no_pattern():

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from .chunking import chunk_by_headers, chunk_by_json_keys, chunk_by_size, chunk_by_timestamps
 from .files import find_files, list_files, read_file, search_files
+from .previews import _enter_files, _preview, _preview_files
 from .processes import kill_process, read_process_logs, run, start_background_process
+from .recursion import _load_context, sub_rlm, sub_rlm_batched
 from .text import add_buffer, clear_buffer, get_buffer, grep, peek, regex_extract
 from .volume import load_from_volume, save_to_volume
 
@@ -36,5 +38,12 @@ HELPERS: dict[str, Callable[..., Any]] = {
         kill_process,
         save_to_volume,
         load_from_volume,
+        sub_rlm,
+        sub_rlm_batched,
+        # These serve the host's own cells.
+        _enter_files,
+        _load_context,
+        _preview,
+        _preview_files,
     )
 }

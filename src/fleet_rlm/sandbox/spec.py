@@ -16,7 +16,7 @@ from pydantic import (
 from fleet_rlm.errors import ConfigurationError
 
 
-class _Options(BaseModel):
+class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     def __init__(self, **options: Any) -> None:
@@ -27,7 +27,7 @@ class _Options(BaseModel):
             raise ConfigurationError(f"Bad {type(self).__name__}: {problems}") from None
 
 
-class SandboxSpec(_Options):
+class SandboxSpec(Options):
     """The machine to run on. `None` leaves a choice to the provider, which refuses what it cannot do."""
 
     image: str | None = None
@@ -70,7 +70,7 @@ class SandboxSpec(_Options):
         return self
 
 
-class Limits(_Options):
+class Limits(Options):
     """Bounds on what passes between the host and a sandbox."""
 
     output_bytes: PositiveInt = 2 * 2**20

@@ -49,7 +49,7 @@ def instructions(
     if volume:
         lines.append("MEMORY_ROOT is storage that outlives this run, with the folders memory, artifacts and buffers.")
     lines.append("These helpers need no import:")
-    usable = [name for name in HELPERS if volume or not name.endswith("_volume")]
+    usable = [name for name in HELPERS if name[0] != "_" and (volume or not name.endswith("_volume"))]
     return "\n".join([*lines, *(_describe(name, HELPERS[name]) for name in usable)])
 
 

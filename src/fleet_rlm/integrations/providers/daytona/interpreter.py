@@ -23,11 +23,12 @@ from fleet_rlm.config import ProviderName
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.integrations.providers.daytona.factory import InterpreterFactory, instructions
 from fleet_rlm.integrations.providers.daytona.runtime import DaytonaSandboxRuntime, check_type, check_workspace
+from fleet_rlm.rlm.nodes import relay
+from fleet_rlm.rlm.queries import ModelQueries
 from fleet_rlm.sandbox.cell import Cell
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.handles import Handle
 from fleet_rlm.sandbox.phases import Phases
-from fleet_rlm.sandbox.queries import ModelQueries
 from fleet_rlm.sandbox.results import CellEvent, CellResult, Submission
 from fleet_rlm.sandbox.session import DaytonaSandboxSession
 from fleet_rlm.sandbox.spec import Limits, SandboxSpec
@@ -124,11 +125,7 @@ class DaytonaInterpreter:
             phases=self.phases,
         )
         self._checkpoints = checkpoints
-        queries = ModelQueries(sub_lm, max_llm_calls)
-        self._helpers: dict[str, Callable[..., Any]] = {
-            "llm_query": queries.llm_query,
-            "llm_query_batched": queries.llm_query_batched,
-        }
+        self._queries = ModelQueries(sub_lm, max_llm_calls)
         self._lifecycle = threading.RLock()
         self._turns = Turns()
         self._running: tuple[DaytonaSandboxSession, Worker] | None = None
@@ -192,7 +189,7 @@ class DaytonaInterpreter:
             checkpoints=self._checkpoints,
             on_event=self.on_event,
         )
-        copy._helpers, copy.execution_instructions = self._helpers, self.execution_instructions
+        copy._queries, copy.execution_instructions = self._queries, self.execution_instructions
         with self._turn(cell := Cell(self.timeout, self._limits)) as (session, worker):
             forked = worker.fork(cell)
             session.share()
@@ -239,7 +236,7 @@ class DaytonaInterpreter:
     @with_callbacks
     def invoke_tool(self, tool_name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Serve the sandbox's call of a host tool. It has this name for DSPy's callbacks, and is not for direct use."""
-        tool = self.tools.get(tool_name) or self._helpers.get(tool_name)
+        tool = self.tools.get(tool_name) or self._queries.helper(tool_name, self._children)
         if tool is None:
             raise NameError(f"There is no tool named {tool_name!r}.")
         self._emit("tool_call", tool_name, args=args, kwargs=kwargs)
@@ -288,6 +285,11 @@ class DaytonaInterpreter:
         self._forgotten = weakref.finalize(self, _release_forgotten, os.getpid(), session, worker)
         self._forgotten.atexit = False
 
+    def _children(self) -> InterpreterFactory[Self]:
+        return self.factory(
+            session=self.session, execute_timeout=self.execute_timeout, checkpoints=self._checkpoints, on_event=relay
+        )
+
     def _check_open(self) -> None:
         if self._closed:
             raise CodeInterpreterError("This interpreter has been shut down. Make a new one.")
@@ -328,7 +330,7 @@ class DaytonaInterpreter:
         if code.startswith(_DSPY_PRELUDE):  # Run apart, so that line numbers are those of the model's own code.
             request["prelude"], _, request["code"] = code.partition("\n")
         fields = [field["name"] for field in self.output_fields or ()]
-        setup = {"tools": list(self.tools), "helpers": list(self._helpers), "fields": fields}
+        setup = {"tools": list(self.tools), "helpers": list(self._queries.NAMES), "fields": fields}
         # The worker keeps the cell, and must not keep a forgotten interpreter alive through it.
         this = weakref.proxy(self)
         cell = Cell(

@@ -1,0 +1,80 @@
+"""What a model is shown of an input that stays in the sandbox: its type, its length and a preview."""
+
+from __future__ import annotations
+
+import os
+
+from .folders import folder
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_PREVIEW_CHARACTERS = 1000
+_LISTED = 30
+
+
+def _preview(value: Any) -> tuple[str, int, str]:
+    import reprlib
+
+    if isinstance(value, str):
+        half = _PREVIEW_CHARACTERS // 2
+        return "str", len(value), value if len(value) <= 2 * half else f"{value[:half]}...{value[-half:]}"
+    brief = reprlib.Repr()
+    brief.maxstring = brief.maxother = 200
+    size = f" of {len(value):,} items" if isinstance(value, (list, tuple, dict, set)) else ""
+    return type(value).__name__ + size, _characters(value), brief.repr(value)
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, dict):
+        return _characters(list(value.items()))
+    if isinstance(value, (list, tuple, set)):
+        return sum(map(_characters, value))
+    return len(value if isinstance(value, (str, bytes)) else str(value))
+
+
+def _enter_files(paths: list[str]) -> list[str]:
+    """The paths by the names that their owner knows, as far as one working directory allows."""
+    context = folder("context")
+    if paths and all(path.startswith(context + "/") for path in paths):
+        os.chdir(context)
+    here = os.getcwd()
+    return ["." if path == here else path.removeprefix(here + "/") for path in paths]
+
+
+def _preview_files(paths: list[str]) -> tuple[str, int, str]:
+    room = max(100, 4 * _PREVIEW_CHARACTERS // max(len(paths), 4))
+    described = [_folder(path, room) if os.path.isdir(path) else _file(path, room) for path in paths[:_LISTED]]
+    total = sum(size for size, _ in described) + sum(sum(_sizes(path)) for path in paths[_LISTED:])
+    more = [f"... and {len(paths) - _LISTED:,} more"] if len(paths) > _LISTED else []
+    return "list of paths", total, "\n\n".join([*(text for _, text in described), *more]) or "(none)"
+
+
+def _file(path: str, room: int) -> tuple[int, str]:
+    size = os.path.getsize(path)
+    if os.path.isfile(copy := path + ".txt") and not path.endswith(".txt"):
+        return size, f"{path}: {size:,} bytes. Its text is in {_file(copy, room)[1]}"
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        head = file.read(room)
+        ending = "..." if file.read(1) else ""
+    if "\0" in head:
+        return size, f"{path}: {size:,} bytes, binary or UTF-16"
+    return size, f"{path}: {size:,} bytes, starting:\n{head.rstrip()}{ending}"
+
+
+def _folder(path: str, room: int) -> tuple[int, str]:
+    sizes = _sizes(path)
+    names = sorted(entry.name + "/" * entry.is_dir() for entry in os.scandir(path) if entry.name != ".git")
+    listing = ", ".join(names)
+    if len(listing) > room:
+        listing = f"{listing[:room].rpartition(', ')[0]}, ... ({len(names):,} in all)"
+    return sum(sizes), f"{path}/: a folder of {len(sizes):,} files and {sum(sizes):,} bytes. At its top: {listing}"
+
+
+def _sizes(path: str) -> list[int]:
+    sizes = [] if os.path.isdir(path) else [os.path.getsize(path)]
+    for parent, folders, files in os.walk(path):
+        folders[:] = [name for name in folders if name != ".git"]
+        sizes += [os.lstat(os.path.join(parent, name)).st_size for name in files]
+    return sizes

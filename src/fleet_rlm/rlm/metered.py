@@ -1,0 +1,143 @@
+"""A model as a run uses it: counted, retried, and given up at once when the run is cancelled."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import anyio
+import anyio.to_thread
+import dspy
+import tenacity
+from dspy.clients.requests import build_request
+from dspy.utils.exceptions import is_retryable_lm_error
+
+from fleet_rlm.rlm.budget import TOKENS_PER_CHARACTER, BudgetExceeded, Role, Usage
+from fleet_rlm.sandbox.threads import in_thread
+
+if TYPE_CHECKING:
+    from fleet_rlm.rlm.run import Run
+
+_LONGEST_WAIT_SECONDS = 60
+
+
+def _of_the_model(name: str, default: object) -> Any:
+    return property(lambda self: getattr(self._lm, name, default))
+
+
+class MeteredLM(dspy.BaseLM):
+    supports_function_calling = _of_the_model("supports_function_calling", False)
+    supports_reasoning = _of_the_model("supports_reasoning", False)
+    supports_response_schema = _of_the_model("supports_response_schema", False)
+    supports_decision_requests = _of_the_model("supports_decision_requests", False)
+    supported_params = _of_the_model("supported_params", frozenset())
+    supported_tool_result_media = _of_the_model("supported_tool_result_media", frozenset())
+
+    def __init__(self, lm: Any, run: "Run", role: Role, *, fallback: Any = None) -> None:
+        super().__init__(getattr(lm, "model", "unnamed"), getattr(lm, "model_type", "chat"))
+        self.kwargs = dict(getattr(lm, "kwargs", self.kwargs))
+        self._lm, self._run, self._role, self._fallback = lm, run, role, fallback
+        self._on_text: Callable[[str], None] | None = None
+
+    def streaming(self, on_text: Callable[[str], None]) -> "MeteredLM":
+        """The same model, which hands over its reply's text as that arrives."""
+        twin = copy.copy(self)
+        engine = getattr(self._lm, "engine", None)
+        twin._on_text = on_text if isinstance(engine, str) or hasattr(engine, "stream") else None
+        return twin
+
+    def copy(self, **options: Any) -> "MeteredLM":
+        return MeteredLM(self._lm.copy(**options), self._run, self._role, fallback=self._fallback)
+
+    def __deepcopy__(self, memo: object) -> "MeteredLM":
+        return self
+
+    def _build_adapter_request(self, prompt: Any, options: dict[str, Any] | None) -> dspy.lm15.Request:
+        return build_request(self._lm, prompt, options)
+
+    def __call__(self, prompt: Any = None, **options: Any) -> Any:
+        prompt = options.pop("request", prompt)
+        try:
+            return self._run.call(lambda: self._ask(self._lm, prompt, options), role=self._role, grace=0)
+        except dspy.LMError as error:
+            if isinstance(error, BudgetExceeded) or self._fallback in (None, self._lm):
+                raise
+            self._run.meter.count_fallback()
+            self._run.emit(
+                "warning", f"The delegate failed, so the planner is asked: {error}", code="delegate_fallback"
+            )
+        if isinstance(prompt, dspy.lm15.Request):
+            prompt = dataclasses.replace(prompt, model=self._fallback.model)
+        return self._run.call(lambda: self._ask(self._fallback, prompt, options), role=self._role, grace=0)
+
+    async def acall(self, prompt: Any = None, **options: Any) -> Any:
+        return await in_thread(lambda: self(prompt, **options))
+
+    def _ask(self, lm: Any, prompt: Any, options: dict[str, Any]) -> Any:
+        characters, used = len(str(prompt)), Usage(calls=1)
+        self._run.meter.reserve(characters, self._role)
+        try:
+            # The model's own retries would go on after a cancel.
+            for attempt in tenacity.Retrying(
+                retry=tenacity.retry_if_exception(lambda e: isinstance(e, Exception) and is_retryable_lm_error(e)),
+                stop=tenacity.stop_after_attempt(getattr(lm, "num_retries", 0) + 1),
+                wait=self._announce_wait,
+                sleep=lambda seconds: self._run.sleep(seconds, self._role),
+                reraise=True,
+            ):
+                with attempt:
+                    self._run.check(self._role)
+                    reply, record = self._once(lm, prompt, options)
+            used = _usage(record, characters)
+            return reply
+        finally:
+            self._run.charge(used)
+            self._run.meter.settle(characters, used)
+
+    def _announce_wait(self, state: tenacity.RetryCallState) -> float:
+        error = state.outcome.exception() if state.outcome else None
+        hint = getattr(error, "retry_after", None)
+        seconds = float(min(2 ** (state.attempt_number - 1) if hint is None else hint, _LONGEST_WAIT_SECONDS))
+        if not state.retry_object.stop(state):
+            self._run.emit("status", f"The model failed; trying again in {seconds:g} s. ({error})", code="model_retry")
+        return seconds
+
+    def _once(self, lm: Any, prompt: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """The reply, and DSPy's record of the call, which alone has its cost."""
+        record: dict[str, Any] = {}
+        probe = lm
+        if isinstance(lm, dspy.BaseLM):
+            probe = copy.copy(lm)
+            vars(probe).update(num_retries=0, update_history=record.update)
+        with dspy.context(disable_history=False, send_stream=self._on_text and _Sink(self._on_text, self._run)):
+            if self._on_text:  # DSPy streams only on AnyIO's threads.
+                reply = anyio.run(anyio.to_thread.run_sync, lambda: probe(prompt, **options))
+            else:
+                reply = probe(prompt, **options)
+        if record:
+            lm.update_history(record)
+        return reply, record or {"outputs": reply}
+
+
+@dataclasses.dataclass
+class _Sink:
+    on_text: Callable[[str], None]
+    run: "Run"
+
+    async def send(self, chunk: Any) -> None:
+        self.run.check("wrap_up")  # Raising closes the stream, so the service stops writing.
+        for choice in getattr(chunk, "choices", ())[:1]:
+            calls = getattr(choice.delta, "tool_calls", None) or ()
+            self.on_text((choice.delta.content or "") + "".join(call.function.arguments or "" for call in calls))
+
+
+def _usage(record: dict[str, Any], characters: int) -> Usage:
+    counts = record.get("usage") or {}
+    if not counts and getattr(getattr(record.get("response"), "usage", None), "input_tokens", None):
+        return Usage(calls=1)  # It came from DSPy's cache, and was counted when it was made.
+    return Usage(
+        calls=1,
+        input_tokens=counts.get("prompt_tokens") or round(characters * TOKENS_PER_CHARACTER),
+        output_tokens=counts.get("completion_tokens") or round(len(str(record["outputs"])) * TOKENS_PER_CHARACTER),
+        cost=record.get("cost"),
+    )

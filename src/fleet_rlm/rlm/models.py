@@ -1,0 +1,52 @@
+"""Choosing a run's models, and saying what went wrong with one."""
+
+from typing import Any
+
+import dspy
+from dspy.utils.exceptions import AdapterParseError
+
+from fleet_rlm.config import load_settings
+from fleet_rlm.errors import ConfigurationError, ModelError
+
+_NO_MODEL = (
+    "No model is configured. Set DSPY_LM_MODEL, in the environment or .env:\n"
+    "  hosted: DSPY_LM_MODEL=openai/gpt-5-mini DSPY_LLM_API_KEY=...\n"
+    "  local:  DSPY_LM_MODEL=openai/qwen3 DSPY_LM_API_BASE=http://localhost:11434/v1"
+)
+_ADVICE: dict[type[Exception], str] = {
+    dspy.LMAuthError: "The model's service refused the key, or has none. Check DSPY_LLM_API_KEY",
+    dspy.LMBillingError: "The model's account has no credit left",
+    dspy.LMRateLimitError: "The model's service is at its rate limit. Wait, and try again",
+    dspy.ContextWindowExceededError: "The prompt is too long for this model's context window",
+    dspy.LMUnsupportedModelError: "The service does not know this model. Check DSPY_LM_MODEL",
+    dspy.LMTransportError: "The model's service cannot be reached. Check DSPY_LM_API_BASE and the network",
+    dspy.LMTimeoutError: "The model did not reply in time",
+    dspy.LMConfigurationError: "The model is not set up. Check DSPY_LM_MODEL and DSPY_LLM_API_KEY",
+}
+
+
+def choose_models(lm: Any = None, sub_lm: Any = None) -> tuple[Any, Any]:
+    """The planner and the delegate: the arguments, else DSPy's model, else the environment's."""
+    for name, model in ("lm", lm), ("sub_lm", sub_lm):
+        if model is not None and not callable(model):
+            raise ConfigurationError(f"{name} must be a model, such as dspy.LM(name), not {type(model).__name__}.")
+    if planner := lm or dspy.settings.lm:
+        return planner, sub_lm or planner
+    settings = load_settings()
+    planner, delegate = settings.planner_lm(), sub_lm or settings.delegate_lm()
+    if not delegate:
+        raise ConfigurationError(_NO_MODEL)
+    if planner and not sub_lm and (planner.model, planner.kwargs) == (delegate.model, delegate.kwargs):
+        return planner, planner
+    return planner or delegate, delegate
+
+
+def explain(error: dspy.LMError | AdapterParseError) -> ModelError:
+    if isinstance(error, AdapterParseError):
+        reply = " ".join(str(error.lm_response).split())
+        return ModelError(
+            f"The model's reply is not in the form that was asked for, so it may be too small for this. "
+            f"It began: {reply[:200]!r}"
+        )
+    advice = next((text for kind, text in _ADVICE.items() if isinstance(error, kind)), "The model failed")
+    return ModelError(f"{advice}. ({' '.join(str(error).split())[:400]})")

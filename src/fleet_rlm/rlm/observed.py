@@ -1,0 +1,166 @@
+"""`dspy.RLM` as a part of a run: each step is shown, and a limit ends it with the best answer so far."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dspy
+from dspy.predict.rlm import _strip_code_fences
+from dspy.primitives.repl_types import REPLEntry, REPLHistory, REPLVariable
+from dspy.utils.exceptions import AdapterParseError
+
+from fleet_rlm.driver.cells import clip
+from fleet_rlm.errors import SandboxError
+from fleet_rlm.rlm.budget import BudgetExceeded
+from fleet_rlm.rlm.run import Run
+
+PARSE_RETRIES = 2
+UNREADABLE = "Your last reply could not be read, so nothing was run. Reply in exactly the output format that is given."
+_PREVIEW_CHARACTERS = 8000
+_SHORT_OUTPUT_CHARACTERS = 500
+
+
+@dataclass(frozen=True)
+class Resident:
+    """An input that is in the sandbox already, and never passes through the host."""
+
+    code: str
+    """An expression for its value."""
+    describer: str = "_preview"
+    """The sandbox's function that gives the value's type, length and preview."""
+
+
+def files_at(paths: Sequence[str]) -> Resident:
+    """A list of the sandbox's files and folders, of which the model sees sizes and previews."""
+    return Resident(f"_enter_files({list(paths)!r})", "_preview_files")
+
+
+def stop_reason(error: Exception) -> str:
+    if isinstance(error, BudgetExceeded):
+        return error.limit
+    return "unreadable_reply" if isinstance(error, AdapterParseError) else "context_window"
+
+
+class ObservedRLM(dspy.RLM):
+    """Good for one call. Its prediction has `stopped_by`. At depth 0 it leads the run; any other is a child."""
+
+    signature: Any
+
+    def __init__(
+        self, signature: Any, run: Run, factory: Callable[[], Any], *, depth: int = 0, max_iters: int = 20, **more: Any
+    ) -> None:
+        sub_lm: Any = run.delegate
+        calls = run.meter.budget.max_calls
+        super().__init__(signature, max_iters, calls, sub_lm=sub_lm, interpreter_factory=factory, **more)
+        self._run, self._depth = run, depth
+        self._variables: list[REPLVariable] = []
+        self._entries: list[REPLEntry] = []
+        self._unreadable = 0
+
+    def forward(self, **inputs: Any) -> dspy.Prediction:
+        run = self._run
+        task = next((value for value in inputs.values() if isinstance(value, str)), self.signature.instructions)
+        lm = run.delegate if self._depth else run.planner
+        with run.node("rlm_executing", depth=self._depth).open(task, depth=self._depth) as node, dspy.context(lm=lm):
+            try:
+                prediction = super().forward(**inputs)
+            except (BudgetExceeded, AdapterParseError, dspy.ContextWindowExceededError) as error:
+                has_worked = any(entry.code for entry in self._entries)
+                if self._depth or not (has_worked or isinstance(error, BudgetExceeded)):
+                    raise
+                prediction = self._wrap_up(stop_reason(error))
+            refusal = None if self._depth else run.meter.refusal
+            prediction.stopped_by = prediction.get("stopped_by") or (refusal and refusal.limit)
+            outputs = {name: prediction[name] for name in self.signature.output_fields}
+            node.outcome = {"result": outputs, "stopped_by": prediction.stopped_by}
+            return prediction
+
+    def _build_variables(self, **inputs: Any) -> list[REPLVariable]:
+        self._variables = [
+            REPLVariable.from_value(name, value, self.signature.input_fields[name], _PREVIEW_CHARACTERS)
+            for name, value in inputs.items()
+            if not isinstance(value, Resident)
+        ]
+        return self._variables
+
+    def _prepare_serializable_vars(self, inputs: dict[str, Any], repl: Any) -> dict[str, Any]:
+        for name, value in inputs.items():
+            if isinstance(value, Resident):
+                self._variables.append(self._bind(repl, name, value))
+        sent = {name: value for name, value in inputs.items() if not isinstance(value, Resident)}
+        return super()._prepare_serializable_vars(sent, repl)
+
+    def _bind(self, repl: Any, name: str, resident: Resident) -> REPLVariable:
+        result = self._run.call(lambda: repl.run_cell(f"{name} = {resident.code}\n{resident.describer}({name})"))
+        match result.value:
+            case str(kind), int(length), str(preview):
+                blank = REPLVariable.from_value(name, "", self.signature.input_fields[name])
+                preview = clip(preview, _PREVIEW_CHARACTERS)
+                return blank.model_copy(update={"type_name": kind[:50], "total_length": length, "preview": preview})
+        raise SandboxError(f"The input {name} could not be loaded: {result.text.strip().rpartition(chr(10))[2][:500]}")
+
+    def _execute_iteration(
+        self,
+        repl: Any,
+        variables: list[REPLVariable],
+        history: dspy.History,
+        iteration: int,
+        inputs: dict[str, Any],
+        outputs: list[str],
+        factory: Callable[[], Any],
+        sub_agent_rules: str,
+    ) -> tuple[REPLEntry, dict[str, Any] | None]:
+        with self._run.node("reasoning_step") as step:
+            try:
+                action = self.generate_action(
+                    history=history,
+                    signature=self._action_signature_for_current_factory(factory, sub_agent_rules),
+                    variables_info=[variable.format() for variable in variables],
+                    iteration=self._iteration_label(iteration),
+                )
+            except AdapterParseError:
+                self._unreadable += 1
+                if self._unreadable > PARSE_RETRIES:
+                    raise
+                self._run.emit("warning", "The model's reply could not be read. Asking again.", code="unreadable_reply")
+                return REPLEntry(code="", output=f"[Error] {UNREADABLE}"), None
+            self._unreadable = 0
+            code, result = action.code or "", None
+            try:
+                code = _strip_code_fences(code)
+            except SyntaxError as error:
+                result = f"[Error] {error}"
+            step.open(str(action.reasoning or ""), step=iteration + 1, source=code)
+            result = result or self._run.call(lambda: self._execute_code(repl, code, inputs))
+            entry, final = self._process_execution_result(action, code, result, outputs)
+            if entry.output.startswith(("[Error]", "[Type Error]")):
+                step.outcome.setdefault("error", entry.output)
+            self._entries.append(entry)
+            return entry, final
+
+    def _extract_fallback(self, *_: Any) -> dspy.Prediction:
+        return self._wrap_up("max_iters")
+
+    def _wrap_up(self, reason: str) -> dspy.Prediction:
+        run, fields = self._run, self.signature.output_fields
+        why = run.meter.refusal if run.meter.refusal and run.meter.refusal.limit == reason else f"Stopped by {reason}."
+        run.emit("warning", f"{why} The answer is the best so far.", code="stopped", stopped_by=reason)
+        last = clip(self._entries[-1].output, self.max_output_chars) if self._entries else ""
+        unfinished = "There is no answer yet." + (f" The last step printed:\n{last}" if last else "")
+        outputs = {name: unfinished if field.annotation is str else None for name, field in fields.items()}
+        shown = _SHORT_OUTPUT_CHARACTERS if reason == "context_window" else self.max_output_chars
+        # With no step behind it, an answer could only be made up.
+        for characters in dict.fromkeys([shown, _SHORT_OUTPUT_CHARACTERS]) if self._entries else ():
+            try:
+                with dspy.context(lm=run.delegate if self._depth else run.closer):
+                    steps = REPLHistory(entries=self._entries, max_output_chars=characters)
+                    extracted = self.extract(variables_info=[v.format() for v in self._variables], repl_history=steps)
+                outputs = {name: extracted[name] for name in fields}
+                break
+            except (dspy.LMError, AdapterParseError) as error:
+                if self._depth:
+                    raise
+                if not isinstance(error, BudgetExceeded | dspy.ContextWindowExceededError):
+                    break
+        trajectory = [entry.to_trajectory_dict() for entry in self._entries]
+        return dspy.Prediction(**outputs, trajectory=trajectory, stopped_by=reason)

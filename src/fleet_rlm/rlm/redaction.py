@@ -1,0 +1,91 @@
+"""Making text and data fit to be shown and stored: no secrets, a bounded size, and valid as JSON."""
+
+import math
+import os
+import re
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any
+
+MASK = "[redacted]"
+
+_SECRET_NAME = r"(?i:api[_-]?key|access[_-]?key|secret[_-]?key|secret|passw(?:or)?d|token|authorization)"
+# No pattern takes in a shell's special characters, so a mask cannot hide a part of a command that is to be approved.
+_SHAPES = (
+    r"\b(?:sk-|gh[pousr]_|github_pat_|glpat-|xox[abps]-|dtn_|phc_|hf_|AIza)[\w-]{20,}",
+    r"\bAKIA[0-9A-Z]{16}\b",
+    r"(?<![\w-])eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,}",
+    r"(?<=PRIVATE KEY-----)(?:\r?\n[A-Za-z0-9+/=]{16,})+",
+    r"(?P<bearer>\b(?:Bearer|Basic) )(?=[\w.+/=-]{0,200}\d)[\w.+/=-]{16,}",
+    r"(?P<user>://[\w.%+-]{1,200}:)[\w.%+=~-]+(?=@)",
+    rf"(?P<name>{_SECRET_NAME}[\"']?(?:=|: | = )[\"']?)(?=[\w+/=-]{{0,200}}\d)[\w+/=-]{{8,}}",
+)
+_MIN_SECRET = 8
+_LONGEST_SECRET = 4000
+_MAX_DEPTH = 10
+
+
+class Redactor:
+    """Knows the usual shapes of keys, the secrets that it is given, and those of the environment."""
+
+    def __init__(self, secrets: Iterable[object] = ()) -> None:
+        in_environment = (value for name, value in os.environ.items() if _names_a_secret(name))
+        known = {s for s in (*secrets, *in_environment) if isinstance(s, str) and len(s) >= _MIN_SECRET}
+        self._pattern = re.compile("|".join([*map(re.escape, sorted(known, key=len, reverse=True)), *_SHAPES]))
+
+    def text(self, text: str, limit: int) -> str:
+        """Redacted first and then cut, so that no half of a secret is left."""
+        unread = max(0, len(text) - limit - _LONGEST_SECRET)
+        shown = self._pattern.sub(_mask, text[: len(text) - unread])
+        if unread:
+            shown = re.sub(r"(?<!\S)\S{0,200}\Z", "", shown)
+        cut = max(0, len(shown) - limit) + unread
+        return shown[:limit].encode(errors="replace").decode() + (f" [... {cut:,} characters cut]" if cut else "")
+
+    def data(self, value: object, limit: int) -> Any:
+        """JSON data in which each item of a dict or list has about `limit` characters, and the whole twice that."""
+        room = 2 * limit
+
+        def walk(value: object, depth: int) -> Any:
+            nonlocal room
+            room -= 8
+            if value is None or (isinstance(value, int) and abs(value) < 2**63):
+                return value
+            if isinstance(value, float) and math.isfinite(value):
+                return value
+            if isinstance(value, Mapping) and depth < _MAX_DEPTH:
+                fields = {}
+                for key, item in islice(value.items(), max(room // 8, 20)):
+                    name = self.text(str(key), 200)
+                    room -= len(name)
+                    fields[name] = MASK if isinstance(item, str) and _names_a_secret(name) else walk(item, depth + 1)
+                    if room < -limit:
+                        break
+                return fields if len(fields) == len(value) else fields | {"...": f"{len(value) - len(fields):,} more"}
+            if isinstance(value, list | tuple) and depth < _MAX_DEPTH:
+                items: list[Any] = []
+                while len(items) < len(value) and room > 0:
+                    items.append(walk(value[len(items)], depth + 1))
+                return items if len(items) == len(value) else [*items, f"[... {len(value) - len(items):,} more]"]
+            text = self.text(_describe(value), min(limit, max(room, 100)))
+            room -= len(text)
+            return text
+
+        return walk(value, 0)
+
+
+def _names_a_secret(name: str) -> bool:
+    return bool(re.search(rf"{_SECRET_NAME}\Z", name))
+
+
+def _mask(match: re.Match[str]) -> str:
+    return (match["bearer"] or match["user"] or match["name"] or "") + MASK
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, bytes | bytearray):
+        return f"[{len(value):,} bytes]"
+    try:
+        return str(value)
+    except (ValueError, RecursionError):  # an integer of thousands of digits, or a very deep list
+        return f"[{type(value).__name__}]"
