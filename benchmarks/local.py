@@ -14,9 +14,8 @@ from functools import partial
 from statistics import median
 
 import dspy
-import psutil
 from dspy_monty_interpreter import MontyInterpreter
-from report import print_table, timed
+from report import peak_growth_mb, print_table, timed
 
 from fleet_rlm import DaytonaInterpreter, SandboxPool
 from fleet_rlm.testing import ScriptedLM
@@ -111,20 +110,14 @@ def scaling():
 
 
 def host_growth(name):
-    """In a process of its own, since a peak never falls."""
+    """In a process of its own, since memory that earlier work has freed would hide it."""
     return json.loads(subprocess.check_output([sys.executable, __file__, "--growth", name]))
 
 
 def measure_growth(name):
     steps = string_steps(10**8)
     first_result(ALL[name])
-    with open("/proc/self/clear_refs", "w") as file:
-        file.write("5")  # resets the peak
-    before = psutil.Process().memory_info().rss
-    steps(ALL[name])
-    with open("/proc/self/status") as status:
-        peak = next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024
-    return (peak - before) / 1e6
+    return peak_growth_mb(lambda: steps(ALL[name]))
 
 
 def rlm_call(factory):

@@ -29,6 +29,18 @@ def emulator_process(provider, latency_ms):
             server.terminate()
 
 
+def peak_growth_mb(work):
+    def peak():
+        with open("/proc/self/status") as status:
+            return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024
+
+    with open("/proc/self/clear_refs", "w") as file:
+        file.write("5")  # resets the peak
+    before = peak()
+    work()
+    return (peak() - before) / 1e6
+
+
 def print_table(header, rows):
     for row in (header, ["---"] * len(header), *rows):
         print(f"| {' | '.join(map(str, row))} |")
