@@ -138,3 +138,9 @@ def unpack(archive: str, place: str, path: str = "", stale: list[str] | None = N
                     volume.write_whole(target, iter(functools.partial(content.read, _CHUNK_BYTES), b""), member.mode)
     finally:
         discard(archive)
+
+
+def citations(text: str, roots: list[str]) -> list[dict[str, Any]]:
+    from .citations import check, files_under
+
+    return check(text, files_under([folder("workspace"), folder("context")]), roots)

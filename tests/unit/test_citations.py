@@ -1,0 +1,112 @@
+import io
+import tracemalloc
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fleet_rlm import DaytonaSandboxRuntime, SandboxError
+from fleet_rlm.driver import citations
+from fleet_rlm.driver.files import search_files
+from fleet_rlm.runtime.citations import Citation, check_in_sandbox, without_sandbox_paths
+
+NAMES = [
+    "app.log",
+    "stdin",
+    "src/pkg/main.py",
+    "src/util.py",
+    "tests/util.py",
+    "my app.log",
+    "re\u0301sume\u0301 (2).txt",
+    "app/[id]/page.tsx",
+    "report.pdf",
+    "report.pdf.txt",
+]
+
+
+def check(text):
+    def opener(path):
+        return io.StringIO("".join(f"{path} {number}\n" for number in range(1, 101)))
+
+    return citations.check(text, [f"/box/context/{name}" for name in NAMES], ["/box/context/"], opener)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("See app.log:3.", [("app.log", 3, 3)]),
+        (
+            "(`app.log:3-5`), **app.log**:7, app.log:L8\u20139",
+            [("app.log", 3, 5), ("app.log", 7, 7), ("app.log", 8, 9)],
+        ),
+        ("stdin:1,3-4, 6 and 8.", [("stdin", 1, 1), ("stdin", 3, 4), ("stdin", 6, 6), ("stdin", 8, 8)]),
+        ("app.log:3, 5 times; app.log:3, 10:30; ./app.log:3", [("app.log", 3, 3)]),
+        ("main.py:2:17: bad, src\\util.py:4", [("src/pkg/main.py", 2, 2), ("src/util.py", 4, 4)]),
+        ("It is in my app.log:2", [("my app.log", 2, 2)]),
+        ("In résumé (2).txt:1", [("résumé (2).txt", 1, 1)]),
+        ("[app/[id]/page.tsx:9](x)", [("app/[id]/page.tsx", 9, 9)]),
+        ("/box/context/src/util.py:100", [("src/util.py", 100, 100)]),
+        ("report.pdf:2 report.pdf.txt:3", [("report.pdf.txt", 2, 2), ("report.pdf.txt", 3, 3)]),
+        ("见app.log:3。", [("app.log", 3, 3)]),
+        ("At 10:30:01, 2026-01-02T03:04:05Z or [25/Dec/2026:10:00:01], 3:1, count:3, python:3.12", []),
+        ("http://a.test:80/app.log:3 localhost:8080 db.internal:5432 10.0.0.1:22 me@box.xy:22", []),
+        ("app.log:2026-01-02 started", []),
+    ],
+)
+def test_what_counts_as_a_citation(text, expected):
+    found = check(text)
+    assert [(item["path"], item["line"], item["end_line"]) for item in found] == expected
+    assert all(item["verified"] and item["text"].endswith(f" {item['end_line']}") for item in found)
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("gone.py:1", "no such file"),
+        ("other/main.py:1", "no such file"),
+        ("ain.py:1", "no such file"),
+        ("../../etc/passwd:1", "no such file"),
+        ("util.py:1", "2 files"),
+        ("app.log:101", "ends at line 100"),
+        ("app.log:99-101", "ends at line 100"),
+        ("app.log:0", "from 1"),
+        ("app.log:9-2", "upwards"),
+    ],
+)
+def test_one_that_points_nowhere_is_flagged(text, problem):
+    [found] = check(f"As {text} shows.")
+    assert (found["path"], found["verified"]) == (text.partition(":")[0], False) and problem in found["problem"]
+
+
+@given(st.text("ab\r\n\f\u2028é", max_size=30), st.booleans(), st.integers(1, 5))
+def test_lines_are_numbered_as_search_files_does(tmp_path_factory, content, bom, block):
+    (path := tmp_path_factory.getbasetemp() / "a.txt").write_bytes(content.encode("utf-8-sig" if bom else "utf-8"))
+    lines = [match["text"] for match in search_files("", str(path))]
+    text = " ".join(f"a.txt:{number}" for number in range(1, len(lines) + 2))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(citations, "_BLOCK_CHARACTERS", block)
+        *found, past = citations.check(text, [str(path)], [])
+    assert [item["text"] for item in found] == lines and not past["verified"]
+
+
+def test_a_huge_line_or_range_costs_little_memory(tmp_path):
+    (path := tmp_path / "a.txt").write_text("x" * 30_000_000 + "\nline" * 100_000)
+    tracemalloc.start()
+    line, span = citations.check("a.txt:1, a.txt:2-100001", [str(path)], [])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 15e6 and line["text"] == "x" * 1000 + "..." and span["text"] == "line\n" * 40 + "..."
+
+
+def test_the_sandbox_checks_its_workspace_and_context(provider, tmp_path, monkeypatch):
+    (tmp_path / "a.log").write_text("one\ntwo\nthree\n")
+    with DaytonaSandboxRuntime().create_session(context_paths=[tmp_path / "a.log"]) as session:
+        session.run("echo made > new.py; printf 'a\\0' > data.bin; mkfifo pipe.txt")
+        text = f"{session.context_paths[0]}:2 {session.workspace_path}/new.py:1 data.bin:1 pipe.txt:1"
+        log, made, binary, pipe = check_in_sandbox(session, text)
+        assert log == Citation("a.log", 2, 2, "two", True, None, ("one",), ("three",))
+        assert made.text == "made" and "binary" in binary.problem and "regular" in pipe.problem
+        assert without_sandbox_paths(session, text) == "a.log:2 new.py:1 data.bin:1 pipe.txt:1"
+        monkeypatch.setattr(session.driver, "job", lambda *_, **__: [{"path": 1}])
+        with pytest.raises(SandboxError, match="malformed"):
+            check_in_sandbox(session, text)
