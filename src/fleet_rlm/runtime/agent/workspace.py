@@ -1,16 +1,31 @@
 """The agent's sandbox: made when it is first needed, and made again if it was given back or lost."""
 
+import logging
+import os
+import shutil
+import tempfile
 import threading
-from collections.abc import Sequence
-from typing import Any
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
+from fleet_rlm.errors import SandboxError
 from fleet_rlm.integrations.providers.daytona.factory import InterpreterFactory
 from fleet_rlm.integrations.providers.daytona.interpreter import DaytonaInterpreter
-from fleet_rlm.integrations.providers.daytona.runtime import DaytonaSandboxRuntime
+from fleet_rlm.integrations.providers.daytona.runtime import DaytonaSandboxRuntime, check_workspace
 from fleet_rlm.rlm.nodes import relay
+from fleet_rlm.rlm.run import current_run
+from fleet_rlm.runtime.agent import sources
+from fleet_rlm.runtime.agent.web import is_url
+from fleet_rlm.sandbox.archives import tar_stream
 from fleet_rlm.sandbox.files import StrPath
+from fleet_rlm.sandbox.repos import check_out, without_credentials
+from fleet_rlm.sandbox.selection import name_roots
 from fleet_rlm.sandbox.session import DaytonaSandboxSession
 from fleet_rlm.sandbox.spec import SandboxSpec
+
+logger = logging.getLogger(__name__)
 
 
 class Workspace:
@@ -23,18 +38,25 @@ class Workspace:
         volume_name: str | None = None,
         roots: Sequence[StrPath] = (),
     ) -> None:
-        self.roots = list(roots)
+        check_workspace(volume_name=volume_name)
+        name_roots(roots)  # A string would be read as its characters, of which "/" allows everything.
+        self.roots: list[StrPath] = [_absolute(root) for root in roots]
         """Where on the host the model may load from. The context paths count too."""
         self.repo_url: str | None = None
         self.repo_ref: str | None = None
         self.context_paths: list[str] = []
         self.documents: dict[str, str] = {}
-        """Each alias, and the host's path or the URL that it was loaded from."""
+        """Each alias, and the host's path or the URL that it was loaded from. The sandbox follows a change."""
         self.volume_name = volume_name
         self.runtime = DaytonaSandboxRuntime(provider=provider, timeout=timeout)
-        self._timeout, self._spec = timeout, sandbox_spec
+        self.timeout, self._spec = timeout, sandbox_spec
         self._interpreter: DaytonaInterpreter | None = None
         self._session: DaytonaSandboxSession | None = None
+        self._checkouts: dict[tuple[str | None, str | None], Path] = {}
+        self._stand_ins: dict[tuple[str, str], Path] = {}
+        self._synced: dict[str, str] | None = None
+        self._places: dict[str, str] = {}
+        self._removals: list[weakref.finalize[..., Workspace]] = []
         self._lock = threading.RLock()
 
     @property
@@ -45,45 +67,83 @@ class Workspace:
     def session(self) -> DaytonaSandboxSession:
         with self._lock:
             if not self._session:
+                if run := current_run():
+                    run.emit("status", "Starting a sandbox", code="sandbox_starting")
+                checkout = self._checkouts.get((self.repo_url, self.repo_ref))
                 self._session = self.runtime.create_session(
                     self._spec,
-                    repo_url=self.repo_url,
-                    repo_ref=self.repo_ref,
-                    context_paths=self.context_paths,
+                    repo_url=checkout or self.repo_url,
+                    repo_ref=None if checkout else self.repo_ref,
                     volume_name=self.volume_name,
                 )
+            if self._synced != self.documents:
+                self._sync(self._session)
             return self._session
 
     @property
     def interpreter(self) -> DaytonaInterpreter:
         """The one whose variables last from turn to turn."""
         with self._lock:
-            self._interpreter = self._interpreter or self.factory()()
+            factory = self.factory()
+            self._interpreter = self._interpreter or factory()
             return self._interpreter
 
     def factory(self) -> InterpreterFactory[DaytonaInterpreter]:
         """Makes fresh interpreters in this sandbox."""
-        return DaytonaInterpreter.factory(session=self.session, timeout=self._timeout, on_event=relay)
+        return DaytonaInterpreter.factory(session=self.session, timeout=self.timeout, on_event=relay)
 
     def paths(self) -> list[str]:
         """In the sandbox, all that the user has given: the repo, the context and the documents."""
         session = self.session
         return [session.workspace_path] * bool(session.commit) + session.context_paths
 
-    def configure(self, repo_url: str | None, repo_ref: str | None, context_paths: Sequence[StrPath]) -> None:
-        """Use this repo and context from now on. If that fails, the earlier ones stay."""
+    def places(self) -> dict[str, str]:
+        """Where in the sandbox each alias and each name of the context is."""
         with self._lock:
-            if self._session and repo_url and (repo_url, repo_ref) != (self.repo_url, self.repo_ref):
-                self._session.check_out(repo_url, repo_ref)
-            self.repo_url, self.repo_ref = repo_url, repo_ref
+            _ = self.session
+            return self._places
+
+    def configure(self, repo_url: StrPath | None, repo_ref: str | None, context_paths: Sequence[StrPath]) -> None:
+        """Use this repo and context from now on. If that fails, the earlier ones stay. It starts no sandbox."""
+        check_workspace(repo_url, repo_ref, context_paths)
+        name_roots(context_paths)
+        url = os.fspath(repo_url) if repo_url else None
+        url = _absolute(url) if url and os.path.isdir(os.path.expanduser(url)) else url
+        repo = url, repo_ref or None
+        with self._lock, self._or_as_before():
+            self.context_paths = list(dict.fromkeys(map(_absolute, context_paths)))
             if self._session:
-                self._session.update_context(context_paths)
-            self.context_paths = [str(path) for path in context_paths]
+                self._sync(self._session)
+            if repo != (self.repo_url, self.repo_ref):  # Last, as it cannot be undone.
+                self._change_repo(*repo)
+                self.repo_url, self.repo_ref = repo
+
+    def load(self, source: str, alias: str = "") -> str:
+        """Put a file, folder or URL in the sandbox, in place of whatever had this alias. Returns the alias."""
+        if not source.strip():
+            raise ValueError("source must be a path or a URL.")
+        alias = alias or sources.default_alias(source)
+        with self._lock, self._or_as_before():
+            if any(name.split("/")[0] == alias for name in self._context_names()):
+                raise ValueError(f"{alias} is already a name in the context. Use it as it is, or give another alias.")
+            source = self._checked(alias, source)
+            self._stand_ins[alias, source] = sources.stand_in(source, alias, self._new_folder())
+            self.documents, self._synced = self.documents | {alias: source}, None
+            _ = self.session
+        return alias
 
     def describe(self) -> str:
         """For the model's prompt. It starts no sandbox."""
-        facts: dict[str, Any] = {"Repo": self.repo_url, "Context": self.context_paths, "Documents": [*self.documents]}
-        return "\n".join(f"{name}: {value}" for name, value in facts.items() if value) or "Nothing is loaded."
+        lines = []
+        if self.repo_url:
+            name = without_credentials(self.repo_url).rstrip("/").rpartition("/")[2]
+            at = f" at {self.repo_ref}" if self.repo_ref else ""
+            lines.append(f"The working directory is a git checkout of {name}{at}.")
+        named = {"Context": self._context_names(), "Documents": list(self.documents)}
+        lines += [f"{label}: {', '.join(names)}" for label, names in named.items() if names]
+        if any(named.values()):
+            lines.append("Tools take these names as paths. Code finds them in CONTEXT_PATHS, commands in ../context/.")
+        return "\n".join(lines) or "Nothing is loaded."
 
     def release(self) -> None:
         """Delete the sandbox. What the user gave is sent again to the next one."""
@@ -92,4 +152,73 @@ class Workspace:
                 self._interpreter.shutdown()
             if self._session:
                 self._session.discard()
-            self._interpreter = self._session = None
+            for remove in self._removals:
+                remove()
+            self._interpreter = self._session = self._synced = None
+            self._checkouts, self._stand_ins, self._removals = {}, {}, []
+
+    @contextmanager
+    def _or_as_before(self) -> Iterator[None]:
+        before = self.context_paths, dict(self.documents), dict(self._stand_ins)
+        try:
+            yield
+        except BaseException:
+            self.context_paths, self.documents, self._stand_ins = before
+            self._synced = None  # The next use of the sandbox puts it right.
+            raise
+
+    def _change_repo(self, url: str | None, ref: str | None) -> None:
+        session = self._session
+        if url and session:
+            session.check_out(url, ref)
+        elif url:  # A bad repo shows now, and a good one is not fetched twice.
+            check_out(url, ref, folder := self._new_folder(), self.timeout)
+            self._checkouts = {(url, ref): folder}
+        elif session:
+            session.driver.unpack(session.driver.transfer.put(tar_stream([])), "workspace", clear=True)
+            session.commit = None
+
+    def _sync(self, session: DaytonaSandboxSession) -> None:
+        for path in [path for path in self.context_paths if not os.path.exists(path)]:
+            self.context_paths = [other for other in self.context_paths if other != path]
+            _warn(f"{path} has gone, and is no longer in the context.")
+        stand_ins = {}
+        for alias, source in list(self.documents.items()):
+            try:
+                key = alias, self._checked(alias, source)
+                if key not in self._stand_ins:
+                    self._stand_ins[key] = sources.stand_in(key[1], alias, self._new_folder())
+                stand_ins[alias] = self._stand_ins[key]
+            except (OSError, ValueError) as error:
+                del self.documents[alias]
+                _warn(f"The document {alias} could not be loaded again, and is left out. {error}")
+        session.update_context([*self.context_paths, *stand_ins.values()])
+        places, start = session.context_paths, f"{session.driver.greeting.root}/context/"
+        self._places = dict(zip(stand_ins, places[len(self.context_paths) :], strict=True))
+        self._places |= {place.removeprefix(start): place for place in places}
+        self._synced = dict(self.documents)
+
+    def _checked(self, alias: str, source: str) -> str:
+        sources.check_alias(alias)
+        return source if is_url(source) else str(sources.permitted(source, [*self.roots, *self.context_paths]))
+
+    def _context_names(self) -> list[str]:
+        with suppress(SandboxError):
+            return [name for _, name in name_roots(list(filter(os.path.exists, self.context_paths)))]
+        return []
+
+    def _new_folder(self) -> Path:
+        folder = tempfile.mkdtemp(prefix="fleet-rlm-")
+        self._removals.append(weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True))
+        return Path(folder)
+
+
+def _absolute(path: StrPath) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _warn(message: str) -> None:
+    if run := current_run():
+        run.emit("warning", message, code="source_gone")
+    else:
+        logger.warning("%s", message)

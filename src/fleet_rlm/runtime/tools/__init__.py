@@ -5,7 +5,14 @@ import dspy
 from fleet_rlm.runtime.agent.core_memory import CoreMemory
 from fleet_rlm.runtime.agent.workspace import Workspace
 from fleet_rlm.runtime.tools.base import tools_of
+from fleet_rlm.runtime.tools.delegation import DelegationTools
+from fleet_rlm.runtime.tools.documents import DocumentTools
+from fleet_rlm.runtime.tools.execution import ExecutionTools
+from fleet_rlm.runtime.tools.files import FileTools
+from fleet_rlm.runtime.tools.memory import BufferTools, CoreMemoryTools, VolumeTools
 
 
 def built_in_tools(workspace: Workspace, memory: CoreMemory) -> list[dspy.Tool]:
-    return tools_of()
+    kinds = [DocumentTools, FileTools, ExecutionTools, DelegationTools, BufferTools]
+    kinds += [VolumeTools] if workspace.volume_name else []
+    return tools_of(*(kind(workspace) for kind in kinds), CoreMemoryTools(memory))

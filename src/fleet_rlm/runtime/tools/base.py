@@ -6,6 +6,8 @@ from typing import Any, Literal, TypeVar
 
 import dspy
 
+from fleet_rlm.rlm.run import Run, current_run
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 Effect = Literal["read", "edit", "execute", "other"]
@@ -43,3 +45,9 @@ def tools_of(*owners: object) -> list[dspy.Tool]:
     """Their marked methods, in the order in which they are written."""
     members = ((owner, name, member) for owner in owners for name, member in vars(type(owner)).items())
     return [dspy.Tool(getattr(owner, name)) for owner, name, member in members if hasattr(member, "traits")]
+
+
+def this_run() -> Run:
+    if not (run := current_run()):
+        raise RuntimeError("This tool works only in a run. Call it through the agent's execute_command.")
+    return run

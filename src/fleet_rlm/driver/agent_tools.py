@@ -1,0 +1,215 @@
+"""The sandbox's side of the agent's tools: the helpers, with results cut to a page before they travel."""
+
+from __future__ import annotations
+
+import functools
+import io
+import json
+import os
+import re
+import stat
+from contextlib import redirect_stderr
+from itertools import islice
+
+from . import files, jobs, processes, text, volume
+from .cells import clip
+from .helpers import HELPERS
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator
+    from typing import Any
+
+PAGE_CHARACTERS = 16_000
+_PAGE_LINES = 400
+_MATCH_CHARACTERS = 400
+_TIMED_OUT = 124  # as `timeout` has it
+
+
+def perform(request: str) -> str:
+    """One line of JSON: the result and what the helpers said that they left out, or the error."""
+    name, arguments = json.loads(request)
+    try:
+        with redirect_stderr(io.StringIO()) as notes:
+            value = (globals().get(name) or HELPERS[name])(**arguments)
+        reply = {"value": value, "notes": clip(notes.getvalue().strip(), 1500)}
+    except Exception as error:
+        reply = {"kinds": [kind.__name__ for kind in type(error).__mro__], "message": clip(str(error), 4000)}
+    return json.dumps(reply, ensure_ascii=False).encode(errors="replace").decode()
+
+
+def fitting(items: Iterable[Any]) -> list[Any]:
+    """As many of the first as fit on a page, and at least one."""
+    page: list[Any] = []
+    room = PAGE_CHARACTERS
+    for item in items:
+        if (room := room - len(json.dumps(item, ensure_ascii=False)) - 2) < 0 and page:
+            break
+        page.append(item)
+    return page
+
+
+def read_lines(path: str, start_line: int, end_line: int | None, encoding: str) -> dict[str, Any]:
+    last = start_line + _PAGE_LINES - 1 if end_line is None else end_line
+    if last < start_line:
+        raise ValueError(f"end_line must be at least start_line; got {start_line} to {last}.")
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise IsADirectoryError(f"{path} is not a file. For a folder, use list_files.")
+    last = min(last, start_line + PAGE_CHARACTERS)
+    lines = list(io.StringIO(files.read_file(path, start_line, last + 1, encoding=encoding)))
+    if not lines and start_line > 1:
+        raise ValueError(f"{path} ends before line {start_line}.")
+    numbered = zip(range(start_line, last + 1), (line.removesuffix("\n") for line in lines), strict=False)
+    page = fitting(f"{number}: {clip(line, PAGE_CHARACTERS // 2)}" for number, line in numbered)
+    return {"text": "\n".join(page), "next_line": start_line + len(page) if len(page) < len(lines) else None}
+
+
+def list_paths(path: str, glob: str, offset: int) -> dict[str, Any]:
+    found = files.find_files(glob or "*", path) if glob or os.path.isfile(path) else files.list_files(path)
+    return _page("paths", found[offset:], offset) | {"total": len(found)}
+
+
+def search(pattern: str, paths: list[str], glob: str, ignore_case: bool, offset: int) -> dict[str, Any]:
+    find = text.line_pattern(pattern, ignore_case, False).search
+    left_out: dict[str, list[str]] = {}
+    names = (name for path in paths for name in files._find(glob, path, left_out))
+    matches = (match for name in names for match in files._search(name, find, left_out))
+    found = []
+    for match in islice(matches, offset, offset + _PAGE_LINES + 1):
+        line, hit = match["text"], find(match["text"])
+        start = max(0, hit.start() - _MATCH_CHARACTERS // 2) if hit and len(line) > _MATCH_CHARACTERS else 0
+        end = start + _MATCH_CHARACTERS
+        found.append(match | {"text": "[...]" * bool(start) + line[start:end] + "[...]" * (len(line) > end)})
+    files._report("search_files", left_out)
+    return _page("matches", found, offset)
+
+
+def _page(name: str, rest: list[Any], offset: int) -> dict[str, Any]:
+    page = fitting(rest[:_PAGE_LINES])
+    return {name: page, "next_offset": offset + len(page) if len(page) < len(rest) else None}
+
+
+def edit(path: str, old: str, new: str) -> dict[str, Any]:
+    path = files._as_stored(path)
+    try:
+        with open(path, encoding="utf-8", newline="") as file:
+            content = file.read()
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text. Change it with run_python.") from None
+    # The model is shown LF, whatever the file has.
+    pattern = r"(?:\r\n|(?<!\r)\n)".join(map(re.escape, text.plain(old).split("\n")))
+    spans = [match.span(1) for match in islice(re.finditer(f"(?=({pattern}))", content), 6)]
+    lines = [content.count("\n", 0, start) + 1 for start, _ in spans]
+    if not spans:
+        raise ValueError(f"`old` is not in {path}. Copy it exactly, with its indentation and without line numbers.")
+    if len(spans) > 1:
+        where = ", ".join(map(str, lines[:5])) + " and more" * (len(lines) > 5)
+        raise ValueError(f"`old` is in {path} more than once, at lines {where}. Add the text around it.")
+    start, end = spans[0]
+    line_end = at if (at := content.find("\n", start)) >= 0 else content.rfind("\n")
+    new = text.plain(new).replace("\n", "\r\n" if content[line_end - 1 : line_end + 1] == "\r\n" else "\n")
+    return write(path, content[:start] + new + content[end:]) | {"line": lines[0]}
+
+
+def write(path: str, content: str) -> dict[str, Any]:
+    path = files._as_stored(path)
+    mode = os.stat(path).st_mode if os.path.exists(path) else None
+    jobs.write("workspace", path, content.encode())
+    if mode and os.stat(path).st_mode != mode:  # The umask took a part of it.
+        os.chmod(path, stat.S_IMODE(mode))
+    return {"size_bytes": os.path.getsize(path)}
+
+
+def run_command(command: str, timeout: float) -> dict[str, Any]:
+    try:
+        done = processes.run(command, timeout)
+    except TimeoutError as error:
+        return {"exit_code": _TIMED_OUT, "stdout": "", "stderr": str(error)}
+    stderr = clip(done["stderr"], max(PAGE_CHARACTERS // 3, PAGE_CHARACTERS - len(done["stdout"])))
+    stdout = clip(done["stdout"], PAGE_CHARACTERS - min(len(stderr), PAGE_CHARACTERS // 2))
+    return {"exit_code": done["exit_code"], "stdout": stdout, "stderr": stderr}
+
+
+def stop_process(process_id: str) -> dict[str, Any]:
+    processes.kill_process(process_id)
+    return processes.read_process_logs(process_id, PAGE_CHARACTERS // 2)
+
+
+def read_buffer(name: str, offset: int) -> dict[str, Any]:
+    values = text.get_buffer(name)
+    shown = [_as_data(value) for value in values[offset : offset + _PAGE_LINES + 1]]
+    return _page("values", shown, offset) | {"total": len(values)}
+
+
+def _as_data(value: object) -> object:
+    try:
+        if len(json.dumps(value, ensure_ascii=False, allow_nan=False)) <= PAGE_CHARACTERS // 2:
+            return value
+    except (TypeError, ValueError):
+        pass
+    return clip(value if isinstance(value, str) else repr(value), PAGE_CHARACTERS // 2)
+
+
+def fill_buffer(name: str, values: list[Any]) -> None:
+    text.clear_buffer(name)
+    for value in values:
+        text.add_buffer(name, value)
+
+
+def read_memory(path: str, start_line: int) -> dict[str, Any]:
+    return read_lines(volume.resolve(path), start_line, None, "utf-8-sig")
+
+
+def list_memory(offset: int) -> dict[str, Any]:
+    root = volume.resolve("memory")
+    found = [os.path.relpath(path, root) for path in files.find_files("*", root)]
+    return _page("paths", found[offset:], offset) | {"total": len(found)}
+
+
+def require(paths: list[str]) -> None:
+    for path in paths:
+        os.stat(path)
+
+
+def measure(path: str) -> dict[str, int]:
+    found = files.find_files("*", path)
+    return {"files": len(found), "size_bytes": sum(map(os.path.getsize, found))}
+
+
+def next_chunk(path: str, characters: int, skip: int) -> dict[str, Any] | None:
+    """The chunks in turn, in a worker that serves one map."""
+    return next(islice(_chunks(path, characters), skip, None), None)
+
+
+@functools.cache
+def _chunks(path: str, characters: int) -> Iterator[dict[str, Any]]:
+    """Whole lines, unless one is longer than a chunk. Small files share a chunk."""
+    parts: list[dict[str, Any]] = []
+    room = characters
+    for name in files._find("*", path, {}):
+        if not os.access(name, os.R_OK):
+            continue
+        with open(name, encoding="utf-8", errors="surrogateescape", newline="") as file:
+            if b"\0" in os.pread(file.fileno(), 1024, 0):
+                continue
+            number = 1
+            while line := file.readline(characters):
+                if len(line) > room and parts:
+                    yield _chunk(parts)
+                    parts, room = [], characters
+                if not parts or parts[-1]["path"] != name:
+                    parts.append({"path": name, "first": number, "lines": []})
+                    room -= len(name)
+                parts[-1]["lines"].append(line)
+                room -= len(line)
+                number += line.endswith(("\n", "\r"))
+    if parts:
+        yield _chunk(parts)
+
+
+def _chunk(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    for part in parts:
+        lines = part.pop("lines")
+        data = "".join(lines).encode(errors="surrogateescape")
+        part.update(last=part["first"] + len(lines) - 1, size_bytes=len(data), text=data.decode("utf-8-sig", "replace"))
+    return {"parts": parts}

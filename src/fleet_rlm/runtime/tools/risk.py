@@ -1,0 +1,24 @@
+"""Which commands are worth a question. It catches slips, not tricks: what confines a command is the sandbox."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+_WRAPPER = r"(?:\w+=\S*|env|exec|command|time|timeout|nohup|xargs|if|then|else|do|!|-\S+|\d\S*|(?:ba|z)?sh)\s+['\"]?"
+_START = rf"(?:^|[;&|(`{{\n]|\s-exec\s)\s*+(?:{_WRAPPER})*+\\?(?:[\w./]*/)?"
+_REST = r"[^;&|\n]*?"
+_GIT = r"git\s+(?:-[cC]\s+\S+\s+|--\S+\s+)*"
+_COMMANDS = (
+    rf"rm{_REST}\s(?:-[a-zA-Z]*[rR][a-zA-Z]*|--recursive)",
+    rf"find{_REST}\s-delete",
+    r"sudo|shred|mkfs|dd",
+    rf"{_GIT}(?:push|clean|restore|stash\s+(?:drop|clear))",
+    rf"{_GIT}(?:reset{_REST}\s--hard|branch{_REST}\s-D|checkout{_REST}\s(?:--|\.|-f|--force)(?!\S))",
+    r"curl|wget|ssh|scp|sftp|rsync|nc|gh",
+    r"(?:npm|pnpm|yarn|cargo|uv|poetry)\s+publish|twine\s+upload|docker\s+push",
+)
+_RISKY = re.compile(rf"{_START}(?:{'|'.join(_COMMANDS)})(?![\w=-])")
+
+
+def is_risky_command(args: Mapping[str, Any]) -> bool:
+    return bool(_RISKY.search(str(args.get("command", ""))))
