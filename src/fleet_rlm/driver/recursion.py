@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import os
 
+from .cells import clip
 from .folders import folder
 from .text import add_buffer, clear_buffer
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 _MAX_DEPTH = 200
 _BUFFER = "sub_rlm"
+_ANSWERS_CHARACTERS = 6000
 
 
 def sub_rlm(prompt: str, context: Any = "") -> str:
@@ -30,8 +32,9 @@ def sub_rlm_batched(prompts: Sequence[str] | str, context: Any = "", *, contexts
     if contexts is None:
         if isinstance(prompts, str):
             raise TypeError("prompts must be a list. For one prompt on several contexts, pass contexts=[...].")
+        prompts = list(prompts)
         contexts = [context] * len(prompts)
-    elif isinstance(contexts, str):
+    elif isinstance(contexts, (str, bytes, dict)):
         raise TypeError("contexts must be a list, with one context for each child.")
     contexts = list(contexts)
     prompts = [prompts] * len(contexts) if isinstance(prompts, str) else list(prompts)
@@ -42,9 +45,13 @@ def sub_rlm_batched(prompts: Sequence[str] | str, context: Any = "", *, contexts
         clear_buffer(_BUFFER)
         for answered, text in results:
             add_buffer(_BUFFER, text if answered else None)
+        # At the end of a budget no further cell runs, and the answer is made from this message.
+        room = _ANSWERS_CHARACTERS // max(1, len(results) - len(failed))
+        answers = "".join(f"\n{at}: {clip(text, room)}" for at, (answered, text) in enumerate(results) if answered)
         raise RuntimeError(
             f"Only {len(results) - len(failed)} of {len(results)} children answered. get_buffer({_BUFFER!r}) has "
             f"the answers, with None at {failed}. Say so in your answer. The first failure: {results[failed[0]][1]}"
+            + answers
         )
     return [text for _, text in results]
 

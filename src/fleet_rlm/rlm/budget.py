@@ -1,7 +1,7 @@
 """What a run may spend, and the count that holds it to that over all depths and threads."""
 
-import math
 import threading
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from time import monotonic
 from typing import Any, Literal
@@ -14,8 +14,11 @@ from fleet_rlm.sandbox.spec import Options
 Limit = Literal["max_calls", "max_tokens", "max_cost", "max_seconds"]
 Role = Literal["planner", "delegate", "wrap_up"]
 
-TOKENS_PER_CHARACTER = 0.25
+TOKENS_PER_BYTE = 0.25
 """Stands in until a model has reported its own count."""
+_LONG_REPLY_TOKENS = 4000
+_OUTPUT_PRICE = 5
+"""A token written costs about this many tokens read. DSPy gives only a call's total."""
 _WRAP_UP_SHARE = 0.15
 _WRAP_UP_SECONDS = 60
 
@@ -63,8 +66,24 @@ class BudgetExceeded(dspy.LMError):
         self.limit = limit
 
 
+@dataclass(frozen=True)
+class Call:
+    """A model call, as far as it is known beforehand."""
+
+    role: Role
+    size: int
+    """Of the prompt, in bytes."""
+    model: str = ""
+    max_reply_tokens: int | None = None
+    count: int = 1
+    """With `n`, DSPy sends the prompt that many times."""
+
+
 class Meter:
-    """Admits a call only if its estimate fits beside those in flight, and beside the last call that wraps up."""
+    """Admits a call if its estimate fits beside the call that wraps up, and the most that those in flight can use.
+
+    So only the last call that was admitted can take a run past a limit.
+    """
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
@@ -74,9 +93,9 @@ class Meter:
         """The first one."""
         self._started = monotonic()
         self._changed = threading.Condition()
-        self._in_flight: list[int] = []
-        self._characters = self._longest_reply = self._longest_plan = 0
-        self._dollars_per_token = 0.0
+        self._in_flight: list[Call] = []
+        self._bytes = self._longest_reply = self._longest_plan = 0
+        self._prices: dict[str, float] = {}
 
     @property
     def seconds(self) -> float:
@@ -93,7 +112,7 @@ class Meter:
 
     def can_wrap_up(self) -> bool:
         with self._changed:
-            return not self._exceeded([self._longest_plan], "wrap_up")
+            return not self._exceeded(Call("wrap_up", self._longest_plan))
 
     def check_batch(self, calls: int) -> None:
         """Refuse a batch whole, before any of it is paid for."""
@@ -103,25 +122,31 @@ class Meter:
                 "left. Ask for fewer, or work with the results that you have."
             )
 
-    def reserve(self, characters: int, role: Role) -> None:
-        """Admit a call with a prompt of this size. `settle` must follow."""
+    def reserve(self, call: Call, check: Callable[[], None]) -> None:
+        """Admit a call, unless `check` raises that it is no longer wanted. `settle` must follow."""
         with self._changed:
-            while limit := self._exceeded([*self._in_flight, characters], role):
-                if self._exceeded([characters], role):
+            while True:
+                check()
+                if limit := self._exceeded(call):
                     raise self._refuse(limit)
-                self._changed.wait(self.seconds_left(role))  # Those in flight may use less than their estimates.
-            self._in_flight.append(characters)
-            if role == "planner":
-                self._longest_plan = max(self._longest_plan, characters)
+                if call.role == "wrap_up" or not self._must_wait(call):
+                    break
+                self._changed.wait()
+            self._in_flight.append(call)
+            self.usage += Usage(calls=call.count)
+            if call.role == "planner":
+                self._longest_plan = max(self._longest_plan, call.size)
 
-    def settle(self, characters: int, used: Usage) -> None:
+    def settle(self, call: Call, used: Usage) -> None:
+        """Add its tokens and cost."""
         with self._changed:
-            self._in_flight.remove(characters)
+            self._in_flight.remove(call)
             self.usage += used
             if used.total_tokens:
-                self._characters += characters
-                self._longest_reply = max(self._longest_reply, used.output_tokens)
-                self._dollars_per_token = max(self._dollars_per_token, (used.cost or 0) / used.total_tokens)
+                self._bytes += call.size * call.count
+                self._longest_reply = max(self._longest_reply, used.output_tokens // call.count)
+                price = (used.cost or 0) / (used.input_tokens + _OUTPUT_PRICE * used.output_tokens)
+                self._prices[call.model] = max(self._prices.get(call.model, 0), price)
             self._changed.notify_all()
 
     def count_delegations(self, count: int, depth: int) -> None:
@@ -143,25 +168,33 @@ class Meter:
         with self._changed:
             self.fallbacks += 1
 
-    def _exceeded(self, prompts: list[int], role: Role) -> Limit | None:
-        if self._longest_plan and role != "wrap_up":
-            prompts = [*prompts, max(self._longest_plan, prompts[-1] if role == "planner" else 0)]
-        ratio = self.usage.input_tokens / self._characters if self._characters else TOKENS_PER_CHARACTER
-        tokens = math.ceil(sum(prompts) * ratio) + len(prompts) * self._longest_reply
-        budget, cost = self.budget, self.usage.cost
-        if self.seconds_left(role) == 0:
-            return "max_seconds"
-        if self.usage.calls + len(prompts) > budget.max_calls:
+    def _must_wait(self, call: Call) -> bool:
+        if self.budget.max_cost and any(other.model not in self._prices for other in self._in_flight):
+            return True
+        return bool(self._exceeded(call, self._in_flight))
+
+    def _exceeded(self, call: Call, beside: Sequence[Call] = ()) -> Limit | None:
+        prompts = [call.size] * min(call.count, self.budget.max_calls + 1)
+        if self._longest_plan and call.role != "wrap_up":
+            prompts.append(max(self._longest_plan, call.size if call.role == "planner" else 0))
+        ratio = self.usage.input_tokens / self._bytes if self._bytes else TOKENS_PER_BYTE
+        read, written = sum(prompts) * ratio, len(prompts) * self._longest_reply
+        for other in beside:  # No token is shorter than a byte.
+            read += other.count * other.size
+            written += other.count * (other.max_reply_tokens or max(self._longest_reply, _LONG_REPLY_TOKENS))
+        dollars = (read + _OUTPUT_PRICE * written) * max(self._prices.values(), default=0)
+        budget, used = self.budget, self.usage
+        if used.calls + len(prompts) > budget.max_calls:
             return "max_calls"
-        if budget.max_tokens and self.usage.total_tokens + tokens > budget.max_tokens:
+        if budget.max_tokens and used.total_tokens + read + written > budget.max_tokens:
             return "max_tokens"
-        if budget.max_cost and (cost is None or cost + tokens * self._dollars_per_token > budget.max_cost):
+        if budget.max_cost and (used.cost is None or used.cost + dollars > budget.max_cost):
             return "max_cost"
-        return None
+        return "max_seconds" if self.seconds_left(call.role) == 0 else None
 
     def _refuse(self, limit: Limit) -> BudgetExceeded:
         what = {"max_calls": "LLM call", "max_tokens": "Token", "max_cost": "Cost", "max_seconds": "Time"}[limit]
-        message = f"{what} limit exceeded: there is no room for more within {limit}={getattr(self.budget, limit):g}."
+        message = f"{what} limit exceeded: there is no room for more within {limit}={getattr(self.budget, limit):.15g}."
         if limit == "max_cost" and self.usage.cost is None:
             message = "The model's price is not known, so max_cost cannot be kept. Use max_tokens instead."
         refusal = BudgetExceeded(limit, message)

@@ -38,6 +38,7 @@ def delegate(
 
     def child(inputs: Mapping[str, Any]) -> dspy.Prediction | str:
         try:
+            run.check()
             prediction: dspy.Prediction = ObservedRLM(signature, run, factory, depth=depth)(**inputs)
         except (BudgetExceeded, CodeInterpreterError) as error:
             return str(error)

@@ -12,13 +12,14 @@ import tenacity
 from dspy.clients.requests import build_request
 from dspy.utils.exceptions import is_retryable_lm_error
 
-from fleet_rlm.rlm.budget import TOKENS_PER_CHARACTER, BudgetExceeded, Role, Usage
+from fleet_rlm.rlm.budget import TOKENS_PER_BYTE, BudgetExceeded, Call, Role, Usage
 from fleet_rlm.sandbox.threads import in_thread
 
 if TYPE_CHECKING:
     from fleet_rlm.rlm.run import Run
 
 _LONGEST_WAIT_SECONDS = 60
+_ERROR_CHARACTERS = 2000
 
 
 def _of_the_model(name: str, default: object) -> Any:
@@ -74,8 +75,9 @@ class MeteredLM(dspy.BaseLM):
         return await in_thread(lambda: self(prompt, **options))
 
     def _ask(self, lm: Any, prompt: Any, options: dict[str, Any]) -> Any:
-        characters, used = len(str(prompt)), Usage(calls=1)
-        self._run.meter.reserve(characters, self._role)
+        call, used = self._describe(lm, prompt, options), Usage()
+        self._run.meter.reserve(call, lambda: self._run.check(self._role))
+        self._run.charge(Usage(calls=call.count))
         try:
             # The model's own retries would go on after a cancel.
             for attempt in tenacity.Retrying(
@@ -86,13 +88,24 @@ class MeteredLM(dspy.BaseLM):
                 reraise=True,
             ):
                 with attempt:
-                    self._run.check(self._role)
                     reply, record = self._once(lm, prompt, options)
-            used = _usage(record, characters)
+            used = _usage(record, call)
             return reply
+        except dspy.LMError as error:  # A service may quote the key, and this text goes to the sandbox and the planner.
+            error.message = self._run.events.redactor.text(error.message, _ERROR_CHARACTERS)
+            error.args = (self._run.events.redactor.text(str(error), _ERROR_CHARACTERS),)
+            raise error from None
         finally:
             self._run.charge(used)
-            self._run.meter.settle(characters, used)
+            self._run.meter.settle(call, used)
+
+    def _describe(self, lm: Any, prompt: Any, options: dict[str, Any]) -> Call:
+        name, size = getattr(lm, "model", ""), _size(prompt)
+        if isinstance(prompt, dspy.lm15.Request):
+            return Call(self._role, size, name, prompt.config.max_tokens)
+        options = getattr(lm, "kwargs", {}) | options
+        longest = options.get("max_tokens") or options.get("max_completion_tokens")
+        return Call(self._role, size, name, _positive(longest), _positive(options.get("n")) or 1)
 
     def _announce_wait(self, state: tenacity.RetryCallState) -> float:
         error = state.outcome.exception() if state.outcome else None
@@ -131,13 +144,21 @@ class _Sink:
             self.on_text((choice.delta.content or "") + "".join(call.function.arguments or "" for call in calls))
 
 
-def _usage(record: dict[str, Any], characters: int) -> Usage:
+def _positive(option: object) -> int | None:
+    """Code in the sandbox may set options, and DSPy checks them only later."""
+    return option if isinstance(option, int) and option > 0 else None
+
+
+def _size(value: object) -> int:
+    return len(str(value).encode(errors="replace"))
+
+
+def _usage(record: dict[str, Any], call: Call) -> Usage:
     counts = record.get("usage") or {}
     if not counts and getattr(getattr(record.get("response"), "usage", None), "input_tokens", None):
-        return Usage(calls=1)  # It came from DSPy's cache, and was counted when it was made.
+        return Usage()  # It came from DSPy's cache, and was paid for when it was made.
     return Usage(
-        calls=1,
-        input_tokens=counts.get("prompt_tokens") or round(characters * TOKENS_PER_CHARACTER),
-        output_tokens=counts.get("completion_tokens") or round(len(str(record["outputs"])) * TOKENS_PER_CHARACTER),
+        input_tokens=counts.get("prompt_tokens") or round(call.count * call.size * TOKENS_PER_BYTE),
+        output_tokens=counts.get("completion_tokens") or round(_size(record["outputs"]) * TOKENS_PER_BYTE),
         cost=record.get("cost"),
     )

@@ -1,11 +1,11 @@
 """The tree of a run. Each RLM, step and tool call is a node, and what happens in its context becomes its child."""
 
-import re
 from contextvars import ContextVar
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from fleet_rlm.rlm.budget import Usage
+from fleet_rlm.rlm.redaction import LONGEST_SECRET
 from fleet_rlm.rlm.stream import EVENT_CHARACTERS
 from fleet_rlm.sandbox.results import CellEvent
 
@@ -22,62 +22,89 @@ class Node:
     """A context manager. It is timed from its start, and shown from `open`, which a step calls once it has a plan."""
 
     def __init__(self, run: "Run", kind: NodeKind | None, *, depth: int | None = None) -> None:
-        parent = current_node.get()
+        self._outer = outer = current_node.get()
         self.run, self.kind = run, kind
-        self.parent = parent if parent and parent.run is run else None
+        self.parent = outer if outer and outer.run is run else None
         self.depth: int = depth if depth is not None else self.parent.depth if self.parent else 0
         self.usage = Usage()
         self.outcome: dict[str, Any] = {}
         """Goes into the event that ends it."""
+        self.output = ""
+        """What its cells have printed, as far as that is shown."""
         self._id: str | None = None
         self._name = ""
         self._started = monotonic()
-        self._held = {"cell_output": "", "assistant_token": ""}
-        self._printed = 0
+        self._held: dict[TextKind, str] = {"cell_output": "", "assistant_token": ""}
+        self._cut = 0
+        self._children: list[Node] = []
+        self._ended = False
+        if self.parent:
+            with run.tree_lock:
+                self.parent._children.append(self)
+                self._ended = self.parent._ended
 
     @property
     def id(self) -> str | None:
-        """Its opening event's or, until it has one, its parent's."""
+        """Its opening event's while it is open, else its parent's."""
         return self._id or (self.parent.id if self.parent else None)
 
     def open(self, text: str, /, **payload: Any) -> Self:
         assert self.kind
-        self._flush()
-        self._id, self._name = self.run.events.add(self.kind, text, payload, self.id), text
+        with self.run.tree_lock:
+            self._flush()
+            if not self._ended:
+                self._id, self._name = self.run.events.add(self.kind, text, payload, self.id), text
         return self
 
     def write(self, kind: TextKind, text: str) -> None:
-        """Pass on streamed text. An unfinished line or word is held back, since it may be the start of a secret."""
-        if kind == "cell_output":
-            room, self._printed = max(0, EVENT_CHARACTERS - self._printed), self._printed + len(text)
-            text = text if len(text) <= room else re.sub(r"(?<!\S)\S{0,200}\Z", "", text[:room])
-        text = self._held[kind] + text
-        end = 1 + max(map(text.rfind, "\n" if kind == "cell_output" else "\n "))
-        self._held[kind] = text[end:]
-        if end:
-            self.run.events.add(kind, text[:end], {}, self.id)
+        """Pass on streamed text, apart from an end that may be the start of a secret."""
+        with self.run.tree_lock:
+            if kind == "cell_output":
+                room = 0 if self._cut else EVENT_CHARACTERS - len(self.output)
+                self._cut += max(0, len(text) - room)
+                self.output += text[:room]
+                text = text[:room]
+            text = self._held[kind] + text
+            end = self.run.events.redactor.safe_end(text, by_line=kind == "cell_output")
+            self._held[kind] = text[end:]
+            self._show(kind, text[:end])
 
     def __enter__(self) -> Self:
         current_node.set(self)
         return self
 
     def __exit__(self, _: object = None, error: BaseException | None = None, *__: object) -> None:
-        current_node.set(self.parent)
+        current_node.set(self._outer)
+        with self.run.tree_lock:
+            self._end({"error": str(error) or type(error).__name__} if error else {})
+
+    def _end(self, failure: dict[str, str]) -> None:
+        for child in self._children[:]:  # What a stopped cell started unwinds later, on threads of its own.
+            child._end({"error": "Stopped"})
+        if self.parent and self in self.parent._children:
+            self.parent._children.remove(self)
         self._flush()
         if self._id:
-            failure = {"error": str(error) or type(error).__name__} if error else {}
             totals = {"code": "ended", "seconds": round(monotonic() - self._started, 3), "usage": self.usage.to_dict()}
             kind, text = ("tool_result", self._name) if self.kind == "tool_call" else ("status", "")
             self.run.events.add(kind, text, totals | failure | self.outcome, self._id)  # type: ignore[arg-type]
+        self._id, self._ended = None, True
 
     def _flush(self) -> None:
-        if (cut := self._printed - EVENT_CHARACTERS) > 0:
-            self._held["cell_output"] += f"\n[... {cut:,} more characters are not shown]\n"
-        for kind in ("cell_output", "assistant_token"):
-            if text := self._held[kind]:
-                self.run.events.add(kind, text, {}, self.id)
-                self._held[kind] = ""
-        self._printed = 0
+        if self._cut:  # The cut may have gone through a secret.
+            redactor = self.run.events.redactor
+            held = redactor.text(self._held["cell_output"], EVENT_CHARACTERS)
+            end = max(redactor.safe_end(held, by_line=False), len(held) - LONGEST_SECRET)
+            self._show("cell_output", held[:end])
+            self._held["cell_output"] = f"\n[... {self._cut + len(held) - end:,} more characters are not shown]\n"
+            self._cut = 0
+        for kind, text in self._held.items():
+            self._show(kind, text)
+            self._held[kind] = ""
+
+    def _show(self, kind: TextKind, text: str) -> None:
+        if text and not self._ended:
+            self.run.events.add(kind, text, {}, self.id)
 
 
 def relay(event: CellEvent) -> None:

@@ -131,7 +131,12 @@ class ObservedRLM(dspy.RLM):
             except SyntaxError as error:
                 result = f"[Error] {error}"
             step.open(str(action.reasoning or ""), step=iteration + 1, source=code)
-            result = result or self._run.call(lambda: self._execute_code(repl, code, inputs))
+            try:
+                result = result or self._run.call(lambda: self._execute_code(repl, code, inputs))
+            except BudgetExceeded:
+                if step.output:
+                    self._entries.append(REPLEntry(code=code, output=f"{step.output}\n[Stopped before its end.]"))
+                raise
             entry, final = self._process_execution_result(action, code, result, outputs)
             if entry.output.startswith(("[Error]", "[Type Error]")):
                 step.outcome.setdefault("error", entry.output)

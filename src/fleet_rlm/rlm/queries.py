@@ -55,7 +55,7 @@ class ModelQueries:
         tasks = [{"prompt": prompt, "context": context} for prompt, context in zip(prompts, contexts, strict=True)]
         with self._run() as run:
             results = delegate(run, factory, SubTask, tasks)
-        return [(False, result) if isinstance(result, str) else (True, result.answer) for result in results]
+        return [(False, result) if isinstance(result, str) else (True, _answer(result)) for result in results]
 
     @contextmanager
     def _run(self) -> Iterator[Run]:
@@ -64,6 +64,10 @@ class ModelQueries:
         else:
             with (run := Run(self._meter, *choose_models(sub_lm=self._lm))).current():
                 yield run
+
+
+def _answer(child: dspy.Prediction) -> str:
+    return f"[Unfinished: the child ran out of steps.] {child.answer}" if child.stopped_by else str(child.answer)
 
 
 def _check(prompts: object) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import dspy
 from pydantic import SecretStr
 
 from fleet_rlm.config import load_settings
@@ -19,6 +20,7 @@ from fleet_rlm.rlm.redaction import Redactor
 from fleet_rlm.rlm.runlog import RunLog, new_run_id
 from fleet_rlm.rlm.stream import EVENT_CHARACTERS, WHOLE_CHARACTERS, EventStream
 from fleet_rlm.sandbox.threads import Cancellation, Cancelled, spawn
+from fleet_rlm.sandbox.tools import Abandoned
 
 T = TypeVar("T")
 
@@ -51,6 +53,7 @@ class Run:
         self._cancelled: Future[None] = Future()
         self._questions: dict[str | None, Future[Reply]] = {}
         self._lock = threading.Lock()
+        self.tree_lock = threading.RLock()
 
     def emit(self, kind: EventKind, text: str = "", /, **payload: Any) -> str | None:
         node = current_node.get()
@@ -64,25 +67,27 @@ class Run:
     def keep(self, name: str, content: bytes) -> None:
         """Save a file that the run made. `name` is relative, and has no `..`."""
         if self.log:
-            (path := self.log.artifacts / name).parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
+            try:
+                self.log.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                (path := self.log.artifacts / name).parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(content)
+            except (OSError, ValueError) as error:
+                self.emit("warning", f"{name} could not be saved: {error}", code="artifact_lost", name=name)
+                return
             self.artifacts += [name] * (name not in self.artifacts)
             self.emit("status", f"Saved {name}", code="artifact", name=name, size_bytes=len(content))
 
     @contextmanager
     def current(self) -> Iterator[None]:
         """Make this the run of the code in the block, and of the threads and tool calls that it starts."""
-        token = current_node.set(Node(self, None))
-        try:
+        with Node(self, None):
             yield
-        finally:
-            current_node.reset(token)
 
     def node(self, kind: NodeKind, *, depth: int | None = None) -> Node:
         return Node(self, kind, depth=depth)
 
     def charge(self, used: Usage) -> None:
-        with self._lock:
+        with self.tree_lock:
             node = current_node.get()
             while node:
                 node.usage += used
@@ -100,11 +105,13 @@ class Run:
     def check(self, role: Role = "planner") -> None:
         if self.cancelled:
             raise Cancelled
+        if any(call.done() for call in _abandonments()):
+            raise Abandoned
         if self.meter.seconds_left(role) == 0:
             raise self.meter.out_of_time()
 
     def call(self, function: Callable[[], T], *, role: Role = "planner", grace: float | None = 0.8) -> T:
-        """Call something that blocks. At a cancel or the time limit it is stopped, with `grace` seconds to clean up."""
+        """Call something that blocks. As soon as `check` would raise, it is stopped, with `grace` seconds to end."""
         self.check(role)
         running = spawn(function, stop := Cancellation())
         try:
@@ -130,7 +137,7 @@ class Run:
         try:
             self._wait(waiting, self._reply_seconds, "planner")
         finally:
-            timed_out = self.resolve(request_id, False, "The user did not reply.")
+            timed_out = self.resolve(request_id, False, "The user did not reply.") and not self.cancelled
             reply = waiting.result()
             self.emit(
                 "hitl_resolved", reply.answer, request_id=request_id, approved=reply.approved, timed_out=timed_out
@@ -146,9 +153,15 @@ class Run:
 
     def _wait(self, future: Future[Any], seconds: float | None, role: Role) -> None:
         limits = [limit for limit in (seconds, self.meter.seconds_left(role)) if limit is not None]
-        wait([future, self._cancelled], min(limits, default=None), FIRST_COMPLETED)
+        wait([future, self._cancelled, *_abandonments()], min(limits, default=None), FIRST_COMPLETED)
         if not future.done():
             self.check(role)
+
+
+def _abandonments() -> list[Future[None]]:
+    """One for each tool call that this code runs in. It is done when the cell that waits for the call is stopped."""
+    futures = (getattr(callback, "abandoned", None) for callback in dspy.settings.callbacks)
+    return [future for future in futures if isinstance(future, Future)]
 
 
 def current_run() -> Run | None:

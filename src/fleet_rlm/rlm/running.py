@@ -10,7 +10,6 @@ import dspy
 from dspy.primitives.code_interpreter import CodeInterpreterError
 from dspy.utils.exceptions import AdapterParseError
 
-from fleet_rlm.errors import ModelError
 from fleet_rlm.rlm.events import StreamEvent
 from fleet_rlm.rlm.models import explain
 from fleet_rlm.rlm.run import Run
@@ -89,7 +88,7 @@ class Running(Generic[T]):
             run.events.add("cancelled", "Cancelled.", self._totals(), None)
             raise CancelledError from None
         except (dspy.LMError, AdapterParseError) as cause:
-            error = ModelError(run.events.redactor.text(str(explain(cause)), 1000))  # A service may quote the key.
+            error = explain(cause)
             run.events.add("error", str(error), {"code": "ModelError"} | self._totals(), None)
             raise error from cause
         except BaseException as error:

@@ -23,20 +23,27 @@ class EventStream:
         self._log = log
         self._events: list[StreamEvent] = []
         self._room = RUN_CHARACTERS
+        self._dropping = False
         self._changed = threading.Condition()
 
     def add(self, kind: EventKind, text: str, payload: Mapping[str, Any], parent_id: str | None) -> str | None:
         """The event's id; `None` if it was dropped, as the run has ended or has shown too much."""
         limit = WHOLE_CHARACTERS if kind in _ESSENTIAL else EVENT_CHARACTERS
-        text, payload = self.redactor.text(text, limit), self.redactor.data(payload, limit)
+        approval = kind == "hitl_request"
+        text = self.redactor.text(text, limit, for_approval=approval)
+        payload = self.redactor.data(payload, limit, for_approval=approval)
+        closes = kind == "tool_result" or payload.get("code") in ("ended", "stopped")
         with self._changed:
-            if (self._events and self._events[-1].is_terminal) or (self._room < 0 and kind not in _ESSENTIAL):
+            if self._events and self._events[-1].is_terminal:
+                return None
+            if self._room < 0 and not (kind in _ESSENTIAL or closes):
+                if not self._dropping:
+                    notice = "The run goes on, but has made too many events for more to be shown."
+                    self._append(kind="warning", text=notice, payload={"code": "events_dropped"})
+                self._dropping = True
                 return None
             event = self._append(kind=kind, text=text, payload=payload, parent_id=parent_id)
             self._room -= len(event.model_dump_json())
-            if self._room < 0 and kind not in _ESSENTIAL:
-                notice = "The run goes on, but has made too many events for more to be shown."
-                self._append(kind="warning", text=notice, payload={"code": "events_dropped"})
             return event.id
 
     def follow(self, after: int = 0) -> Iterator[StreamEvent]:
