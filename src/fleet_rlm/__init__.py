@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .errors import ExecutionInterrupted as ExecutionInterrupted
     from .errors import ExecutionTimeout as ExecutionTimeout
     from .errors import ImageError as ImageError
+    from .errors import ModelError as ModelError
     from .errors import QuotaError as QuotaError
     from .errors import SandboxError as SandboxError
     from .errors import SandboxLost as SandboxLost
@@ -37,8 +38,19 @@ if TYPE_CHECKING:
     from .integrations.providers.daytona.snapshots import get_snapshot as get_snapshot
     from .integrations.providers.daytona.snapshots import list_snapshots as list_snapshots
     from .integrations.providers.daytona.snapshots import resolve_snapshot as resolve_snapshot
+    from .rlm.budget import Budget as Budget
+    from .rlm.budget import Usage as Usage
+    from .rlm.events import StreamEvent as StreamEvent
+    from .runtime.agent.chat_agent import RLMReActChatAgent as RLMReActChatAgent
+    from .runtime.agent.turn import TurnResult as TurnResult
+    from .runtime.agent.workbench import DaytonaWorkbenchChatAgent as DaytonaWorkbenchChatAgent
+    from .runtime.ask import AskResult as AskResult
+    from .runtime.ask import aask as aask
+    from .runtime.ask import ask as ask
     from .runtime.batch import arun_batch as arun_batch
     from .runtime.batch import run_batch as run_batch
+    from .runtime.citations import Citation as Citation
+    from .runtime.tools.base import agent_tool as agent_tool
     from .sandbox.results import CellEvent as CellEvent
     from .sandbox.results import CellResult as CellResult
     from .sandbox.results import Submission as Submission
@@ -58,6 +70,7 @@ _NAMES = {
         "ExecutionInterrupted",
         "ExecutionTimeout",
         "ImageError",
+        "ModelError",
         "QuotaError",
         "SandboxError",
         "SandboxLost",
@@ -78,7 +91,15 @@ _NAMES = {
         "list_snapshots",
         "resolve_snapshot",
     ],
+    "rlm.budget": ["Budget", "Usage"],
+    "rlm.events": ["StreamEvent"],
+    "runtime.ask": ["AskResult", "aask", "ask"],
+    "runtime.agent.chat_agent": ["RLMReActChatAgent"],
+    "runtime.agent.turn": ["TurnResult"],
+    "runtime.agent.workbench": ["DaytonaWorkbenchChatAgent"],
+    "runtime.tools.base": ["agent_tool"],
     "runtime.batch": ["arun_batch", "run_batch"],
+    "runtime.citations": ["Citation"],
     "sandbox.results": ["CellEvent", "CellResult", "Submission"],
     "sandbox.session": ["DaytonaSandboxSession"],
     "sandbox.snapshots": ["SnapshotInfo"],

@@ -1,10 +1,13 @@
 import secrets
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import pytest
 
+import fleet_rlm
 from fleet_rlm import DaytonaInterpreter, DaytonaSandboxRuntime
+from fleet_rlm.testing import ScriptedLM
 
 
 @pytest.fixture
@@ -66,3 +69,15 @@ def volume_name(provider):
     yield name
     if name in (runtime := DaytonaSandboxRuntime()).list_volumes():
         runtime.delete_volume(name)
+
+
+@pytest.fixture
+def make_agent():
+    """Makes chat agents on a scripted model, which is `agent.lm`, and shuts them down afterwards."""
+    with ExitStack() as agents:
+
+        def make(*replies, **options):
+            options.setdefault("lm", ScriptedLM(replies[0] if replies and callable(replies[0]) else replies))
+            return agents.enter_context(fleet_rlm.DaytonaWorkbenchChatAgent(**options))
+
+        yield make

@@ -63,6 +63,16 @@ def _steps(codes: Iterable[str]) -> list[Reply]:
     return [{"plan": f"Step {number}.", "code": code} for number, code in enumerate(codes, 1)]
 
 
+def use_tool(name: str, /, **args: Any) -> Reply:
+    """The reply with which the chat agent, or any `dspy.ReAct`, calls a tool."""
+    return {"next_thought": f"I will use {name}.", "tool_calls": {"tool_calls": [{"name": name, "args": args}]}}
+
+
+def say(text: str) -> Reply:
+    """The reply with which the chat agent ends its turn."""
+    return use_tool("submit", assistant_response=text)
+
+
 def _tokens(text: str) -> list[str]:
     """A word with the space before it stands in for a token."""
     return re.findall(r"\s*\S+|\s+", text)

@@ -1,0 +1,281 @@
+"""`RLMReActChatAgent`: a conversation with an agent that works in a sandbox. `docs/agent.md` describes each keyword."""
+
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, Self, get_args
+
+import dspy
+from dspy.primitives.code_interpreter import CodeInterpreterError
+
+from fleet_rlm.errors import ConfigurationError, SandboxLost
+from fleet_rlm.rlm import runlog
+from fleet_rlm.rlm.budget import Budget, Meter
+from fleet_rlm.rlm.events import StreamEvent
+from fleet_rlm.rlm.models import choose_models
+from fleet_rlm.rlm.observed import ObservedRLM, files_at
+from fleet_rlm.rlm.run import Run
+from fleet_rlm.rlm.running import Running
+from fleet_rlm.runtime.agent.core_memory import CoreMemory
+from fleet_rlm.runtime.agent.loop import TurnLoop
+from fleet_rlm.runtime.agent.state import FORMAT_VERSION, AgentState, History, Mode
+from fleet_rlm.runtime.agent.toolbox import Approvals, Policy, Toolbox
+from fleet_rlm.runtime.agent.turn import CommandResult, Turn, TurnResult
+from fleet_rlm.runtime.agent.workspace import Workspace
+from fleet_rlm.runtime.tools import built_in_tools
+from fleet_rlm.sandbox.files import StrPath
+from fleet_rlm.sandbox.repos import without_credentials
+from fleet_rlm.sandbox.spec import SandboxSpec
+from fleet_rlm.sandbox.threads import Cancelled, async_twin
+
+MESSAGE_CHARACTERS = 100_000
+
+
+class DirectAnswer(dspy.Signature):
+    """Reply to the user's message, from their files. Cite what you found as path:line."""
+
+    message: str = dspy.InputField()
+    conversation: str = dspy.InputField(desc="The earlier turns, as JSON")
+    core_memory: str = dspy.InputField(desc="Your lasting notes")
+    files: list[str] = dspy.InputField(desc="The paths of the user's files and folders")
+    answer: str = dspy.OutputField()
+
+
+class RLMReActChatAgent(dspy.Module):
+    """One conversation. Its sandbox starts with the first tool that needs it."""
+
+    def __init__(
+        self,
+        *,
+        lm: Any = None,
+        sub_lm: Any = None,
+        mode: Mode = "auto",
+        budget: Budget | None = None,
+        max_iters: int = 20,
+        max_history_turns: int = 20,
+        extra_tools: Sequence[Callable[..., Any]] = (),
+        approvals: Approvals = "risky",
+        approval_seconds: float = 300,
+        policy: Policy | None = None,
+        finalize_evidence_gate: bool = False,
+        post_write_convergence: bool = False,
+        roots: Sequence[StrPath] = (),
+        provider: str = "auto",
+        timeout: float = 900,
+        sandbox_spec: SandboxSpec | None = None,
+        volume_name: str | None = None,
+        runs_folder: StrPath | None = None,
+    ) -> None:
+        super().__init__()
+        if max_iters < 1 or max_history_turns < 0:
+            raise ConfigurationError("max_iters must be at least 1, and max_history_turns at least 0.")
+        self.lm, self.sub_lm = lm, sub_lm
+        self.mode = _checked(mode)
+        self.budget = budget or Budget()
+        self.conversation = History(turns=[], forgotten_turns=0)
+        self.memory = CoreMemory()
+        self.workspace = Workspace(
+            provider=provider, timeout=timeout, sandbox_spec=sandbox_spec, volume_name=volume_name, roots=roots
+        )
+        extras = [tool if isinstance(tool, dspy.Tool) else dspy.Tool(tool) for tool in extra_tools]
+        self._toolbox = Toolbox(
+            [*built_in_tools(self.workspace, self.memory), *extras], self.workspace, approvals, policy
+        )
+        self.loop = TurnLoop(self._toolbox, max_iters, delegates=True)
+        self.tools_only_loop = TurnLoop(self._toolbox, max_iters, delegates=False)
+        self._max_history_turns = max_history_turns
+        self._approval_seconds = approval_seconds
+        self._has_gate, self._converges = finalize_evidence_gate, post_write_convergence
+        self._runs_folder = runs_folder
+        self._busy = threading.Lock()
+        self._runs: set[Run] = set()
+
+    @property
+    def tools(self) -> dict[str, dspy.Tool]:
+        return dict(self._toolbox.tools)
+
+    def forward(self, message: str, **options: Any) -> dspy.Prediction:
+        return dspy.Prediction(**vars(self.chat_turn(message, **options)))
+
+    def chat_turn(
+        self, message: str, *, on_event: Callable[[StreamEvent], object] | None = None, **options: Any
+    ) -> TurnResult:
+        """Run a turn to its end. Without `on_event` nobody can approve, so what needs approval is denied."""
+        return self.start_turn(message, watched=bool(on_event), **options).result(on_event)
+
+    def iter_chat_turn_stream(self, message: str, **options: Any) -> Iterator[StreamEvent]:
+        """The events of a turn. Closing the iterator early cancels the turn."""
+        with self.start_turn(message, **options) as running:
+            yield from running
+
+    async def aiter_chat_turn_stream(self, message: str, **options: Any) -> AsyncIterator[StreamEvent]:
+        async with self.start_turn(message, **options) as running:
+            async for event in running:
+                yield event
+
+    def start_turn(
+        self, message: str, *, mode: Mode | None = None, budget: Budget | None = None, watched: bool = True
+    ) -> Running[TurnResult]:
+        """Start a turn that goes on whether or not its events are read."""
+        return self._start_turn(message, mode, budget, watched, lambda run: None)
+
+    def execute_command(self, name: str, args: Mapping[str, Any] | None = None) -> Any:
+        """Call a tool as the user, with no model to choose it and no approval."""
+        return self.start_command(name, args).result().value
+
+    def start_command(self, name: str, args: Mapping[str, Any] | None = None) -> Running[CommandResult]:
+        self._toolbox.find(name)
+        try:
+            models = choose_models(self.lm, self.sub_lm)
+        except ConfigurationError as error:  # Most tools need no model.
+            models = (_MissingModel(error),) * 2
+        run = self._new_run(self.budget, models, watched=False)
+
+        def work() -> CommandResult:
+            try:
+                return CommandResult(name, self._toolbox.call(run, name, args or {}, by_user=True))
+            finally:
+                self._runs.discard(run)
+
+        return Running(run, work, command="tool", request=name)
+
+    def resolve_hitl(self, request_id: str, approved: bool, answer: str = "") -> bool:
+        """Answer the `hitl_request` event with this id. False if it is not waiting."""
+        return any(run.resolve(request_id, approved, answer) for run in list(self._runs))
+
+    def cancel(self) -> None:
+        """Stop the running turn and commands, from any thread."""
+        for run in list(self._runs):
+            run.cancel()
+
+    def export_state(self) -> dict[str, Any]:
+        """The conversation, as JSON data for `import_state`. The sandbox's variables and files are not a part of it."""
+        workspace = self.workspace
+        return AgentState(
+            version=FORMAT_VERSION,
+            history=self.conversation,
+            core_memory=self.memory,
+            mode=self.mode,
+            documents=workspace.documents,
+            repo_url=workspace.repo_url and without_credentials(workspace.repo_url),
+            repo_ref=workspace.repo_ref,
+            context_paths=workspace.context_paths,
+        ).model_dump(mode="json")
+
+    def import_state(self, state: Mapping[str, Any]) -> None:
+        """Take up a conversation in place of this one. Damaged state is refused, and changes nothing."""
+        read = AgentState.read(state)
+        self.shutdown()
+        self.conversation, self.mode = read.history, read.mode
+        for block, text in read.core_memory:
+            setattr(self.memory, block, text)
+        workspace = self.workspace
+        workspace.documents, workspace.context_paths = read.documents, read.context_paths
+        workspace.repo_url, workspace.repo_ref = read.repo_url, read.repo_ref
+
+    def reset(self) -> None:
+        """Forget the turns, the documents, the scratchpad and the sandbox. The repo, context and volume stay."""
+        self.shutdown()
+        self.conversation, self.workspace.documents, self.memory.scratchpad = (
+            History(turns=[], forgotten_turns=0),
+            {},
+            "",
+        )
+
+    def shutdown(self) -> None:
+        """Cancel what runs, and give the sandbox back. A later turn starts a new one."""
+        self.cancel()
+        with self._busy:
+            self.workspace.release()
+
+    aforward = async_twin(forward)
+    achat_turn = async_twin(chat_turn)
+    aexecute_command = async_twin(execute_command)
+    areset = async_twin(reset, to_the_end=True)
+    ashutdown = async_twin(shutdown, to_the_end=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.ashutdown()
+
+    def _new_run(self, budget: Budget, models: tuple[Any, Any], *, watched: bool) -> Run:
+        folder = Path(self._runs_folder or runlog.default_folder())
+        self._runs.add(
+            run := Run(Meter(budget), *models, folder=folder, reply_seconds=self._approval_seconds * watched)
+        )
+        return run
+
+    def _start_turn(
+        self, message: str, mode: Mode | None, budget: Budget | None, watched: bool, prepare: Callable[[Run], object]
+    ) -> Running[TurnResult]:
+        if not isinstance(message, str) or not message.strip():
+            raise ConfigurationError("The message is empty.")
+        if len(message) > MESSAGE_CHARACTERS:
+            raise ConfigurationError(f"The message is over {MESSAGE_CHARACTERS:,} characters. Load it as a file.")
+        message = message.encode(errors="replace").decode()
+        mode, budget = _checked(mode or self.mode), budget or self.budget
+        if mode == "tools_only":  # Code could start a child RLM too.
+            budget = budget.model_copy(update={"max_depth": 0})
+        run = self._new_run(budget, choose_models(self.lm, self.sub_lm), watched=watched)
+        if not self._busy.acquire(blocking=False):
+            self._runs.discard(run)
+            raise CodeInterpreterError("A turn of this conversation is running. Wait for it, or cancel it.")
+
+        def work() -> TurnResult:
+            try:
+                run.call(lambda: prepare(run), role="wrap_up", grace=None)
+                turn = Turn(run, self.workspace, streams=watched, has_gate=self._has_gate, converges=self._converges)
+                result = self._answer(turn, message, mode)
+                self._remember(message, result.reply)
+                return result
+            except Cancelled:
+                self._remember(message, "(The user cancelled this turn. What it had done stays done.)")
+                raise
+            except SandboxLost:
+                self.workspace.release()
+                raise
+            finally:
+                self._runs.discard(run)
+                self._busy.release()
+
+        return Running(run, work, command="chat", request=message)
+
+    def _remember(self, message: str, reply: str) -> None:
+        self.conversation = self.conversation.adding(message, reply, self._max_history_turns)
+
+    def _answer(self, turn: Turn, message: str, mode: Mode) -> TurnResult:
+        run, workspace = turn.run, self.workspace
+        inputs = {"message": message, "core_memory": str(self.memory)}
+        if mode == "rlm_only":
+            files = files_at(run.call(workspace.paths, role="wrap_up", grace=None))
+            rlm = ObservedRLM(DirectAnswer, run, workspace.factory(), max_iters=self.loop.max_iters)
+            outcome = rlm(**inputs, conversation=self.conversation.model_dump_json(), files=files)
+            turn.trajectory = outcome.trajectory
+            return turn.result(outcome.answer, outcome.stopped_by)
+        loop = self.loop if mode == "auto" else self.tools_only_loop
+        outcome = loop(turn=turn, **inputs, conversation=self.conversation, workspace=workspace.describe())
+        return turn.result(outcome.assistant_response, outcome.stopped_by)
+
+
+class _MissingModel:
+    def __init__(self, error: ConfigurationError) -> None:
+        self._error = error
+
+    def __call__(self, *_: object, **__: object) -> NoReturn:
+        raise self._error
+
+    _build_adapter_request = __call__
+
+
+def _checked(mode: Mode) -> Mode:
+    if mode not in get_args(Mode):
+        raise ConfigurationError(f"mode must be one of {', '.join(get_args(Mode))}, not {mode!r}.")
+    return mode

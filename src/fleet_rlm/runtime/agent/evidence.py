@@ -1,0 +1,86 @@
+"""What a turn has edited, and what the commands that it ran afterwards showed."""
+
+import posixpath
+import re
+import shlex
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fleet_rlm.runtime.tools.base import Effect
+
+_SURVEY = "git diff HEAD 2>/dev/null | cksum; git -c core.quotePath=false ls-files --others --exclude-standard"
+_LOOKS_ONLY = re.compile(
+    r"\s*(?:(?:cat|cd|echo|find|grep|head|ls|nl|pwd|rg|sed -n|sort|tail|tree|true|wc|which"
+    r"|git (?:diff|log|show|status|grep|blame))(?:\s.*)?)?",
+    re.DOTALL,
+)
+_READS_BEFORE_CONVERGENCE = 3
+
+
+@dataclass(frozen=True)
+class Execution:
+    command: str
+    exit_code: int
+    script: str | None
+    """The file of the agent's own making that it ran."""
+
+
+class Evidence:
+    def __init__(self, shell: Callable[[str], Mapping[str, Any]]) -> None:
+        self.edits = 0
+        self._shell = shell
+        self._since_edit: list[Execution] = []
+        self._reads = 0
+        self._written: set[str] = set()
+        self._diff: str | None = None
+        self._untracked: set[str] = set()
+
+    def before(self, effect: Effect) -> None:
+        if effect in ("edit", "execute") and self._diff is None:
+            self._diff, self._untracked = self._survey()
+
+    def after(self, effect: Effect, args: Mapping[str, Any], result: Any) -> None:
+        """Take note of a tool call that ran. git shows the edits that a command made, as well as the files it added."""
+        command = str(args.get("command") or args.get("code") or args)
+        if effect in ("edit", "execute"):
+            diff, untracked = self._survey()
+            self._written |= untracked - self._untracked
+            if effect == "edit" and "content" in args and not self._is_tracked(path := str(args.get("path"))):
+                self._written.add(path)  # It may be outside the repo, or there may be no repo.
+            if effect == "edit" or diff != self._diff:
+                self._diff, self.edits, self._since_edit, self._reads = diff, self.edits + 1, [], 0
+        if effect == "read" or (effect == "execute" and _looks_only(command)):
+            self._reads += 1
+        elif effect == "execute" and isinstance(result, Mapping) and isinstance(result.get("exit_code"), int):
+            self._since_edit.append(Execution(command, result["exit_code"], self._own_script(command)))
+            self._reads = 0
+
+    def failure(self) -> Execution | None:
+        """A script of the agent's own whose last run failed, or else the last command, if that failed."""
+        if not self.edits:
+            return None
+        latest = {run.script: run for run in self._since_edit if run.script}
+        return next((run for run in (*latest.values(), *self._since_edit[-1:]) if run.exit_code), None)
+
+    def has_converged(self) -> bool:
+        """Whether an edit has been verified, and the agent has only been reading since."""
+        verified = self.edits and self._since_edit and not self.failure()
+        return bool(verified) and self._reads >= _READS_BEFORE_CONVERGENCE
+
+    def _survey(self) -> tuple[str, set[str]]:
+        diff, *untracked = self._shell(_SURVEY)["stdout"].split("\n")
+        return diff, set(filter(None, untracked))
+
+    def _is_tracked(self, path: str) -> bool:
+        return bool(self._shell(f"git ls-files --error-unmatch -- {shlex.quote(path)}")["ok"])
+
+    def _own_script(self, command: str) -> str | None:
+        names = {posixpath.basename(path) for path in self._written if not path.endswith(".pyc")}
+        words = re.findall(r"[^\s'\";|&()<>:/]+", re.sub(r"\d?>+\s*\S+", "", command))
+        return next((word for word in words if word in names), None)
+
+
+def _looks_only(command: str) -> bool:
+    """Such a command proves nothing either way: grep fails when it finds nothing, and ls passes over broken code."""
+    return all(map(_LOOKS_ONLY.fullmatch, re.split(r"&&|[;|\n]", re.sub(r"'[^']*'|\"[^\"]*\"", "''", command))))

@@ -1,0 +1,57 @@
+"""What lasts of a conversation when its sandbox and its process are gone."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
+
+from fleet_rlm.driver.cells import clip
+from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.runtime.agent.core_memory import CoreMemory
+
+Mode = Literal["auto", "tools_only", "rlm_only"]
+
+FORMAT_VERSION = 1
+_TEXT_CHARACTERS = 12_000
+_HISTORY_CHARACTERS = 60_000
+
+
+class Exchange(BaseModel):
+    message: str
+    reply: str
+
+
+class History(BaseModel):
+    turns: list[Exchange]
+    forgotten_turns: NonNegativeInt
+
+    def adding(self, message: str, reply: str, max_turns: int) -> "History":
+        turns = [*self.turns, Exchange(message=clip(message, _TEXT_CHARACTERS), reply=clip(reply, _TEXT_CHARACTERS))]
+        while len(turns) > max_turns or sum(len(turn.message + turn.reply) for turn in turns) > _HISTORY_CHARACTERS:
+            del turns[0]
+        return History(turns=turns, forgotten_turns=self.forgotten_turns + len(self.turns) + 1 - len(turns))
+
+
+class AgentState(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    version: int
+    history: History
+    core_memory: CoreMemory
+    mode: Mode
+    documents: dict[str, str]
+    repo_url: str | None
+    repo_ref: str | None
+    context_paths: list[str]
+
+    @classmethod
+    def read(cls, stored: object) -> Self:
+        version = stored.get("version") if isinstance(stored, Mapping) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise ConfigurationError(f"This conversation has format version {version}. Upgrade fleet-rlm to open it.")
+        try:
+            return cls.model_validate(stored)
+        except ValidationError as error:
+            first: Any = error.errors()[0]
+            where = ".".join(map(str, first["loc"])) or "the whole"
+            raise ConfigurationError(f"The conversation's state is damaged ({where}: {first['msg']}).") from None

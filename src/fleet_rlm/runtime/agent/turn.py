@@ -1,0 +1,94 @@
+"""One turn: what it works with, and what it gives."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from fleet_rlm.driver.citations import check
+from fleet_rlm.errors import SandboxError
+from fleet_rlm.rlm.budget import BudgetExceeded, Usage
+from fleet_rlm.rlm.run import Run
+from fleet_rlm.runtime.agent.evidence import Evidence
+from fleet_rlm.runtime.agent.evidence_gate import EvidenceGate
+from fleet_rlm.runtime.agent.workspace import Workspace
+from fleet_rlm.runtime.citations import CITATIONS, Citation, check_in_sandbox, without_sandbox_paths
+
+
+@dataclass(frozen=True)
+class TurnResult:
+    reply: str
+    citations: list[Citation]
+    trajectory: list[dict[str, Any]] = field(repr=False)
+    """Each tool call: `reasoning`, `tool`, `args` and `output`. In `rlm_only`, DSPy's steps."""
+    usage: Usage
+    stopped_by: str | None
+    delegations: int
+    fallbacks: int
+    """Calls that the planner took over from a failing delegate."""
+    gate_detections: int
+    gate_challenges: int
+    artifacts: list[str]
+    run_id: str
+
+    @property
+    def text(self) -> str:
+        return self.reply
+
+    def to_dict(self) -> dict[str, Any]:
+        """As JSON data, without the reply and the trajectory, which the events have."""
+        fields = {name: value for name, value in vars(self).items() if name not in ("reply", "trajectory")}
+        return fields | {"citations": [item.to_dict() for item in self.citations], "usage": self.usage.to_dict()}
+
+
+@dataclass(frozen=True)
+class CommandResult:
+    text: str
+    """The tool's name."""
+    value: Any
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"result": self.value}
+
+
+class Turn:
+    def __init__(self, run: Run, workspace: Workspace, *, streams: bool, has_gate: bool, converges: bool) -> None:
+        self.run, self.streams, self.converges = run, streams, converges
+        self.evidence = Evidence(self._shell) if has_gate or converges else None
+        self.gate = EvidenceGate(run, self.evidence) if has_gate and self.evidence else None
+        self.trajectory: list[dict[str, Any]] = []
+        self.draft: str | None = None
+        """A reply that the gate challenged. It stands if no other comes."""
+        self._workspace = workspace
+
+    def result(self, reply: str, stopped_by: str | None) -> TurnResult:
+        reply, citations = self._cite(reply.encode(errors="replace").decode())
+        return TurnResult(
+            reply=reply,
+            citations=citations,
+            trajectory=self.trajectory,
+            usage=self.run.meter.usage,
+            stopped_by=stopped_by,
+            delegations=self.run.meter.delegations,
+            fallbacks=self.run.meter.fallbacks,
+            gate_detections=self.gate.detections if self.gate else 0,
+            gate_challenges=self.gate.challenges if self.gate else 0,
+            artifacts=self.run.artifacts,
+            run_id=self.run.id,
+        )
+
+    def _shell(self, command: str) -> dict[str, Any]:
+        return self.run.call(lambda: self._workspace.session.run(command))
+
+    def _cite(self, reply: str) -> tuple[str, list[Citation]]:
+        workspace = self._workspace
+        unchecked = CITATIONS.validate_python(check(reply, (), ()))
+
+        def in_sandbox() -> tuple[str, list[Citation]]:
+            session = workspace.session
+            return without_sandbox_paths(session, reply), check_in_sandbox(session, reply) if unchecked else []
+
+        if not (workspace.is_started or (unchecked and (workspace.documents or workspace.context_paths))):
+            return reply, unchecked
+        try:
+            return self.run.call(in_sandbox, role="wrap_up")
+        except (SandboxError, BudgetExceeded, OSError) as error:  # The reply is worth more than its check.
+            return reply, [replace(citation, problem=f"It could not be checked: {error}") for citation in unchecked]
