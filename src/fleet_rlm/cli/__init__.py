@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from fleet_rlm.cli import checks, execute, sandboxes, snapshots, volumes
+from fleet_rlm.cli import ask, checks, execute, runs, sandboxes, snapshots, volumes
 from fleet_rlm.cli.console import fail
 
 app = typer.Typer(
@@ -17,6 +17,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(ask.ask)
+app.add_typer(runs.app, name="runs")
 app.command("daytona-smoke")(checks.daytona_smoke)
 app.command("exec")(execute.execute)
 app.add_typer(sandboxes.app, name="sandbox")

@@ -1,6 +1,7 @@
 """Writing to the user's terminal."""
 
 import json
+import logging
 import re
 import sys
 from collections.abc import Mapping, Sequence
@@ -40,3 +41,22 @@ def print_rows(rows: Sequence[Mapping[str, object]], *, as_json: bool, if_none: 
 def fail(message: str) -> NoReturn:
     print(f"Error: {printable(message)}", file=sys.stderr)
     sys.exit(1)
+
+
+class _Warnings(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._shown: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name.startswith("fleet_rlm") and (message := record.getMessage()) not in self._shown:
+            self._shown.add(message)
+            print(f"Warning: {printable(message)}", file=sys.stderr)
+
+
+def quiet_libraries() -> None:
+    """Show our own warnings, once each, and no library's log. DSPy sets up its own, so call this after importing it."""
+    logging.basicConfig(handlers=[_Warnings()], force=True)
+    logging.captureWarnings(True)
+    for name in "dspy", "LiteLLM":
+        logging.getLogger(name).setLevel(logging.CRITICAL + 1)

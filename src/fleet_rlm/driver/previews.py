@@ -37,7 +37,9 @@ def _characters(value: Any) -> int:
 def _enter_files(paths: list[str]) -> list[str]:
     """The paths by the names that their owner knows, as far as one working directory allows."""
     context = folder("context")
-    if paths and all(path.startswith(context + "/") for path in paths):
+    if len(paths) == 1 and os.path.isdir(paths[0]):
+        os.chdir(paths[0])
+    elif paths and all(path.startswith(context + "/") for path in paths):
         os.chdir(context)
     here = os.getcwd()
     return ["." if path == here else path.removeprefix(here + "/") for path in paths]
@@ -52,8 +54,10 @@ def _preview_files(paths: list[str]) -> tuple[str, int, str]:
 
 
 def _file(path: str, room: int) -> tuple[int, str]:
+    from .citations import BINARY_DOCUMENTS
+
     size = os.path.getsize(path)
-    if os.path.isfile(copy := path + ".txt") and not path.endswith(".txt"):
+    if path.lower().endswith(BINARY_DOCUMENTS) and os.path.isfile(copy := path + ".txt"):
         return size, f"{path}: {size:,} bytes. Its text is in {_file(copy, room)[1]}"
     with open(path, encoding="utf-8-sig", errors="replace") as file:
         head = file.read(room)

@@ -85,7 +85,11 @@ class DaytonaSandboxSession(Files):
         """Replace the workspace with a checkout. If the repo cannot be fetched, the workspace stays as it is."""
         with tempfile.TemporaryDirectory(prefix="fleet-rlm-repo-") as folder:
             commit = check_out(os.fspath(repo_url), repo_ref, Path(folder), self.driver.timeout)
-            archive = self.driver.transfer.put(tar_stream(everything_in(Path(folder))))
+            self.adopt_checkout(Path(folder), commit)
+
+    def adopt_checkout(self, folder: Path, commit: str) -> None:
+        """Replace the workspace with a copy of a checkout on the host."""
+        archive = self.driver.transfer.put(tar_stream(everything_in(folder)))
         self.driver.unpack(archive, "workspace", clear=True)
         self.commit = commit
 

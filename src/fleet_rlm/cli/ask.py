@@ -1,0 +1,96 @@
+"""`fleet-rlm ask`."""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fleet_rlm.cli import options
+from fleet_rlm.cli.console import fail, print_json, quiet_libraries
+
+
+def ask(
+    question: Annotated[str, typer.Argument(metavar="QUESTION", help="What you want to know, in quotes.")],
+    paths: Annotated[
+        list[str] | None, typer.Argument(metavar="[PATH]...", help="Files and folders. With - or none, stdin.")
+    ] = None,
+    repo: options.Repo = None,
+    ref: options.Ref = None,
+    output: Annotated[str | None, typer.Option(help='Answer in typed JSON: "count: int, worst: list[str]".')] = None,
+    max_calls: options.MaxCalls = None,
+    max_tokens: options.MaxTokens = None,
+    max_cost: options.MaxCost = None,
+    max_seconds: options.MaxSeconds = None,
+    max_depth: options.MaxDepth = None,
+    max_delegations: options.MaxDelegations = None,
+    max_iters: Annotated[int, typer.Option(min=1, help="Steps before the model must answer.")] = 20,
+    provider: options.Provider = options.ProviderChoice.auto,
+    as_json: options.Json = False,
+) -> None:
+    """Answer a question about files or a repo, with checked citations."""
+    if ref and not repo:
+        raise typer.BadParameter("--ref needs --repo.")
+    if not (paths or repo) and sys.stdin.isatty():
+        raise typer.BadParameter("after the question, give files, folders or --repo, or pipe text in.")
+    import fleet_rlm
+    from fleet_rlm.cli.render import Renderer, console_on, show_answer, show_citations
+    from fleet_rlm.rlm.models import choose_models
+
+    budget = options.budget(
+        max_calls=max_calls,
+        max_tokens=max_tokens,
+        max_cost=max_cost,
+        max_seconds=max_seconds,
+        max_depth=max_depth,
+        max_delegations=max_delegations,
+    )
+    quiet_libraries()
+    choose_models()  # Before stdin is used up.
+    progress, live = Renderer(console_on(sys.stderr)), sys.stderr.isatty()
+
+    def show(event: fleet_rlm.StreamEvent) -> None:
+        if event.kind == "warning" or (live and not event.is_terminal):
+            progress(event)
+
+    with tempfile.TemporaryDirectory(prefix="fleet-rlm-stdin-") as folder:
+        names = dict.fromkeys(paths or ([] if repo else ["-"]))
+        try:
+            result = fleet_rlm.ask(
+                question,
+                *(_spool_stdin(Path(folder, "stdin")) if name == "-" else name for name in names),
+                repo_url=repo,
+                repo_ref=ref,
+                output=output,
+                budget=budget,
+                max_iters=max_iters,
+                provider=provider.value,
+                on_event=show,
+            )
+        except KeyboardInterrupt:
+            print("\nCancelled.", file=sys.stderr)
+            raise typer.Exit(130) from None
+    report = result.to_dict()
+    if live:
+        print(file=sys.stderr)
+    if as_json:
+        print_json(report)
+    elif output is None:
+        show_answer(console_on(sys.stdout), result.text, report["citations"])
+    else:  # stdout holds nothing but the JSON.
+        print_json(result.answer)
+        show_citations(progress.console, [each for each in report["citations"] if live or not each["verified"]])
+    if live:
+        progress.totals(report)
+    if result.answer is None:
+        raise typer.Exit(1)
+
+
+def _spool_stdin(path: Path) -> Path:
+    with path.open("wb") as file:
+        shutil.copyfileobj(sys.stdin.buffer, file)
+        if not file.tell():
+            fail("stdin is empty. After the question, give files, folders or --repo, or pipe text in.")
+    return path

@@ -1,0 +1,60 @@
+"""`fleet-rlm runs`."""
+
+import sys
+from itertools import islice
+from typing import Annotated
+
+import typer
+
+from fleet_rlm.cli import options
+from fleet_rlm.cli.console import print_json, print_rows, quiet_libraries
+
+app = typer.Typer(help="Read the saved runs.", no_args_is_help=True)
+
+
+@app.command("list")
+def list_runs(
+    limit: Annotated[int, typer.Option(min=1, help="How many, from the newest.")] = 20, as_json: options.Json = False
+) -> None:
+    """List the runs, newest first."""
+    from fleet_rlm.cli.render import brief, dollars
+    from fleet_rlm.rlm import runlog
+
+    quiet_libraries()
+    rows = [run.summary() for run in islice(runlog.saved_runs(runlog.default_folder()), limit)]
+    if not as_json:
+        rows = [
+            {
+                "id": row["id"],
+                "status": row["stopped_by"] or row["status"],
+                "tokens": f"{row['usage']['total_tokens']:,}" if row["usage"] else "-",
+                "cost": dollars(row["usage"].get("cost")) or "-",
+                "request": brief(row["request"], 50),
+            }
+            for row in rows
+        ]
+    print_rows(rows, as_json=as_json, if_none="There are no runs.")
+
+
+@app.command()
+def show(
+    run_id: Annotated[str, typer.Argument(metavar="[ID]", help="An id, or its start. By default the newest.")] = "",
+    as_json: options.Json = False,
+) -> None:
+    """Show a run's steps and its answer."""
+    from fleet_rlm.cli.render import Renderer, console_on
+    from fleet_rlm.rlm import runlog
+
+    quiet_libraries()
+    run = runlog.find_run(runlog.default_folder(), run_id)
+    summary = run.summary()
+    if as_json:
+        print_json(summary | {"events": [event.model_dump(mode="json") for event in run.events]})
+        return
+    render = Renderer(console_on(sys.stdout), whole=True)
+    render.line(f"{run.id}  {summary['command']}  {summary['model']}", "dim")
+    render.line(summary["request"], "bold")
+    for event in run.events:
+        render(event)
+    if summary["status"] == "unfinished":
+        render.line("The log ends here: the run is still going, or was cut short.", "yellow")

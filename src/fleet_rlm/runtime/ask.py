@@ -1,0 +1,199 @@
+"""`ask`: one question about files or a repo, answered by an RLM, with its citations checked."""
+
+import functools
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import dspy
+
+from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.integrations.providers.daytona.interpreter import DaytonaInterpreter
+from fleet_rlm.integrations.providers.daytona.runtime import DaytonaSandboxRuntime, check_type, check_workspace
+from fleet_rlm.rlm.budget import Budget, BudgetExceeded, Meter, Usage
+from fleet_rlm.rlm.events import StreamEvent
+from fleet_rlm.rlm.models import choose_models
+from fleet_rlm.rlm.nodes import relay
+from fleet_rlm.rlm.observed import ObservedRLM, files_at
+from fleet_rlm.rlm.run import Run
+from fleet_rlm.rlm.runlog import default_folder
+from fleet_rlm.rlm.running import Running
+from fleet_rlm.runtime.citations import Citation, without_sandbox_paths
+from fleet_rlm.runtime.inputs import Inputs, refuse_unreadable, sized
+from fleet_rlm.runtime.output_type import parse_output
+from fleet_rlm.sandbox.files import StrPath
+from fleet_rlm.sandbox.repos import check_out
+from fleet_rlm.sandbox.spec import SandboxSpec
+from fleet_rlm.sandbox.threads import async_twin
+
+_FETCH_SECONDS = 900
+
+
+class Ask(dspy.Signature):
+    """Answer the question from the files. They may be far larger than memory, so search them or read them in parts.
+
+    Support each claim with a citation in the answer, written path:line or path:first-last, with the path and line that
+    search_files gives. Every citation is checked against the files, so cite only lines that you have seen. If you
+    covered only a part of the files, or they do not hold the answer, say so.
+    """
+
+    question: str = dspy.InputField()
+    files: list[str] = dspy.InputField(desc="The paths of the user's files and folders")
+    answer: str = dspy.OutputField()
+
+
+@dataclass(frozen=True)
+class AskResult:
+    answer: Any
+    """Text. With `output` it is a dict, or `None` if the run was stopped before it had one."""
+    citations: list[Citation]
+    trajectory: list[dict[str, Any]]
+    usage: Usage
+    stopped_by: str | None
+    """Why the answer is only the best so far, if it is."""
+    run_id: str
+    seconds: float
+
+    @property
+    def text(self) -> str:
+        return self.answer if isinstance(self.answer, str) else json.dumps(self.answer, indent=2, ensure_ascii=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "run_id": self.run_id,
+            "stopped_by": self.stopped_by,
+            "usage": self.usage.to_dict(),
+            "seconds": self.seconds,
+            "answer": self.answer,
+            "citations": [citation.to_dict() for citation in self.citations],
+            "trajectory": self.trajectory,  # Last, since an event that is too large loses its end.
+        }
+
+
+def start_ask(
+    question: str,
+    *paths: StrPath,
+    repo_url: StrPath | None = None,
+    repo_ref: str | None = None,
+    output: str | None = None,
+    budget: Budget | None = None,
+    max_iters: int = 20,
+    lm: Any = None,
+    sub_lm: Any = None,
+    provider: str = "auto",
+    sandbox_spec: SandboxSpec | None = None,
+    volume_name: str | None = None,
+    runs_folder: StrPath | None = None,
+) -> Running[AskResult]:
+    """Start `ask` on a thread of its own. A bad argument or setting raises here, before anything is made."""
+    if not isinstance(question, str) or not question.strip():
+        raise ConfigurationError("The question must be text that is not empty.")
+    if not isinstance(max_iters, int) or max_iters < 1:
+        raise ConfigurationError(f"max_iters must be a positive whole number, not {max_iters!r}.")
+    for path in paths:
+        if not path or not isinstance(path, str | os.PathLike):
+            raise ConfigurationError(
+                f"Each path must be a file or folder, as an argument of its own, not {path!r:.200}."
+            )
+    check_type("budget", budget, Budget, "a Budget")
+    check_type("sandbox_spec", sandbox_spec, SandboxSpec, "a SandboxSpec")
+    check_workspace(repo_url, repo_ref, paths, volume_name)
+    refuse_unreadable(paths)
+    signature = Ask if output is None else Ask.with_updated_fields("answer", parse_output(output))
+    models = choose_models(lm, sub_lm)
+    runtime = DaytonaSandboxRuntime(provider=provider)
+    provider = runtime.provider.name
+    run = Run(Meter(budget or Budget()), *models, folder=Path(runs_folder or default_folder()).expanduser())
+
+    def result(answer: Any, citations: list[Citation], trajectory: list[Any], stopped_by: str | None) -> AskResult:
+        return AskResult(
+            answer, citations, trajectory, run.meter.usage, stopped_by, run.id, round(run.meter.seconds, 3)
+        )
+
+    def solve(checkout: Path) -> AskResult:
+        commit = None
+        if repo_url:
+            run.emit("status", "Fetching the repo", code="fetching")
+            commit = run.call(lambda: check_out(os.fspath(repo_url), repo_ref, checkout, _FETCH_SECONDS))
+        inputs = run.call(lambda: Inputs(paths, checkout))
+        spec = sized(sandbox_spec or SandboxSpec(), provider, inputs.size)
+        count = f"{len(inputs):,} file{'s' * (len(inputs) != 1)}"
+        run.emit("status", f"Starting a sandbox ({provider}) with {count}", code="starting", commit=commit)
+        create = functools.partial(runtime.create_session, spec, context_paths=paths, volume_name=volume_name)
+        with run.call(create, grace=None) as session:
+            if commit:
+                run.call(lambda: session.adopt_checkout(checkout, commit))
+            factory = DaytonaInterpreter.factory(session=session, on_event=relay)
+            files = files_at([session.workspace_path] * bool(commit) + session.context_paths)
+            prediction = ObservedRLM(signature, run, factory, max_iters=max_iters)(question=question, files=files)
+        citations = inputs.check(session, "\n".join(_strings(prediction.answer)))
+        answer = _map_strings(prediction.answer, functools.partial(without_sandbox_paths, session))
+        return result(answer, citations, prediction.trajectory, prediction.stopped_by)
+
+    def work() -> AskResult:
+        with tempfile.TemporaryDirectory(prefix="fleet-rlm-repo-", ignore_cleanup_errors=True) as checkout:
+            try:
+                return solve(Path(checkout))
+            except BudgetExceeded as error:
+                run.emit("warning", f"{error} The sandbox was not ready yet.", code="stopped", stopped_by=error.limit)
+                return result("There is no answer yet." if output is None else None, [], [], error.limit)
+
+    return Running(run, work, command="ask", request=question)
+
+
+def ask(
+    question: str,
+    *paths: StrPath,
+    repo_url: StrPath | None = None,
+    repo_ref: str | None = None,
+    output: str | None = None,
+    budget: Budget | None = None,
+    max_iters: int = 20,
+    lm: Any = None,
+    sub_lm: Any = None,
+    provider: str = "auto",
+    sandbox_spec: SandboxSpec | None = None,
+    volume_name: str | None = None,
+    on_event: Callable[[StreamEvent], object] | None = None,
+    runs_folder: StrPath | None = None,
+) -> AskResult:
+    """Answer a question about files, folders or a repo. `docs/ask.md` describes each keyword."""
+    check_type("on_event", on_event, Callable, "a function")
+    return start_ask(
+        question,
+        *paths,
+        repo_url=repo_url,
+        repo_ref=repo_ref,
+        output=output,
+        budget=budget,
+        max_iters=max_iters,
+        lm=lm,
+        sub_lm=sub_lm,
+        provider=provider,
+        sandbox_spec=sandbox_spec,
+        volume_name=volume_name,
+        runs_folder=runs_folder,
+    ).result(on_event)
+
+
+aask = async_twin(ask)
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from _strings(item)
+
+
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {change(key): _map_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value

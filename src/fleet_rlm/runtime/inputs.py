@@ -1,0 +1,99 @@
+"""The files of one `ask`, as the host has them: what is refused, how much room they need, and what they say."""
+
+import io
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO
+
+from fleet_rlm.driver import citations
+from fleet_rlm.errors import WorkspaceError
+from fleet_rlm.integrations.providers.offline.jail import DEFAULT_FILE_SIZE_MIB, DEFAULT_MEMORY_MIB
+from fleet_rlm.runtime.citations import CITATIONS, Citation, roots
+from fleet_rlm.sandbox import documents
+from fleet_rlm.sandbox.archives import everything_in
+from fleet_rlm.sandbox.files import StrPath
+from fleet_rlm.sandbox.selection import name_roots, select
+from fleet_rlm.sandbox.session import DaytonaSandboxSession
+from fleet_rlm.sandbox.spec import SandboxSpec
+
+_FITS_ANY_SANDBOX_MIB = 64
+_BLOCK_BYTES = 4096
+
+
+def refuse_unreadable(paths: Sequence[StrPath]) -> None:
+    for path, name in name_roots(paths):
+        try:
+            if path.is_dir():
+                os.scandir(path).close()
+                continue
+            with path.open("rb") as file:
+                head = file.read(1024)
+        except OSError as error:
+            raise WorkspaceError(f"{path} cannot be read: {error.strerror}.") from None
+        if b"\0" in head and not name.lower().endswith(citations.BINARY_DOCUMENTS):
+            raise WorkspaceError(
+                f"{name} has NUL bytes, so it is binary or UTF-16 (PowerShell's > writes that). Save it as UTF-8 "
+                "text, or unpack it. To send it as it is, name its folder."
+            )
+
+
+def sized(spec: SandboxSpec, provider: str, size: int) -> SandboxSpec:
+    """The spec with room for inputs of this many bytes, wherever it leaves the choice open."""
+    mib = size / 2**20
+    if mib <= _FITS_ANY_SANDBOX_MIB or (provider == "daytona-v0" and spec.snapshot):
+        return spec
+
+    def whole_gib(amount: float) -> int:
+        return 1024 * math.ceil(amount / 1024)
+
+    memory = whole_gib(512 + 3 * mib)  # Code that reads a file whole has it as bytes, as text and as lines.
+    if provider == "offline":
+        wanted = {
+            "memory_mib": max(memory, DEFAULT_MEMORY_MIB),
+            "file_size_mib": max(whole_gib(mib), DEFAULT_FILE_SIZE_MIB),
+        }
+    else:  # The archive lies beside the files until it is unpacked. More memory may be over the account's limit.
+        wanted = {"memory_mib": min(memory, 8192), "disk_mib": whole_gib(2048 + 2 * mib)}
+    return spec.model_copy(update={name: value for name, value in wanted.items() if getattr(spec, name) is None})
+
+
+class Inputs:
+    """Citations are checked here and not in the sandbox, where code can change the files to suit its answer."""
+
+    def __init__(self, paths: Sequence[StrPath], checkout: Path) -> None:
+        self.size = 0
+        self._files: dict[str, str] = {}
+        """The host's path for each path under the sandbox's root."""
+        context = (entry for root in name_roots(paths) for entry in select(*root))
+        for place, entries in ("workspace", everything_in(checkout.resolve())), ("context", context):
+            for path, name in entries:
+                is_file = os.path.isfile(path)
+                self.size += _BLOCK_BYTES + (path.lstat().st_size if is_file else 0)
+                if is_file and not name.startswith(".git/"):
+                    self._files[f"/{place}/{name}"] = str(path)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def check(self, session: DaytonaSandboxSession, text: str) -> list[Citation]:
+        root, sent = session.driver.greeting.root, set(self._files.values())
+        files = {root + name: path for name, path in self._files.items()}
+        copies = {
+            root + name + documents.TEXT_SUFFIX: path
+            for name, path in self._files.items()
+            if name.startswith("/context/") and name.lower().endswith(documents.SUFFIXES)
+        }
+
+        def opener(name: str) -> IO[str]:
+            path = os.path.realpath(files.get(name) or copies[name])
+            if path not in sent:
+                raise OSError("It is a link to a file that was not sent")
+            if name in files:
+                return citations.open_text(path)
+            if (copy := documents.to_text(Path(path))) is None:
+                raise OSError("The document has no text copy")
+            return io.StringIO(copy, newline=None)
+
+        return CITATIONS.validate_python(citations.check(text, files | copies, roots(session), opener))

@@ -1,0 +1,73 @@
+"""Reading `output="count: int, worst: list[str]"`. It may come from a web client, so it is never evaluated."""
+
+import ast
+from typing import Any, Literal
+
+from pydantic import FiniteFloat, JsonValue
+from typing_extensions import TypedDict  # pydantic refuses typing's on Python 3.11.
+
+from fleet_rlm.errors import ConfigurationError
+
+_MAX_CHARACTERS = 2000
+_TYPES: dict[str, Any] = {
+    "str": str,
+    "int": int,
+    "float": FiniteFloat,
+    "bool": bool,
+    "list": list[JsonValue],
+    "dict": dict[str, JsonValue],
+}
+# Subscripted at run time, which a type checker would take for annotations.
+_LIST: Any = list
+_DICT: Any = dict
+_LITERAL: Any = Literal
+
+
+def parse_output(output: str) -> Any:
+    """A `TypedDict` of these fields."""
+    try:
+        if not isinstance(output, str) or len(output) > _MAX_CHARACTERS:
+            raise ValueError(f"it must be a string of at most {_MAX_CHARACTERS} characters")
+        return _type(ast.parse(f"{{{output}}}", mode="eval").body, top=True)
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        cause = error if isinstance(error, ValueError) else "it is not a list of `name: type`"
+        raise ConfigurationError(
+            f'Bad output: {cause}. Write it like "count: int, worst: list[str]", with str, int, float, bool, list[T], '
+            "dict[str, T], Literal['a', 'b'], T | None and {name: T}."
+        ) from None
+
+
+def _type(node: ast.expr, *, top: bool = False) -> Any:
+    match node:
+        case ast.Dict(keys, values) if keys:
+            fields = {_name(key): _type(value) for key, value in zip(keys, values, strict=True)}
+            if len(fields) < len(keys):
+                raise ValueError("a name is used twice")
+            return TypedDict("Answer" if top else "Item", fields)  # type: ignore[operator]
+        case _ if top:
+            raise SyntaxError
+        case ast.Name(name) if name in _TYPES:
+            return _TYPES[name]
+        case ast.BinOp(left, ast.BitOr(), right):
+            return _type(left) | (None if ast.unparse(right) == "None" else _type(right))
+        case ast.Subscript(ast.Name("Optional"), item):
+            return _type(item) | None
+        case ast.Subscript(ast.Name("list"), item):
+            return _LIST[_type(item)]
+        case ast.Subscript(ast.Name("dict"), ast.Tuple([ast.Name("str"), item])):
+            return _DICT[str, _type(item)]
+        case ast.Subscript(ast.Name("Literal"), choices):
+            items = choices.elts if isinstance(choices, ast.Tuple) else [choices]
+            allowed = [
+                item.value for item in items if isinstance(item, ast.Constant) and type(item.value) in (str, int)
+            ]
+            if items and len(allowed) == len(items):
+                return _LITERAL[tuple(allowed)]
+    raise ValueError(f"{ast.unparse(node)!r} is not a type that can be asked for")
+
+
+def _name(key: ast.expr | None) -> str:
+    match key:
+        case ast.Name(name) | ast.Constant(str(name)):
+            return name
+    raise SyntaxError
