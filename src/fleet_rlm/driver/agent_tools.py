@@ -13,6 +13,7 @@ from itertools import islice
 
 from . import files, jobs, processes, text, volume
 from .cells import clip
+from .folders import folder
 from .helpers import HELPERS
 
 TYPE_CHECKING = False
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 PAGE_CHARACTERS = 16_000
 _PAGE_LINES = 400
 _MATCH_CHARACTERS = 400
+_NOT_UTF_8 = re.compile("[\udc80-\udcff]")
 _TIMED_OUT = 124  # as `timeout` has it
 
 
@@ -38,10 +40,9 @@ def perform(request: str) -> str:
     return json.dumps(reply, ensure_ascii=False).encode(errors="replace").decode()
 
 
-def fitting(items: Iterable[Any]) -> list[Any]:
+def fitting(items: Iterable[Any], room: int = PAGE_CHARACTERS) -> list[Any]:
     """As many of the first as fit on a page, and at least one."""
     page: list[Any] = []
-    room = PAGE_CHARACTERS
     for item in items:
         if (room := room - len(json.dumps(item, ensure_ascii=False)) - 2) < 0 and page:
             break
@@ -176,40 +177,50 @@ def measure(path: str) -> dict[str, int]:
     return {"files": len(found), "size_bytes": sum(map(os.path.getsize, found))}
 
 
-def next_chunk(path: str, characters: int, skip: int) -> dict[str, Any] | None:
+def next_chunk(path: str, size: int, start: int) -> dict[str, Any] | None:
     """The chunks in turn, in a worker that serves one map."""
-    return next(islice(_chunks(path, characters), skip, None), None)
+    return next(_chunks(path, size, start), None)
 
 
 @functools.cache
-def _chunks(path: str, characters: int) -> Iterator[dict[str, Any]]:
-    """Whole lines, unless one is longer than a chunk. Small files share a chunk."""
-    parts: list[dict[str, Any]] = []
-    room = characters
-    for name in files._find("*", path, {}):
-        if not os.access(name, os.R_OK):
-            continue
-        with open(name, encoding="utf-8", errors="surrogateescape", newline="") as file:
-            if b"\0" in os.pread(file.fileno(), 1024, 0):
-                continue
-            number = 1
-            while line := file.readline(characters):
-                if len(line) > room and parts:
-                    yield _chunk(parts)
-                    parts, room = [], characters
-                if not parts or parts[-1]["path"] != name:
-                    parts.append({"path": name, "first": number, "lines": []})
-                    room -= len(name)
-                parts[-1]["lines"].append(line)
-                room -= len(line)
-                number += line.endswith(("\n", "\r"))
-    if parts:
-        yield _chunk(parts)
+def _chunks(path: str, size: int, start: int) -> Iterator[dict[str, Any]]:
+    """Of numbered lines, which are whole unless one is longer than a chunk. Small files share a chunk."""
+    left_out: dict[str, list[str]] = {}
+    context = folder("context") + "/"
+    rows: list[str] = []
+    number, room, size_bytes, first, last, current = 1, size, 0, "", "", ""
+
+    def finished() -> list[dict[str, Any]]:
+        chunk = {"number": number, "where": f"{first} to {last}", "size_bytes": size_bytes, "text": "\n".join(rows)}
+        return [chunk] if rows and number >= start else []
+
+    for name, line_number, data in _lines(path, size, left_out):
+        row = f"{line_number}: " + data.decode("utf-8-sig", "replace").rstrip("\r\n")
+        if rows and len(row) >= room:
+            yield from finished()
+            rows, number, room, size_bytes = [], number + 1, size, 0
+        last = f"{name.removeprefix(context)}:{line_number}"
+        first = first if rows else last
+        if not rows or name != current:
+            row, current = f"==> {name.removeprefix(context)} <==\n{row}", name
+        rows.append(row)
+        room, size_bytes = room - len(row) - 1, size_bytes + len(data)
+    files._report("map_chunks", left_out)
+    yield from finished()
 
 
-def _chunk(parts: list[dict[str, Any]]) -> dict[str, Any]:
-    for part in parts:
-        lines = part.pop("lines")
-        data = "".join(lines).encode(errors="surrogateescape")
-        part.update(last=part["first"] + len(lines) - 1, size_bytes=len(data), text=data.decode("utf-8-sig", "replace"))
-    return {"parts": parts}
+def _lines(path: str, longest: int, left_out: dict[str, list[str]]) -> Iterator[tuple[str, int, bytes]]:
+    for name in files._find("*", path, left_out):
+        try:
+            with open(name, encoding="utf-8", errors="surrogateescape", newline="") as file:
+                if b"\0" in os.pread(file.fileno(), 1024, 0):
+                    left_out.setdefault("binary or UTF-16 files", []).append(name)
+                    continue
+                number, damaged = 1, False
+                while line := file.readline(longest):
+                    if not damaged and (damaged := bool(_NOT_UTF_8.search(line))):
+                        left_out.setdefault("the bytes that are not UTF-8 in", []).append(name)
+                    yield name, number, line.encode(errors="surrogateescape")
+                    number += line.endswith(("\n", "\r"))
+        except OSError:
+            left_out.setdefault("what cannot be read", []).append(name)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fleet_rlm.errors import SandboxError
+from fleet_rlm.errors import ConfigurationError, SandboxError
 from fleet_rlm.integrations.providers.daytona.factory import InterpreterFactory
 from fleet_rlm.integrations.providers.daytona.interpreter import DaytonaInterpreter
 from fleet_rlm.integrations.providers.daytona.runtime import DaytonaSandboxRuntime, check_workspace
@@ -39,7 +39,8 @@ class Workspace:
         roots: Sequence[StrPath] = (),
     ) -> None:
         check_workspace(volume_name=volume_name)
-        name_roots(roots)  # A string would be read as its characters, of which "/" allows everything.
+        if isinstance(roots, str | os.PathLike) or "" in roots:  # Of a string's characters, "/" would allow everything.
+            raise ConfigurationError("roots must be a list of paths, none of them empty.")
         self.roots: list[StrPath] = [_absolute(root) for root in roots]
         """Where on the host the model may load from. The context paths count too."""
         self.repo_url: str | None = None
@@ -124,8 +125,6 @@ class Workspace:
             raise ValueError("source must be a path or a URL.")
         alias = alias or sources.default_alias(source)
         with self._lock, self._or_as_before():
-            if any(name.split("/")[0] == alias for name in self._context_names()):
-                raise ValueError(f"{alias} is already a name in the context. Use it as it is, or give another alias.")
             source = self._checked(alias, source)
             self._stand_ins[alias, source] = sources.stand_in(source, alias, self._new_folder())
             self.documents, self._synced = self.documents | {alias: source}, None
@@ -194,12 +193,15 @@ class Workspace:
                 _warn(f"The document {alias} could not be loaded again, and is left out. {error}")
         session.update_context([*self.context_paths, *stand_ins.values()])
         places, start = session.context_paths, f"{session.driver.greeting.root}/context/"
-        self._places = dict(zip(stand_ins, places[len(self.context_paths) :], strict=True))
-        self._places |= {place.removeprefix(start): place for place in places}
+        self._places = {place.removeprefix(start): place for place in places}
+        # Where two names clashed in the sandbox, those that the model was told of still hold.
+        self._places |= zip([*self._context_names(), *stand_ins], places, strict=False)
         self._synced = dict(self.documents)
 
     def _checked(self, alias: str, source: str) -> str:
         sources.check_alias(alias)
+        if any(name.split("/")[0] == alias for name in self._context_names()):
+            raise ValueError(f"{alias} is a name in the context. Use that, or load it under another alias.")
         return source if is_url(source) else str(sources.permitted(source, [*self.roots, *self.context_paths]))
 
     def _context_names(self) -> list[str]:

@@ -4,15 +4,19 @@ import dspy
 
 from fleet_rlm.runtime.agent.core_memory import CoreMemory
 from fleet_rlm.runtime.agent.workspace import Workspace
+from fleet_rlm.runtime.modules import MODULES
 from fleet_rlm.runtime.tools.base import tools_of
 from fleet_rlm.runtime.tools.delegation import DelegationTools
 from fleet_rlm.runtime.tools.documents import DocumentTools
 from fleet_rlm.runtime.tools.execution import ExecutionTools
 from fleet_rlm.runtime.tools.files import FileTools
+from fleet_rlm.runtime.tools.mapping import MapTools
 from fleet_rlm.runtime.tools.memory import BufferTools, CoreMemoryTools, VolumeTools
+from fleet_rlm.runtime.tools.modules import module_tool
 
 
 def built_in_tools(workspace: Workspace, memory: CoreMemory) -> list[dspy.Tool]:
-    kinds = [DocumentTools, FileTools, ExecutionTools, DelegationTools, BufferTools]
+    kinds = [DocumentTools, FileTools, ExecutionTools, DelegationTools, MapTools, BufferTools]
     kinds += [VolumeTools] if workspace.volume_name else []
-    return tools_of(*(kind(workspace) for kind in kinds), CoreMemoryTools(memory))
+    modules = [module_tool(module, DelegationTools(workspace), memory) for module in MODULES.values()]
+    return tools_of(*(kind(workspace) for kind in kinds), CoreMemoryTools(memory)) + modules

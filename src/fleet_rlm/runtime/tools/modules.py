@@ -1,0 +1,36 @@
+"""A tool for each ready-made module."""
+
+import inspect
+from typing import Any
+
+import dspy
+
+from fleet_rlm.rlm.delegation import delegate
+from fleet_rlm.runtime.agent.core_memory import CoreMemory
+from fleet_rlm.runtime.modules import ReadyModule
+from fleet_rlm.runtime.modules.running import cited_outputs
+from fleet_rlm.runtime.tools.base import agent_tool, this_run
+from fleet_rlm.runtime.tools.delegation import DelegationTools, stopped
+
+
+def module_tool(module: ReadyModule, children: DelegationTools, memory: CoreMemory) -> dspy.Tool:
+    @agent_tool("read", delegates=module.reads_files)
+    def tool(**arguments: Any) -> dict[str, Any]:
+        run, inputs = this_run(), module.check(arguments)
+        if "core_memory" in inputs:
+            inputs["core_memory"] = str(memory)
+        if not module.reads_files:
+            with dspy.context(lm=run.delegate):
+                return module.outputs(dspy.Predict(module.signature)(**inputs))
+        task = inputs | {"paths": children.files(inputs["paths"])}
+        [prediction] = delegate(run, children.workspace.factory(), module.signature, [task])
+        if isinstance(prediction, str):
+            raise RuntimeError(prediction)
+        outputs, citations = cited_outputs(module, prediction, children.workspace.session)
+        checked = [{"path": item.path, "line": item.line, "verified": item.verified} for item in citations]
+        return stopped(prediction) | outputs | {"citations": checked}
+
+    parameters = [item for item in inspect.signature(module.inputs).parameters.values() if item.name != "core_memory"]
+    tool.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    tool.__annotations__ = {item.name: item.annotation for item in parameters}
+    return dspy.Tool(tool, module.name, module.description)
