@@ -57,5 +57,7 @@ def test_a_file_that_has_gone_does_not_end_the_conversation(make_agent, tmp_path
 
 
 def test_the_state_keeps_the_repo_but_not_its_token(make_agent):
-    state = make_agent(repo_url="https://me:s3cret@git.example.invalid/a.git", repo_ref="dev").export_state()
-    assert (state["repo_url"], state["repo_ref"]) == ("https://git.example.invalid/a.git", "dev")
+    agent = make_agent()
+    agent.workspace.repo_url, agent.workspace.repo_ref = "https://me:s3cret@localhost/a.git", "dev"
+    state = agent.export_state()
+    assert (state["repo_url"], state["repo_ref"]) == ("https://localhost/a.git", "dev")

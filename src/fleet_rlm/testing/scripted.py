@@ -78,6 +78,12 @@ def _tokens(text: str) -> list[str]:
     return re.findall(r"\s*\S+|\s+", text)
 
 
+def _part_text(part: Any) -> str:
+    if part.type == "tool_result":
+        return "".join(map(_part_text, part.content))
+    return part.text if isinstance(part, lm15.TextPart) else f"[{part.type}]"
+
+
 class _Engine:
     def __init__(self, script: _Script) -> None:
         self._script = script
@@ -85,7 +91,7 @@ class _Engine:
     def complete(self, request: lm15.Request) -> lm15.Response:
         system = [lm15.TextPart(request.system)] if isinstance(request.system, str) else request.system or ()
         parts = [*system, *(part for message in request.messages for part in message.parts)]
-        prompt = "\n\n".join(part.text if isinstance(part, lm15.TextPart) else f"[{part.type}]" for part in parts)
+        prompt = "\n\n".join(map(_part_text, parts))
         text = self._script.answer(prompt)
         read, written = len(_tokens(prompt)), len(_tokens(text))
         return lm15.Response(

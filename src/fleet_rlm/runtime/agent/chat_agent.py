@@ -66,7 +66,7 @@ class RLMReActChatAgent(dspy.Module):
         volume_name: str | None = None,
         runs_folder: StrPath | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         if max_iters < 1 or max_history_turns < 0:
             raise ConfigurationError("max_iters must be at least 1, and max_history_turns at least 0.")
         self.lm, self.sub_lm = lm, sub_lm

@@ -50,7 +50,7 @@ class TurnLoop(dspy.ReAct):
         super().__init__(Chat, tools, max_iters)
         self._toolbox = toolbox
 
-    def forward(self, turn: Turn, **inputs: Any) -> dspy.Prediction:
+    def forward(self, turn: Turn, **inputs: Any) -> dspy.Prediction:  # type: ignore[override]
         history = dspy.History(messages=[])
         reason = "max_iters"
         try:
@@ -109,7 +109,7 @@ class TurnLoop(dspy.ReAct):
                     told = {**inputs, "turn_budget": inputs["turn_budget"] + notice}
                     plan = self.react(history=history, tools=list(self.tools.values()), **told)
                 if not (calls := _coerce_tool_calls(plan.tool_calls)).tool_calls:
-                    raise AdapterParseError("ReAct", self.react.signature, str(plan.next_thought))
+                    raise AdapterParseError("ReAct", Chat, str(plan.next_thought))
                 return plan, calls
             except AdapterParseError:
                 if (failures := failures + 1) > PARSE_RETRIES:
@@ -123,7 +123,7 @@ class TurnLoop(dspy.ReAct):
     def _use_tool(self, turn: Turn, name: str, args: dict[str, Any]) -> tuple[str, bool]:
         """What the model is shown, and whether that is an error."""
         try:
-            effect = traits_of(self._toolbox.find(name, among=self.tools)).effect
+            effect = traits_of(self._toolbox.find(name, among=map(str, self.tools))).effect
             if turn.evidence:
                 turn.evidence.before(effect)
             result = self._toolbox.call(turn.run, name, args)
