@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import os
-import signal
 import threading
 
 TYPE_CHECKING = False
@@ -22,7 +22,7 @@ class Interrupts:
         self._interrupted_cell = ""
 
     def listen(self) -> None:
-        signal.signal(signal.SIGINT, self._on_signal)
+        _signal.signal(_signal.SIGINT, self._on_signal)  # `signal` is ten times as slow, and each cell pays.
 
     def allow(self) -> None:
         """Act on a stop that came meanwhile. Its signal must not then interrupt the cell's clean-up as well."""

@@ -37,11 +37,13 @@ class Poller:
     def is_congested(self, descriptor: int) -> bool:
         return descriptor in self._unwritten
 
-    def drain(self, descriptor: int) -> None:
-        """Read what the pipe holds. A writer that keeps it full cannot keep us here."""
-        for _ in range(16):
-            if self._read(descriptor) < _READ_BYTES:
-                return
+    def drain(self, *descriptors: int) -> None:
+        """Read what the pipes hold. A writer that keeps one full cannot keep us here."""
+        for descriptor, _ in self._poll.poll(0):
+            if descriptor in descriptors:
+                for _ in range(16):
+                    if self._read(descriptor) < _READ_BYTES:
+                        break
 
     def wait(self, seconds: float | None) -> None:
         for descriptor, _ in self._poll.poll(None if seconds is None else min(max(seconds, 0), 3600) * 1000):

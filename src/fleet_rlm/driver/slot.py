@@ -174,8 +174,7 @@ class Slot:
             self._on_restored(json.loads(body))
 
     def _end(self, kind: bytes, body: bytes | str) -> None:
-        for pipe in self._pipes[2:]:
-            self._poller.drain(pipe)
+        self._poller.drain(*self._pipes[2:])
         self._flush(last=True)
         text = json.dumps(body).encode() if isinstance(body, str) else body
         self._to_host(b"%b %b %b %b %b" % (kind, self._name, self._cell, self._stopped_by or b"-", text))

@@ -24,7 +24,11 @@ _ITEM_BYTES = 8
 _LEAF = {"$": "leaf", "v": 0}
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
-_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+# `json.dumps` would build this anew for every message, which costs more than encoding a small one.
+_encode = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
+    None, None, json.encoder.encode_basestring_ascii, None, ":", ",", False, False, True
+)
+_decode = json.JSONDecoder().raw_decode
 
 
 class TransferError(ValueError):
@@ -46,7 +50,7 @@ class Packed:
         if not self.leaves:
             return self.skeleton
         leaves = [leaf if type(leaf) is str else [b2a_base64(leaf, newline=False).decode()] for leaf in self.leaves]
-        return f"{self.skeleton}\t{_to_json(leaves)}"
+        return f"{self.skeleton}\t{''.join(_encode(leaves, 0))}"
 
     @classmethod
     def from_line(cls, line: str) -> Packed:
@@ -106,7 +110,10 @@ class Packed:
         try:
             if "$" in self.skeleton:
                 return json.loads(self.skeleton, object_hook=revive)
-            return json.loads(self.skeleton)
+            value, end = _decode(self.skeleton)
+            if end < len(self.skeleton):
+                raise ValueError("extra data")
+            return value
         except (TransferError, MemoryError):
             raise
         except Exception as error:
@@ -141,7 +148,7 @@ def pack(value: object, max_bytes: int, max_depth: int) -> Packed:
         if kind is list:
             return [walk(item, depth + 1) for item in value]
         if kind is dict:
-            if "$" not in value and all(type(key) is str for key in value):
+            if "$" not in value and {*map(type, value)} <= {str}:
                 room -= sum(map(len, value))
                 return {key: walk(item, depth + 1) for key, item in value.items()}
             pairs = [[walk(_hashable(key), depth + 1), walk(item, depth + 1)] for key, item in value.items()]
@@ -153,7 +160,7 @@ def pack(value: object, max_bytes: int, max_depth: int) -> Packed:
         return {"$": tag, "v": walk(content, depth)} if tag else walk(content, depth)
 
     try:
-        return Packed(_to_json(walk(value, 0)), leaves)
+        return Packed("".join(_encode(walk(value, 0), 0)), leaves)
     except RecursionError:
         raise TransferError(
             f"The value contains itself (a cycle), or is nested more than {max_depth} deep (Limits.value_depth)."

@@ -45,9 +45,10 @@ class Worker:
                 pass
             if self._standby and self._mailbox.is_idle():
                 self._rehearse()
+            streams = self._new_streams()  # before the wait, so that the cell does not pay for them
             request = self._transfer.read(self._mailbox.next_request())
             if "fork" not in request:
-                self._reset_streams()
+                self._reset_streams(streams)
                 self._interrupts.listen()  # An earlier cell may have replaced the handler.
                 self._finish(self._runner.run(request, has_standby=bool(self._standby)))
             elif outcome := self._fork(request["fork"]):
@@ -60,7 +61,7 @@ class Worker:
             os.close(descriptor)
         incoming, *outgoing = pipe_paths(name)
         self._become_worker([os.open(incoming, os.O_RDONLY), *(os.open(path, os.O_WRONLY) for path in outgoing)])
-        self._reset_streams()
+        self._reset_streams(self._new_streams())
         self._mailbox.send("up", str(self._mailbox.pid))
 
     def _become_worker(self, descriptors: list[int]) -> None:
@@ -95,7 +96,6 @@ class Worker:
         """After a fork, the first write to a page copies it. Copy a cell's usual pages while the model thinks."""
         with suppress(Exception):
             self._interrupts.listen()
-            _text_stream(1).flush()
             self._runner.rehearse()
 
     def _fork(self, name: str) -> dict[str, Any] | None:
@@ -128,16 +128,20 @@ class Worker:
         cell, self._mailbox.cell = self._mailbox.cell, ""
         self._mailbox.send("done", cell, self._transfer.write(outcome, trusted=True))
 
-    def _reset_streams(self) -> None:
+    def _new_streams(self) -> list[io.TextIOWrapper]:
+        """Nothing is buffered, so a crash loses no output."""
+        self._reset_descriptors()
+        files = io.FileIO(1, "w", closefd=False), io.FileIO(2, "w", closefd=False)
+        return [io.TextIOWrapper(file, "utf-8", "backslashreplace", write_through=True) for file in files]
+
+    def _reset_streams(self, streams: list[io.TextIOWrapper]) -> None:
         """Undo what an earlier cell may have closed or redirected."""
-        for number, name in ((1, "stdout"), (2, "stderr")):
-            os.dup2(self._mailbox.descriptors[number + 1], number)
-            setattr(sys, name, _text_stream(number))
+        self._reset_descriptors()
+        sys.stdout, sys.stderr = streams
 
-
-def _text_stream(descriptor: int) -> io.TextIOWrapper:
-    """Nothing is buffered, so a crash loses no output."""
-    return io.TextIOWrapper(io.FileIO(descriptor, "w", closefd=False), "utf-8", "backslashreplace", write_through=True)
+    def _reset_descriptors(self) -> None:
+        os.dup2(self._mailbox.descriptors[2], 1)
+        os.dup2(self._mailbox.descriptors[3], 2)
 
 
 def _end_child(pid: int) -> None:

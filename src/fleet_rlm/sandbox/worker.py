@@ -1,7 +1,7 @@
 """The host's handle on one namespace in a sandbox."""
 
 import json
-import secrets
+import os
 from collections.abc import Mapping
 from time import monotonic
 from typing import Any
@@ -23,7 +23,7 @@ class Worker:
     """Runs one cell at a time. The process behind it may be replaced by its standby; the name stays."""
 
     def __init__(self, connection: Connection, transfer: Transfer, limits: Limits, name: str | None = None) -> None:
-        self.name = name or secrets.token_hex(4)
+        self.name = name or os.urandom(4).hex()
         self._connection = connection
         self._transfer = transfer
         self._limits = limits
@@ -50,7 +50,7 @@ class Worker:
         before: tuple[str, ...] = (),
         exact_value: bool = False,
     ) -> CellResult:
-        if self._cell:
+        if self._cell and not self._cell.ending:
             self._follow(self._cell)  # Only a second Ctrl-C leaves one unfinished.
         self._check()
         try:
@@ -58,7 +58,7 @@ class Worker:
         except TransferError as error:
             return CellResult(error=f"TransferError: {error}", error_kind="exception")
         request.update({key: value for key, value in (settings or {}).items() if self._has_settings.get(key) != value})
-        cell.id = secrets.token_hex(4)
+        cell.id = os.urandom(4).hex()
         message = f"run {self.name} {cell.id} {cell.timeout} {self._transfer.write(request, trusted=True)}"
         has_inputs = self._inputs if variables else self._has_inputs
         self._has_inputs, self._has_settings = {}, {}
