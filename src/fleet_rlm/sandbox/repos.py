@@ -11,6 +11,7 @@ from pathlib import Path
 from time import monotonic
 
 from fleet_rlm.errors import WorkspaceError
+from fleet_rlm.sandbox.threads import cancellable
 
 HISTORY_DEPTH = 100
 
@@ -78,22 +79,27 @@ class _Git:
         for setting in ("core.autocrlf=false", f"core.hooksPath={os.devnull}", "gc.auto=0", "fetch.unpackLimit=1"):
             options += ["-c", setting]
         try:
-            done = subprocess.run(
+            git = subprocess.Popen(
                 ["git", *options, *arguments],
                 cwd=folder,
                 env=environment,
                 stdin=subprocess.DEVNULL,
-                capture_output=True,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
                 errors="replace",
-                timeout=self._deadline - monotonic(),
             )
         except FileNotFoundError:
             raise WorkspaceError("repo_url needs git on this machine, and it is not installed.") from None
-        except subprocess.TimeoutExpired:
-            raise WorkspaceError(f"Fetching the repo {self.shown} timed out.") from None
-        if "couldn't find remote ref" in done.stderr:
+        with git, cancellable(git.terminate):
+            try:
+                stdout, stderr = git.communicate(timeout=self._deadline - monotonic())
+            except subprocess.TimeoutExpired:
+                raise WorkspaceError(f"Fetching the repo {self.shown} timed out.") from None
+            finally:
+                git.kill()
+        if "couldn't find remote ref" in stderr:
             raise WorkspaceError(f"The repo {self.shown} has no branch, tag or commit {arguments[-1]!r}.")
-        if done.returncode:
-            cause = without_credentials(done.stderr.strip().split("\n")[0]).removeprefix("fatal: ")
+        if git.returncode:
+            cause = without_credentials(stderr.strip().split("\n")[0]).removeprefix("fatal: ")
             raise WorkspaceError(f"The repo {self.shown} could not be fetched: {cause}")
-        return done.stdout.strip()
+        return stdout.strip()
