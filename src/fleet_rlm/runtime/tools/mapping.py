@@ -74,15 +74,16 @@ class MapTools(SandboxTools):
                     answered, covered = answered + 1, covered + chunk.size_bytes
                     if reply.relevant:
                         answers.append(where | {"answer": clip(reply.answer, _ANSWER_CHARACTERS)})
-                if not stopped_by and all(isinstance(reply, Exception) for reply in replies):
-                    stopped_by = "errors"
                 upcoming = next(chunks, None)
+                if upcoming and all(isinstance(reply, Exception) for reply in replies):
+                    stopped_by = stopped_by or "errors"
+        complete = covered == total and not any(notes)
         shown = fitting(answers, PAGE_CHARACTERS * 3 // 4)
         if len(shown) < len(answers) or len(failures) > _FAILURES_SHOWN:
             self.call_in(self.workspace.interpreter, "fill_buffer", name="map_chunks", values=answers + failures)
             notes.append(f"All {len(answers)} answers and {len(failures)} failures are in the buffer map_chunks.")
         return {
-            "complete": covered == total,
+            "complete": complete,
             "bytes_covered": covered,
             "bytes_total": total,
             "chunks_answered": answered,
