@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -13,13 +14,14 @@ from dspy.clients.requests import build_request
 from dspy.utils.exceptions import is_retryable_lm_error
 
 from fleet_rlm.rlm.budget import TOKENS_PER_BYTE, BudgetExceeded, Call, Role, Usage
+from fleet_rlm.rlm.models import cleaned
 from fleet_rlm.sandbox.threads import in_thread
 
 if TYPE_CHECKING:
     from fleet_rlm.rlm.run import Run
 
 _LONGEST_WAIT_SECONDS = 60
-_ERROR_CHARACTERS = 2000
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def _of_the_model(name: str, default: object) -> Any:
@@ -57,7 +59,7 @@ class MeteredLM(dspy.BaseLM):
         return build_request(self._lm, prompt, options)
 
     def __call__(self, prompt: Any = None, **options: Any) -> Any:
-        prompt = options.pop("request", prompt)
+        prompt = _encodable(options.pop("request", prompt))
         try:
             return self._run.call(lambda: self._ask(self._lm, prompt, options), role=self._role, grace=0)
         except dspy.LMError as error:
@@ -91,10 +93,8 @@ class MeteredLM(dspy.BaseLM):
                     reply, record = self._once(lm, prompt, options)
             used = _usage(record, call)
             return reply
-        except dspy.LMError as error:  # A service may quote the key, and this text goes to the sandbox and the planner.
-            error.message = self._run.events.redactor.text(error.message, _ERROR_CHARACTERS)
-            error.args = (self._run.events.redactor.text(str(error), _ERROR_CHARACTERS),)
-            raise error from None
+        except dspy.LMError as error:
+            raise cleaned(error, self._run.events.redactor) from None
         finally:
             self._run.charge(used)
             self._run.meter.settle(call, used)
@@ -142,6 +142,20 @@ class _Sink:
         for choice in getattr(chunk, "choices", ())[:1]:
             calls = getattr(choice.delta, "tool_calls", None) or ()
             self.on_text((choice.delta.content or "") + "".join(call.function.arguments or "" for call in calls))
+
+
+def _encodable(value: Any) -> Any:
+    """A prompt without lone surrogates, which DSPy refuses. A file name that is not UTF-8 has them."""
+    if isinstance(value, str):
+        return _SURROGATE.sub("\ufffd", value)
+    if isinstance(value, list | tuple):
+        return type(value)(map(_encodable, value))
+    if isinstance(value, dict):
+        return {_encodable(key): _encodable(item) for key, item in value.items()}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        old = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
+        return value if (new := _encodable(old)) == old else dataclasses.replace(value, **new)
+    return value
 
 
 def _positive(option: object) -> int | None:

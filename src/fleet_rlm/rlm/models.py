@@ -1,5 +1,6 @@
 """Choosing a run's models, and saying what went wrong with one."""
 
+import re
 from typing import Any
 
 import dspy
@@ -7,12 +8,16 @@ from dspy.utils.exceptions import AdapterParseError
 
 from fleet_rlm.config import load_settings
 from fleet_rlm.errors import ConfigurationError, ModelError
+from fleet_rlm.rlm.redaction import Redactor
 
 _NO_MODEL = (
     "No model is configured. Set DSPY_LM_MODEL, in the environment or .env:\n"
     "  hosted: DSPY_LM_MODEL=openai/gpt-5-mini DSPY_LLM_API_KEY=...\n"
     "  local:  DSPY_LM_MODEL=openai/qwen3 DSPY_LM_API_BASE=http://localhost:11434/v1"
 )
+# DSPy knows a full context window by OpenAI's error code, which compatible servers do not send.
+_TOO_LONG = re.compile(r"context[ _](length|window|size)|prompt is too long", re.IGNORECASE)
+_ERROR_CHARACTERS = 2000
 _ADVICE: dict[type[Exception], str] = {
     dspy.LMAuthError: "The model's service refused the key, or has none. Check DSPY_LLM_API_KEY",
     dspy.LMBillingError: "The model's account has no credit left",
@@ -39,6 +44,15 @@ def choose_models(lm: Any = None, sub_lm: Any = None) -> tuple[Any, Any]:
     if planner and not sub_lm and (planner.model, planner.kwargs) == (delegate.model, delegate.kwargs):
         return planner, planner
     return planner or delegate, delegate
+
+
+def cleaned(error: dspy.LMError, redactor: Redactor) -> dspy.LMError:
+    """A service may quote the key in an error, whose text goes on to the sandbox and the planner."""
+    error.message = redactor.text(error.message, _ERROR_CHARACTERS)
+    error.args = (redactor.text(str(error), _ERROR_CHARACTERS),)
+    if type(error) is dspy.LMInvalidRequestError and _TOO_LONG.search(error.message):
+        return dspy.ContextWindowExceededError(model=error.model, message=error.message, status=error.status)
+    return error
 
 
 def explain(error: dspy.LMError | AdapterParseError) -> ModelError:

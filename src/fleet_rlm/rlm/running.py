@@ -99,4 +99,5 @@ class Running(Generic[T]):
         return outcome
 
     def _totals(self) -> dict[str, Any]:
-        return {"usage": self._run.meter.usage.to_dict(), "seconds": round(self._run.meter.seconds, 3)}
+        meter = self._run.meter
+        return {"usage": meter.usage.to_dict(), "seconds": round(meter.seconds, 3), "fallbacks": meter.fallbacks}
