@@ -11,7 +11,16 @@ from fleet_rlm.config import Settings, load_settings
 from fleet_rlm.integrations.providers.daytona.interpreter import DaytonaInterpreter
 from fleet_rlm.integrations.providers.daytona.runtime import choose_provider
 
-_EXTRAS = {"documents": "markitdown", "testing": "aiohttp", "v0": "daytona_sdk"}
+_EXTRAS = {
+    "documents": "markitdown",
+    "mcp": "mcp",
+    "mlflow": "mlflow",
+    "postgres": "psycopg",
+    "posthog": "posthog",
+    "server": "fastapi",
+    "testing": "aiohttp",
+    "v0": "daytona_sdk",
+}
 
 
 @dataclass(frozen=True)

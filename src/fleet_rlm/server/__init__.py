@@ -1,0 +1,1 @@
+"""The workbench: HTTP, WebSocket, the web page and MCP."""
