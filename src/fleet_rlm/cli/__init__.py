@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from fleet_rlm.cli import ask, checks, execute, runs, sandboxes, snapshots, volumes
+from fleet_rlm.cli import ask, chat, checks, execute, runs, sandboxes, snapshots, volumes
 from fleet_rlm.cli.console import fail
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(ask.ask)
+app.command()(chat.chat)
 app.add_typer(runs.app, name="runs")
 app.command("daytona-smoke")(checks.daytona_smoke)
 app.command("exec")(execute.execute)
@@ -55,3 +56,10 @@ def main() -> None:
         if not isinstance(error, CodeInterpreterError | OSError | ImportError):
             raise
         fail(str(error))
+
+
+def fleet() -> None:
+    """`fleet ...` is `fleet-rlm chat ...`, and `fleet web ...` is `fleet-rlm web ...`."""
+    command = [] if sys.argv[1:2] in (["web"], ["--version"]) else ["chat"]
+    sys.argv[:1] = ["fleet-rlm", *command]
+    main()

@@ -131,6 +131,11 @@ class Workspace:
             _ = self.session
         return alias
 
+    def drop_missing_context(self) -> None:
+        for path in [path for path in self.context_paths if not os.path.exists(path)]:
+            self.context_paths = [other for other in self.context_paths if other != path]
+            _warn(f"{path} has gone, and is no longer in the context.")
+
     def describe(self) -> str:
         """For the model's prompt. It starts no sandbox."""
         lines = []
@@ -178,9 +183,7 @@ class Workspace:
             session.commit = None
 
     def _sync(self, session: DaytonaSandboxSession) -> None:
-        for path in [path for path in self.context_paths if not os.path.exists(path)]:
-            self.context_paths = [other for other in self.context_paths if other != path]
-            _warn(f"{path} has gone, and is no longer in the context.")
+        self.drop_missing_context()
         stand_ins = {}
         for alias, source in list(self.documents.items()):
             try:

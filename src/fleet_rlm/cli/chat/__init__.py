@@ -1,0 +1,101 @@
+"""`fleet-rlm chat`."""
+
+import signal
+import sys
+from contextlib import closing
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from fleet_rlm.cli import options
+from fleet_rlm.cli.console import print_rows, quiet_libraries
+
+DEFAULT_VOLUME = "chat"
+
+
+class Mode(StrEnum):
+    auto = "auto"
+    tools_only = "tools_only"
+    rlm_only = "rlm_only"
+
+
+class Approvals(StrEnum):
+    risky = "risky"
+    all = "all"
+    never = "never"
+
+
+def chat(
+    paths: Annotated[list[str] | None, typer.Argument(metavar="PATH", help="Files and folders.")] = None,
+    repo: options.Repo = None,
+    ref: options.Ref = None,
+    mode: Annotated[Mode | None, typer.Option(help="With tools, child RLMs, or both.  [default: auto]")] = None,
+    volume: Annotated[
+        str | None, typer.Option(help=f'Where lasting notes are kept; "" for nowhere.  [default: {DEFAULT_VOLUME}]')
+    ] = None,
+    approvals: Annotated[Approvals, typer.Option(help="Which actions you are asked about.")] = Approvals.risky,
+    evidence_gate: Annotated[
+        bool, typer.Option("--evidence-gate", help='Challenge a "done" that follows a failing run.')
+    ] = False,
+    resume: Annotated[
+        str | None, typer.Option(metavar="ID", help="Take up the conversation whose id starts so.")
+    ] = None,
+    latest: Annotated[bool, typer.Option("--continue", "-c", help="Take up the latest conversation.")] = False,
+    listing: Annotated[bool, typer.Option("--list", help="List the saved conversations.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="With --list, print JSON.")] = False,
+    max_calls: options.MaxCalls = None,
+    max_tokens: options.MaxTokens = None,
+    max_cost: options.MaxCost = None,
+    max_seconds: options.MaxSeconds = None,
+    max_depth: options.MaxDepth = None,
+    max_delegations: options.MaxDelegations = None,
+    provider: options.Provider = options.ProviderChoice.auto,
+) -> None:
+    """Talk with an agent that works in a sandbox. The limits are for each turn."""
+    resumes = latest or resume is not None
+    if latest + listing + (resume is not None) > 1:
+        raise typer.BadParameter("give only one of --resume, --continue and --list.")
+    if ref and not (repo or resumes):
+        raise typer.BadParameter("--ref needs --repo.")
+    if as_json and not listing:
+        raise typer.BadParameter("--json needs --list.")
+    from fleet_rlm.cli.chat import store
+
+    if listing:
+        print_rows(store.summaries(), as_json=as_json, if_none="There are no conversations.")
+        return
+    from fleet_rlm.cli.chat.keyboard import Keyboard
+    from fleet_rlm.cli.chat.session import Chat
+    from fleet_rlm.runtime.agent.workbench import DaytonaWorkbenchChatAgent
+
+    budget = options.budget(
+        max_calls=max_calls,
+        max_tokens=max_tokens,
+        max_cost=max_cost,
+        max_seconds=max_seconds,
+        max_depth=max_depth,
+        max_delegations=max_delegations,
+    )
+    quiet_libraries()
+    if sys.platform != "win32":  # A closed window must not leave a sandbox.
+        signal.signal(signal.SIGHUP, signal.getsignal(signal.SIGTERM))
+    with closing(store.Conversation(store.find(resume or "") if resumes else None)) as conversation:
+        saved = conversation.saved
+        if volume is None:
+            volume = saved.volume if saved else DEFAULT_VOLUME
+        with DaytonaWorkbenchChatAgent(
+            budget=budget,
+            approvals=approvals.value,
+            approval_seconds=24 * 3600,  # Whoever left the terminal will come back to the question.
+            finalize_evidence_gate=evidence_gate,
+            provider=provider.value,
+            volume_name=volume or None,
+        ) as agent:
+            if saved:
+                agent.import_state(saved.agent)
+            agent.mode = mode.value if mode else agent.mode
+            agent.workspace.drop_missing_context()
+            agent.configure_workspace(repo, ref, [*agent.workspace.context_paths, *(paths or ())])
+            session = Chat(agent, conversation, Keyboard(agent.tools) if sys.stdin.isatty() else None)
+            raise typer.Exit(session.run())

@@ -1,0 +1,128 @@
+"""Saved conversations: one JSON file each, which one chat at a time may have open."""
+
+import json
+import os
+import sys
+from datetime import datetime
+from pathlib import Path
+from typing import IO, Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from fleet_rlm.cli.render import brief
+from fleet_rlm.config import load_settings
+from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.rlm.runlog import new_run_id
+from fleet_rlm.runtime.agent.state import AgentState
+
+
+class Saved(BaseModel):
+    version: Literal[1]
+    title: str
+    volume: str | None
+    agent: dict[str, Any]
+
+
+def folder() -> Path:
+    return load_settings().home / "chats"
+
+
+def open_private(path: Path, mode: str) -> IO[bytes]:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return open(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
+def find(start: str) -> Path:
+    """The conversation whose id starts so; for "", the one that was saved last."""
+    found = [path for path in _newest_first() if path.stem.startswith(start)]
+    if not found:
+        which = f"conversation {start}. `fleet-rlm chat --list` lists them" if start else "conversation to continue"
+        raise ConfigurationError(f"There is no {which}.")
+    if start and len(found) > 1:
+        raise ConfigurationError(f"{len(found)} conversations start with {start}. Give more of the id.")
+    return found[0]
+
+
+def summaries() -> list[dict[str, object]]:
+    rows = []
+    for path in _newest_first():
+        row: dict[str, object] = {"id": path.stem, "saved": f"{datetime.fromtimestamp(path.stat().st_mtime):%F %R}"}
+        try:
+            history = (saved := _read(path)).agent["history"]
+            rows.append(row | {"turns": len(history["turns"]) + history["forgotten_turns"], "title": saved.title})
+        except (ConfigurationError, OSError):
+            rows.append(row | {"turns": None, "title": "(cannot be read)"})
+    return rows
+
+
+class Conversation:
+    """A saved one, or without `path` a new one, which has no file until it is first saved."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self.path = path or folder() / f"{new_run_id()}.json"
+        self.saved: Saved | None = None
+        self._lock: IO[bytes] | None = None
+        if path:
+            try:
+                self._claim()
+                self.saved = _read(path)
+            except BaseException:
+                self.close()
+                raise
+
+    @property
+    def id(self) -> str:
+        return self.path.stem
+
+    def save(self, agent: dict[str, Any], volume: str | None) -> None:
+        first = "".join(turn["message"] for turn in agent["history"]["turns"][:1])
+        saved = Saved(
+            version=1, title=(self.saved and self.saved.title) or brief(first, 60), volume=volume, agent=agent
+        )
+        if not self._lock:
+            self._claim()
+        with open_private(draft := self.path.with_suffix(".draft"), "wb") as file:
+            file.write(json.dumps(saved.model_dump()).encode())  # As ASCII, since a file's name need not be UTF-8.
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self.path)
+        self.saved = saved
+
+    def close(self) -> None:
+        if self._lock:
+            self._lock.close()
+
+    def _claim(self) -> None:
+        """The system drops the lock when its process ends, however it does."""
+        self._lock = open_private(self.path.with_suffix(".lock"), "ab")
+        try:
+            if sys.platform == "win32":
+                import msvcrt
+
+                msvcrt.locking(self._lock.fileno(), msvcrt.LK_NBLCK, 1)
+            else:
+                import fcntl
+
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise ConfigurationError(f"The conversation {self.id} is open in another chat. Leave that first.") from None
+
+
+def _newest_first() -> list[Path]:
+    return sorted(folder().glob("*.json"), key=lambda path: path.stat().st_mtime_ns, reverse=True)
+
+
+def _read(path: Path) -> Saved:
+    try:
+        stored = json.loads(path.read_bytes())
+        if isinstance(stored, dict) and isinstance(version := stored.get("version"), int) and version > 1:
+            raise ConfigurationError(f"It has format version {version}. Upgrade fleet-rlm to open it.")
+        AgentState.read((saved := Saved.model_validate(stored)).agent)
+        return saved
+    except ConfigurationError as error:
+        problem = str(error)
+    except ValidationError:
+        problem = "It is damaged: it does not have the fields of a conversation."
+    except (ValueError, RecursionError):
+        problem = "It is damaged: it is not JSON."
+    raise ConfigurationError(f"{path} cannot be resumed, and was left as it is. {problem}")
