@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from .runtime.ask import AskResult as AskResult
     from .runtime.ask import aask as aask
     from .runtime.ask import ask as ask
+    from .runtime.ask import start_ask as start_ask
     from .runtime.batch import arun_batch as arun_batch
     from .runtime.batch import run_batch as run_batch
     from .runtime.citations import Citation as Citation
@@ -93,7 +94,7 @@ _NAMES = {
     ],
     "rlm.budget": ["Budget", "Usage"],
     "rlm.events": ["StreamEvent"],
-    "runtime.ask": ["AskResult", "aask", "ask"],
+    "runtime.ask": ["AskResult", "aask", "ask", "start_ask"],
     "runtime.agent.chat_agent": ["RLMReActChatAgent"],
     "runtime.agent.turn": ["TurnResult"],
     "runtime.agent.workbench": ["DaytonaWorkbenchChatAgent"],

@@ -116,6 +116,7 @@ def test_bad_input_and_bad_usage(cli, serve, log):
     assert failure().startswith("1 Error: stdin is empty")
     assert failure(log, "--max-cost", 0).startswith("2 Error: Invalid value: --max-cost")
     assert on_a_terminal("ask", "Why?")[0] == 2
+    assert "question comes first" in cli("ask", log, "What failed?").stderr
 
 
 def rendered(events, **options):

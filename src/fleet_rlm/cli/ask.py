@@ -1,5 +1,6 @@
 """`fleet-rlm ask`."""
 
+import os
 import shutil
 import sys
 import tempfile
@@ -35,6 +36,9 @@ def ask(
         raise typer.BadParameter("--ref needs --repo.")
     if not (paths or repo) and sys.stdin.isatty():
         raise typer.BadParameter("after the question, give files, folders or --repo, or pipe text in.")
+    missing = [path for path in paths or () if path != "-" and not os.path.exists(os.path.expanduser(path))]
+    if missing and (os.path.exists(question) or (len(missing) > 1 and " " not in question)):
+        raise typer.BadParameter(f"there is no file {missing[0]!r}. The question comes first, in quotes.")
     import fleet_rlm
     from fleet_rlm.cli.render import Renderer, console_on, show_answer, show_citations
     from fleet_rlm.rlm.models import choose_models
@@ -82,6 +86,8 @@ def ask(
     else:  # stdout holds nothing but the JSON.
         print_json(result.answer)
         show_citations(progress.console, [each for each in report["citations"] if live or not each["verified"]])
+    if not result.text.strip():
+        progress.line("Warning: The model's answer is empty.", "yellow")
     if live:
         progress.totals(report)
     if result.answer is None:
