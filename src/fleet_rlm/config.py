@@ -82,6 +82,16 @@ class Settings(BaseSettings):
     delegate_lm_api_base: _Url | None = _variables("DSPY_DELEGATE_LM_API_BASE")
     delegate_lm_max_tokens: PositiveInt | None = _variables("DSPY_DELEGATE_LM_MAX_TOKENS")
 
+    database_url: str | None = _variables("DATABASE_URL")
+    token: _Key | None = _variables("FLEET_RLM_TOKEN")
+    jwt_secret: SecretStr | None = _variables("FLEET_RLM_JWT_SECRET")
+    jwks_url: _Url | None = _variables("FLEET_RLM_JWKS_URL")
+    jwt_issuer: str | None = _variables("FLEET_RLM_JWT_ISSUER")
+    jwt_audience: str | None = _variables("FLEET_RLM_JWT_AUDIENCE")
+    jwt_tenant_claim: str = _variables("FLEET_RLM_JWT_TENANT_CLAIM", default="tid")
+    allowed_origins: str | None = _variables("FLEET_RLM_ALLOWED_ORIGINS")
+    allowed_hosts: str | None = _variables("FLEET_RLM_ALLOWED_HOSTS")
+
     def __repr_args__(self) -> list[tuple[str, object]]:
         return [(name, _masked(value)) for name, value in self]
 

@@ -1,0 +1,66 @@
+"""What belongs to a user, and what on this machine a user may name. `path` and `repo` block."""
+
+import hashlib
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+from fleet_rlm.runtime.agent.sources import permitted
+from fleet_rlm.sandbox.repos import without_credentials
+from fleet_rlm.server.auth import Identity
+from fleet_rlm.server.config import MCPRuntimeConfig
+from fleet_rlm.server.errors import ApiError
+from fleet_rlm.server.public_git import public_addresses
+
+_FILE_URL = re.compile(r"^file:(//(localhost)?)?", re.IGNORECASE)
+_REMOTE = re.compile(r"[^/]+:")
+
+
+@dataclass(frozen=True)
+class Access:
+    config: MCPRuntimeConfig
+    identity: Identity
+
+    @property
+    def key(self) -> str:
+        """A hash, as names may hold any character and a file system may ignore case."""
+        return hashlib.sha256(json.dumps([self.identity.tenant, self.identity.user]).encode()).hexdigest()[:32]
+
+    @property
+    def folder(self) -> Path:
+        return self.config.home / "users" / self.key
+
+    @property
+    def runs_folder(self) -> Path:
+        """The owner's runs go where `fleet-rlm runs` looks."""
+        return (self.folder if self.config.is_shared else self.config.home) / "runs"
+
+    @property
+    def volume_name(self) -> str:
+        return f"user-{self.key}"
+
+    def path(self, path: str) -> Path:
+        """The real path of a file or folder under the offered roots."""
+        try:
+            return permitted(path, self.config.roots)
+        except FileNotFoundError:
+            raise ApiError(404, "not_found", f"There is no {path} in the folders that the server offers.") from None
+        except (OSError, ValueError):
+            message = f"{path} is not offered. The server offers its --root folders, without .env files and .git."
+            raise ApiError(403, "forbidden_path", message) from None
+
+    def repo(self, url: str) -> str:
+        """The repo to fetch for what the user named."""
+        if _FILE_URL.match(url):
+            return str(self.path(unquote(_FILE_URL.sub("", url))))
+        if not _REMOTE.match(url) or os.path.exists(url):
+            return str(self.path(url))
+        if self.config.is_shared:
+            try:
+                public_addresses(url)
+            except OSError as error:
+                raise ApiError(403, "forbidden_repo", f"{without_credentials(url)} is refused: {error}.") from None
+        return url

@@ -1,0 +1,50 @@
+"""What every HTTP request passes before any of its body is read. A new route is closed unless it is listed here."""
+
+import re
+
+from starlette.requests import HTTPConnection
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from fleet_rlm.server.auth import Authenticator
+from fleet_rlm.server.config import ServerRuntimeConfig
+from fleet_rlm.server.errors import ApiError
+
+_PUBLIC = re.compile(r"/|/health|/ready|/static/.*")
+_UPLOAD = re.compile(r"/api/v1(/sessions/[^/]+)?/uploads(/.*)?")
+_HEADERS = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, config: ServerRuntimeConfig, authenticator: Authenticator) -> None:
+        self._app, self._config, self._authenticator = app, config, authenticator
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        connection, config = HTTPConnection(scope), self._config
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        limit, received = config.max_upload_bytes if _UPLOAD.fullmatch(path) else config.max_body_bytes, 0
+        too_large = ApiError(413, "too_large", f"The request's body is over {limit:,} bytes.")
+
+        async def bounded_receive() -> Message:
+            nonlocal received
+            message = await receive()
+            if (received := received + len(message.get("body", b""))) > limit:
+                raise too_large
+            return message
+
+        async def private_send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                present = dict(headers := list(message.get("headers", ())))
+                message["headers"] = headers + [header for header in _HEADERS if header[0] not in present]
+            await send(message)
+
+        try:
+            self._authenticator.check_address(connection)
+            if not _PUBLIC.fullmatch(path):
+                connection.state.identity = await self._authenticator.identify(connection)
+            if (length := connection.headers.get("content-length", "")).isdecimal() and int(length) > limit:
+                raise too_large
+        except ApiError as error:
+            return await error.response()(scope, receive, private_send)
+        return await self._app(scope, bounded_receive, private_send)
