@@ -82,6 +82,9 @@ def test_an_edit_keeps_line_ends_bom_and_mode(agent, tool):
     tool("edit_file", path="a.sh", old="one", new="0\n1")
     assert session.read_bytes("a.sh") == "\ufeff0\r\n1\r\n2\r\n\\1 $(x) é\r\nthree\nfour".encode()
     assert session.run("ls -l a.sh")["stdout"].startswith("-rwxrwxr-x")
+    session.write_file("mac", b"a\rb\rc")
+    assert tool("edit_file", path="mac", old="b\nc", new="B\nC")["line"] == 2
+    assert session.read_bytes("mac") == b"a\rB\rC"
 
 
 def test_an_edit_needs_exactly_one_match(agent, tool):

@@ -88,7 +88,7 @@ def test_a_cancel_kills_the_command_and_its_children(agent, tool):
     [
         "rm -rf build",
         "cd x && /bin/rm -f -R y",
-        "ls | xargs rm -r",
+        "ls | xargs -I{} rm -r {}",
         "A=1 git -C repo push origin",
         "make\ngit reset HEAD~ --hard",
         "git checkout -- a.py",

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 PAGE_CHARACTERS = 16_000
 _PAGE_LINES = 400
 _MATCH_CHARACTERS = 400
+_LINE_END = r"(?:\r\n|\r(?!\n)|(?<!\r)\n)"
 _NOT_UTF_8 = re.compile("[\udc80-\udcff]")
 _TIMED_OUT = 124  # as `timeout` has it
 
@@ -98,17 +99,17 @@ def edit(path: str, old: str, new: str) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text. Change it with run_python.") from None
     # The model is shown LF, whatever the file has.
-    pattern = r"(?:\r\n|(?<!\r)\n)".join(map(re.escape, text.plain(old).split("\n")))
+    pattern = _LINE_END.join(map(re.escape, text.plain(old).split("\n")))
     spans = [match.span(1) for match in islice(re.finditer(f"(?=({pattern}))", content), 6)]
-    lines = [content.count("\n", 0, start) + 1 for start, _ in spans]
+    lines = [len(re.findall(_LINE_END, content[:start])) + 1 for start, _ in spans]
     if not spans:
         raise ValueError(f"`old` is not in {path}. Copy it exactly, with its indentation and without line numbers.")
     if len(spans) > 1:
         where = ", ".join(map(str, lines[:5])) + " and more" * (len(lines) > 5)
         raise ValueError(f"`old` is in {path} more than once, at lines {where}. Add the text around it.")
     start, end = spans[0]
-    line_end = at if (at := content.find("\n", start)) >= 0 else content.rfind("\n")
-    new = text.plain(new).replace("\n", "\r\n" if content[line_end - 1 : line_end + 1] == "\r\n" else "\n")
+    line_end = re.search(_LINE_END, content[start:]) or re.search(_LINE_END, content)
+    new = text.plain(new).replace("\n", line_end[0] if line_end else "\n")
     return write(path, content[:start] + new + content[end:]) | {"line": lines[0]}
 
 

@@ -4,16 +4,16 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-_WRAPPER = r"(?:\w+=\S*|env|exec|command|time|timeout|nohup|xargs|if|then|else|do|!|-\S+|\d\S*|(?:ba|z)?sh)\s+['\"]?"
-_START = rf"(?:^|[;&|(`{{\n]|\s-exec\s)\s*+(?:{_WRAPPER})*+\\?(?:[\w./]*/)?"
-_REST = r"[^;&|\n]*?"
+_SEPARATOR = re.compile(r"[;&|(`\n]|\s-exec\s")
+_WRAPPER = r"(?:\w+=\S*|env|exec|command|time|timeout|nohup|xargs|if|then|else|do|[!{]|-\S+|\d\S*|(?:ba|z)?sh)\s+['\"]?"
+_START = rf"\s*+(?:{_WRAPPER})*+\\?(?:[\w./]*/)?"
 _GIT = r"git\s+(?:-[cC]\s+\S+\s+|--\S+\s+)*"
 _COMMANDS = (
-    rf"rm{_REST}\s(?:-[a-zA-Z]*[rR][a-zA-Z]*|--recursive)",
-    rf"find{_REST}\s-delete",
+    r"rm\b.*\s(?:-[a-zA-Z]*[rR][a-zA-Z]*|--recursive)",
+    r"find\b.*\s-delete",
     r"sudo|shred|mkfs|dd",
     rf"{_GIT}(?:push|clean|restore|stash\s+(?:drop|clear))",
-    rf"{_GIT}(?:reset{_REST}\s--hard|branch{_REST}\s-D|checkout{_REST}\s(?:--|\.|-f|--force)(?!\S))",
+    rf"{_GIT}(?:reset.*\s--hard|branch.*\s-D|checkout.*\s(?:--|\.|-f|--force)(?!\S))",
     r"curl|wget|ssh|scp|sftp|rsync|nc|gh",
     r"(?:npm|pnpm|yarn|cargo|uv|poetry)\s+publish|twine\s+upload|docker\s+push",
 )
@@ -21,4 +21,4 @@ _RISKY = re.compile(rf"{_START}(?:{'|'.join(_COMMANDS)})(?![\w=-])")
 
 
 def is_risky_command(args: Mapping[str, Any]) -> bool:
-    return bool(_RISKY.search(str(args.get("command", ""))))
+    return any(map(_RISKY.match, _SEPARATOR.split(str(args.get("command", "")))))
