@@ -9,7 +9,7 @@ _WRAPPER = r"(?:\w+=\S*|env|exec|command|time|timeout|nohup|xargs|if|then|else|d
 _START = rf"\s*+(?:{_WRAPPER})*+\\?(?:[\w./]*/)?"
 _GIT = r"git\s+(?:-[cC]\s+\S+\s+|--\S+\s+)*"
 _COMMANDS = (
-    r"rm\b.*\s(?:-[a-zA-Z]*[rR][a-zA-Z]*|--recursive)",
+    r"rm\b.*\s(?:-[a-qs-zA-QS-Z]*[rR][a-zA-Z]*|--recursive)",
     r"find\b.*\s-delete",
     r"sudo|shred|mkfs|dd",
     rf"{_GIT}(?:push|clean|restore|stash\s+(?:drop|clear))",
