@@ -2,6 +2,7 @@
 
 import sys
 from itertools import islice
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -40,6 +41,7 @@ def list_runs(
 def show(
     run_id: Annotated[str, typer.Argument(metavar="[ID]", help="An id, or its start. By default the newest.")] = "",
     as_json: options.Json = False,
+    html: Annotated[bool, typer.Option("--html", help="Write one file to share: ID.html, or into a pipe.")] = False,
 ) -> None:
     """Show a run's steps and its answer."""
     from fleet_rlm.cli.render import Renderer, console_on
@@ -48,6 +50,16 @@ def show(
     quiet_libraries()
     run = runlog.find_run(runlog.default_folder(), run_id)
     summary = run.summary()
+    if html:
+        from fleet_rlm.server.page.export import run_as_html
+
+        page = run_as_html(run, runlog.default_folder() / run.id).encode()
+        if sys.stdout.isatty():
+            Path(f"{run.id}.html").write_bytes(page)
+            print(f"Wrote {run.id}.html")
+        else:
+            sys.stdout.buffer.write(page)
+        return
     if as_json:
         print_json(summary | {"events": [event.model_dump(mode="json") for event in run.events]})
         return

@@ -1,0 +1,60 @@
+// An answer's citations: a list that opens the cited lines, and buttons for it in the text.
+import { h, icon } from "./dom.js";
+import { visible } from "./format.js";
+
+const PLACE = /((?:[\p{L}\p{N}_.@+~/-]){1,300}):L?(\d+)(?:[-\u2013]L?(\d+))?/gu;
+
+function excerpt({ line, text, before = [], after = [] }) {
+  const cited = text.split("\n");
+  const row = (tag, first) => (content, index) => h(`${tag}.line`, { "data-number": first + index }, visible(content));
+  // A long range is cut, and the lines after it would get the wrong numbers.
+  const isCut = cited.length > 1 && cited.at(-1) === "...";
+  return h(
+    "pre.excerpt",
+    before.map(row("span", line - before.length)),
+    cited.map(row("mark", line)),
+    !isCut && after.map(row("span", line + cited.length)),
+  );
+}
+
+function source(citation) {
+  const { path, line, end_line, text, verified, problem } = citation;
+  const place = h("span.tag.tool", `${path}:${line}${end_line === line ? "" : `-${end_line}`}`);
+  const hint = verified ? h("span.title.mono", text.trim().split("\n")[0]) : h("span.flag.bad", "Not verified");
+  const body = verified ? excerpt(citation) : h("p.note", problem);
+  return h("details.node.source", h("summary", icon("chevron"), place, hint), h("div.inside", body));
+}
+
+function reference(label, citation, target) {
+  const onclick = () => {
+    target.open = true;
+    target.firstChild.focus({ preventScroll: true });
+    target.scrollIntoView({ block: "nearest" });
+  };
+  if (citation.verified) return h("button.cite", { onclick }, label);
+  return h("button.cite.bad", { onclick, "aria-label": `${label}, not verified` }, icon("alert"), label);
+}
+
+/** The list, and a function that links the mentions in an element to it. */
+export function sources(all) {
+  const citations = all.filter((citation) => citation?.path); // A list that was too long ends in a note.
+  const rows = citations.map(source);
+  const link = (prose) => {
+    const walker = document.createTreeWalker(prose, NodeFilter.SHOW_TEXT);
+    const texts = [];
+    while (walker.nextNode()) if (!walker.currentNode.parentElement.closest("pre, a[href]")) texts.push(walker.currentNode);
+    for (const text of texts) {
+      for (const { 0: label, 1: name, 2: first, 3: last, index } of [...text.data.matchAll(PLACE)].reverse()) {
+        const here = (each) => each.line === +first && each.end_line === +(last ?? first);
+        const exact = citations.findIndex((each) => here(each) && each.path === name);
+        const ending = name.replace(/^\.\//, "");
+        const found = exact >= 0 ? exact : citations.findIndex((each) => here(each) && each.path.endsWith(ending));
+        if (found < 0) continue;
+        const mention = text.splitText(index);
+        mention.splitText(label.length);
+        mention.replaceWith(reference(label, citations[found], rows[found]));
+      }
+    }
+  };
+  return [rows.length > 0 && h("div.sources", { role: "group", "aria-label": "Sources" }, h("div.label", "Sources"), rows), link];
+}

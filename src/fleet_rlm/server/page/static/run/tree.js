@@ -1,0 +1,155 @@
+// A run's steps, tool calls and child RLMs. Events only change the model; what is open is drawn once a frame.
+import { block, fields } from "./blocks.js";
+import { fill, h, icon } from "./dom.js";
+import { asText, count, oneLine, spent, withoutColours } from "./format.js";
+
+const ROWS = 100;
+const NODE_KINDS = ["rlm_executing", "reasoning_step", "tool_call"];
+
+class Branch {
+  items = []; // Branches, and the text of notes.
+  output = "";
+  end = null; // The payload that closed it.
+  running = 0; // How many of its children are open.
+  chosen = null; // Whether the reader opened it; null leaves that to `opensItself`.
+  #drawn = 0;
+  #room = ROWS;
+
+  constructor(event, parent) {
+    Object.assign(this, { event, parent });
+    this.leads = !parent?.running; // Of children that run at once, only the first unfolds.
+  }
+
+  get opensItself() {
+    const { kind, payload } = this.event;
+    const onlyGroups = kind === "reasoning_step" ? !payload.source : payload.depth === 0;
+    return (onlyGroups && this.items.length > 0) || (!this.end && this.leads);
+  }
+
+  heading() {
+    const { kind, text, payload } = this.event;
+    if (kind === "reasoning_step") return [h("span.tag", `Step ${payload.step}`), h("span.title", text.trim())];
+    if (kind === "rlm_executing") return [h("span.tag.rlm", payload.depth ? "Child RLM" : "RLM"), h("span.title", text)];
+    return [h("span.tag.tool", text), h("span.title.mono", oneLine(Object.values(payload.args ?? {})[0] ?? ""))];
+  }
+
+  create() {
+    const onclick = (click) => {
+      click.preventDefault();
+      this.chosen = !this.element.open;
+      this.draw();
+    };
+    this.state = h("span.state");
+    this.element = h("details.node", h("summary", { onclick }, icon("chevron"), this.heading(), this.state));
+    this.draw();
+    return this.element;
+  }
+
+  status() {
+    if (!this.end) return h("span.spinner", { role: "img", "aria-label": "Running" });
+    const { error, result, stopped_by, cut } = this.end;
+    const exit = result?.exit_code && `Exit ${result.exit_code}`;
+    const flag = cut || error === "Cancelled" || error === "Stopped" || stopped_by ? "Stopped" : error ? "Failed" : exit;
+    return [flag && h(`span.flag.${flag === "Stopped" ? "warn" : "bad"}`, flag), spent(this.end)];
+  }
+
+  draw() {
+    if (!this.element) return;
+    fill(this.state, this.status());
+    this.element.open = this.chosen ?? this.opensItself;
+    if (!this.element.open) return;
+    if (!this.list) {
+      const { source, args } = this.event.payload;
+      const onclick = () => ((this.#room += 5 * ROWS), this.draw());
+      [this.list, this.more, this.outcome] = [h("div"), h("button.quiet.more", { onclick }), h("div")];
+      const given = source ? block("code", source, "python") : fields(args);
+      this.element.append(h("div.inside", given, this.list, this.more, this.outcome));
+    }
+    for (; this.#drawn < Math.min(this.items.length, this.#room); this.#drawn++) {
+      const item = this.items[this.#drawn];
+      this.list.append(item instanceof Branch ? item.create() : h("p.note", item));
+    }
+    this.more.hidden = this.#drawn === this.items.length;
+    this.more.textContent = `Show more (${(this.items.length - this.#drawn).toLocaleString("en")} left)`;
+    this.drawOutcome();
+  }
+
+  drawOutcome() {
+    const { result, error } = this.end ?? {};
+    // A tool that runs code returns what it printed, which is shown already.
+    const printed = this.output || result?.output;
+    const returned = this.event.kind === "rlm_executing" ? fields(result) : block("result", asText(result));
+    fill(
+      this.outcome,
+      printed ? block("output", withoutColours(asText(printed))) : null,
+      result != null && result.output == null && returned,
+      error && block("error", withoutColours(asText(error)), "bad"),
+    );
+    if (!this.end) for (const pre of this.outcome.querySelectorAll("pre")) pre.scrollTop = pre.scrollHeight;
+  }
+}
+
+export class RunTree extends Branch {
+  #branches = new Map();
+  #changed = new Set();
+  #steps = 0;
+  #children = 0;
+
+  constructor(open) {
+    super({ payload: {} });
+    this.chosen = open;
+    this.create().classList.add("tree");
+  }
+
+  heading() {
+    return (this.title = h("span.title", "Working"));
+  }
+
+  add(event) {
+    const { kind, text, payload } = event;
+    const parent = this.#branches.get(event.parent_id) ?? this;
+    if (NODE_KINDS.includes(kind)) {
+      const branch = new Branch(event, parent);
+      this.#branches.set(event.id, branch);
+      parent.items.push(branch);
+      parent.running++;
+      this.#steps += kind === "reasoning_step";
+      this.#children += payload.depth > 0;
+    } else if (payload.code === "ended") {
+      if (parent === this) return; // Its start was dropped.
+      parent.end = payload;
+      parent.parent.running--;
+    } else if (kind === "cell_output") parent.output += text;
+    else if (kind === "hitl_resolved") parent.items.push(decision(event));
+    else if (kind === "memory_update") parent.items.push(`Updated its ${payload.block} notes.`);
+    else if (text) parent.items.push(text);
+    this.#touch(parent);
+  }
+
+  /** `totals` is the last event's payload. Nodes that are still open were cut short. */
+  finish(totals) {
+    this.end = { seconds: totals.seconds, usage: totals.usage };
+    for (const branch of this.#branches.values()) {
+      if (!branch.end) this.#touch(Object.assign(branch, { end: { cut: true } }));
+    }
+    this.#touch(this);
+  }
+
+  #touch(branch) {
+    if (!this.#changed.size) requestAnimationFrame(() => this.#flush());
+    this.#changed.add(this).add(branch);
+  }
+
+  #flush() {
+    const counts = [count(this.#steps, "step"), this.#children && count(this.#children, "child RLM")];
+    this.title.textContent = [!this.end && "Working", ...(this.#steps ? counts : [])].filter(Boolean).join(" · ") || "Run";
+    this.element.hidden = this.end && !this.items.length;
+    for (const branch of this.#changed) branch.draw();
+    this.#changed.clear();
+  }
+}
+
+function decision({ text, payload }) {
+  if (payload.timed_out) return "No reply came in time, which is a no.";
+  return payload.approved ? (text ? `Answered: ${text}` : "Approved.") : `Declined. ${text}`;
+}
