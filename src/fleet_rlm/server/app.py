@@ -11,6 +11,7 @@ from fleet_rlm.server.auth import Authenticator
 from fleet_rlm.server.config import ServerRuntimeConfig
 from fleet_rlm.server.errors import ErrorBody, handle_errors
 from fleet_rlm.server.gate import Gate
+from fleet_rlm.server.page import routes as page
 from fleet_rlm.server.routes import health
 
 
@@ -41,4 +42,5 @@ def create_app(config: ServerRuntimeConfig | None = None) -> FastAPI:
     api = APIRouter(prefix="/api/v1")
     app.include_router(api)
     app.include_router(health.router)
+    app.include_router(page.router)
     return app

@@ -36,6 +36,10 @@ export class TurnView {
       this.#show(text);
       this.#end(payload, list);
       if (navigator.clipboard) this.actions.append(this.#copyButton());
+    } else if (payload.code === "interrupted") this.cutShort(text);
+    else if (payload.code === "save_failed" && payload.reply) {
+      this.#show(payload.reply);
+      this.#end(payload, notice("bad", h("strong", "Not saved. "), text));
     } else if (kind === "error") this.#end(payload, notice("bad", h("strong", "This turn failed. "), text));
     else if (kind === "cancelled") this.#end(payload, notice("warn", "Cancelled. What it had done stays done."));
     else if (kind === "warning" && !PASSING.includes(payload.code)) this.notices.append(notice("warn", text));
