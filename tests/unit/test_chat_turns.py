@@ -88,6 +88,8 @@ def test_state_goes_through_json_to_another_agent(make_agent):
         (lambda state: state | {"history": {"turns": [{"message": "no reply"}]}}, "history.turns.0.reply"),
         (lambda state: state | {"history": {}}, "history"),
         (lambda state: state | {"version": 2}, "Upgrade"),
+        (lambda state: state | {"version": 0}, "version"),
+        (lambda state: state | {"core_memory": {}}, "core_memory"),
     ],
 )
 def test_damaged_state_is_reported_and_changes_nothing(make_agent, damage, cause):
@@ -111,3 +113,14 @@ def test_the_async_twins(make_agent):
 
     asyncio.run(talk())
     assert agent.conversation.turns == []
+
+
+def test_a_turn_that_fails_after_it_acted_is_remembered(make_agent):
+    agent = make_agent(
+        use_tool("act"), dspy.LMServerError("down"), say("Yes."), extra_tools=[dspy.Tool(lambda: "sent", "act")]
+    )
+    with pytest.raises(ModelError):
+        agent.chat_turn("Send the invoice")
+    agent.chat_turn("Did you?")
+    assert "Send the invoice" in agent.lm.requests[-1]
+    assert "failed after it had used act" in agent.lm.requests[-1]

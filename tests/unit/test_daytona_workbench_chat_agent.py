@@ -61,3 +61,19 @@ def test_the_state_keeps_the_repo_but_not_its_token(make_agent):
     agent.workspace.repo_url, agent.workspace.repo_ref = "https://me:s3cret@localhost/a.git", "dev"
     state = agent.export_state()
     assert (state["repo_url"], state["repo_ref"]) == ("https://localhost/a.git", "dev")
+
+
+def test_a_sandbox_that_expired_between_turns_does_not_cost_the_turn(make_agent, tmp_path):
+    (log := tmp_path / "a.log").write_text("old")
+    agent = make_agent(context_paths=[log])
+    agent.workspace.session.delete()
+    log.write_text("newer")
+    assert "newer" in shows(agent, "read_file(CONTEXT_PATHS[0])")
+
+
+def test_a_file_that_has_gone_does_not_block_a_change_of_repo(make_agent, tmp_path, repo):
+    (log := tmp_path / "rotated.log").write_text("x")
+    agent = make_agent(context_paths=[log])
+    log.unlink()
+    agent.configure_workspace(repo)
+    assert (agent.workspace.repo_url, agent.workspace.context_paths) == (str(repo), [])

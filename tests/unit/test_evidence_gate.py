@@ -147,3 +147,18 @@ def test_post_write_convergence_turns_tools_off_and_is_not_looked_at(turn):
 def test_reading_after_a_failure_is_no_convergence(turn):
     steps = [BREAK, sh(TEST), *[use_tool("read_file", path="value.txt")] * 3, DONE, HONEST]
     assert turn(*steps, post_write_convergence=True).stopped_by is None
+
+
+@pytest.mark.parametrize(
+    "chore", ["rm repro.sh", "chmod +x repro.sh", "git add -A && git -c user.name=a -c user.email=a@b commit -qm done"]
+)
+def test_tidying_up_does_not_clear_a_failure(turn, chore):
+    turn(WRITE_REPRO, BREAK, sh("sh repro.sh"), sh(chore), DONE, HONEST)
+    assert turn.logged[0] == (REPRO, True, 7)
+
+
+def test_a_lost_sandbox_is_replaced_with_the_gate_on(make_agent):
+    agent = make_agent(sh("echo one"), sh("echo two"), DONE, finalize_evidence_gate=True)
+    agent.execute_command("list_files")
+    agent.workspace.session.delete()
+    assert "two" in agent.chat_turn("Go").trajectory[1]["output"]

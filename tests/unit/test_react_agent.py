@@ -105,3 +105,20 @@ def test_the_step_limit_forces_a_reply_over_http(monkeypatch):
             result = agent.chat_turn("Go")
     assert (result.reply, result.stopped_by) == ("So far, nothing.", "max_iters")
     json.dumps(result.to_dict())
+
+
+def test_a_reply_written_before_its_tool_failed_is_sent_back(make_agent):
+    calls = [step["tool_calls"]["tool_calls"][0] for step in (say("It is sent."), use_tool("send"))]
+    agent = make_agent({"next_thought": "Both.", "tool_calls": {"tool_calls": calls}}, say("I could not send it."))
+    assert agent.chat_turn("Send it").reply == "I could not send it."
+
+
+def test_a_result_that_is_not_json_goes_to_the_model(make_agent):
+    (loop := []).append(loop)
+    agent = make_agent(use_tool("tangle"), say("Done."), extra_tools=[dspy.Tool(lambda: loop, name="tangle")])
+    assert agent.chat_turn("Go").trajectory[0]["output"] == "[[...]]"
+
+
+def test_an_empty_forced_reply_gives_way_to_the_last_result(make_agent):
+    agent = make_agent(use_tool("count"), say(" "), max_iters=1, extra_tools=[dspy.Tool(lambda: 1234, name="count")])
+    assert agent.chat_turn("Go").reply.endswith("1234")

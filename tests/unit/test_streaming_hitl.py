@@ -74,3 +74,12 @@ def test_a_question_gets_its_answer_to_the_model(make_agent):
         "Go", on_event=lambda e: e.text == "Which day?" and agent.resolve_hitl(e.id, True, "Monday")
     )
     assert result.trajectory[0]["output"] == "Monday"
+
+
+@pytest.mark.parametrize(
+    ("mode", "replies"), [("auto", [use_tool("rlm_query", prompt="?"), say("No.")]), ("rlm_only", [])]
+)
+def test_all_covers_the_code_that_an_rlm_would_run(make_agent, mode, replies):
+    agent = make_agent(*replies, mode=mode, approvals="all", approval_seconds=0)
+    kinds = [event.kind for event in agent.iter_chat_turn_stream("Go")]
+    assert ("hitl_request" in kinds, "rlm_executing" in kinds, kinds[-1]) == (True, False, "final")

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn, Self, get_args
 
@@ -165,28 +166,23 @@ class RLMReActChatAgent(dspy.Module):
     def import_state(self, state: Mapping[str, Any]) -> None:
         """Take up a conversation in place of this one. Damaged state is refused, and changes nothing."""
         read = AgentState.read(state)
-        self.shutdown()
-        self.conversation, self.mode = read.history, read.mode
-        for block, text in read.core_memory:
-            setattr(self.memory, block, text)
-        workspace = self.workspace
-        workspace.documents, workspace.context_paths = read.documents, read.context_paths
-        workspace.repo_url, workspace.repo_ref = read.repo_url, read.repo_ref
+        with self._stopped() as workspace:
+            self.conversation, self.mode = read.history, read.mode
+            for block, text in read.core_memory:
+                setattr(self.memory, block, text)
+            workspace.documents, workspace.context_paths = read.documents, read.context_paths
+            workspace.repo_url, workspace.repo_ref = read.repo_url, read.repo_ref
 
     def reset(self) -> None:
         """Forget the turns, the documents, the scratchpad and the sandbox. The repo, context and volume stay."""
-        self.shutdown()
-        self.conversation, self.workspace.documents, self.memory.scratchpad = (
-            History(turns=[], forgotten_turns=0),
-            {},
-            "",
-        )
+        with self._stopped() as workspace:
+            self.conversation = History(turns=[], forgotten_turns=0)
+            workspace.documents, self.memory.scratchpad = {}, ""
 
     def shutdown(self) -> None:
         """Cancel what runs, and give the sandbox back. A later turn starts a new one."""
-        self.cancel()
-        with self._busy:
-            self.workspace.release()
+        with self._stopped():
+            pass
 
     aforward = async_twin(forward)
     achat_turn = async_twin(chat_turn)
@@ -205,6 +201,14 @@ class RLMReActChatAgent(dspy.Module):
 
     async def __aexit__(self, *_: object) -> None:
         await self.ashutdown()
+
+    @contextmanager
+    def _stopped(self) -> Iterator[Workspace]:
+        """With no sandbox, and no turn until the block ends."""
+        self.cancel()
+        with self._busy:
+            self.workspace.release()
+            yield self.workspace
 
     def _new_run(self, budget: Budget, models: tuple[Any, Any], *, watched: bool) -> Run:
         folder = Path(self._runs_folder or runlog.default_folder())
@@ -230,17 +234,22 @@ class RLMReActChatAgent(dspy.Module):
             raise CodeInterpreterError("A turn of this conversation is running. Wait for it, or cancel it.")
 
         def work() -> TurnResult:
+            turn = Turn(run, self.workspace, streams=watched, has_gate=self._has_gate, converges=self._converges)
             try:
                 run.call(lambda: prepare(run), role="wrap_up", grace=None)
-                turn = Turn(run, self.workspace, streams=watched, has_gate=self._has_gate, converges=self._converges)
                 result = self._answer(turn, message, mode)
                 self._remember(message, result.reply)
                 return result
             except Cancelled:
                 self._remember(message, "(The user cancelled this turn. What it had done stays done.)")
                 raise
-            except SandboxLost:
-                self.workspace.release()
+            except Exception as error:
+                if isinstance(error, SandboxLost):
+                    self.workspace.release()
+                if used := ", ".join(dict.fromkeys(step.get("tool", "code") for step in turn.trajectory)):
+                    self._remember(
+                        message, f"(This turn failed after it had used {used}. What it had done stays done.)"
+                    )
                 raise
             finally:
                 self._runs.discard(run)
@@ -255,6 +264,10 @@ class RLMReActChatAgent(dspy.Module):
         run, workspace = turn.run, self.workspace
         inputs = {"message": message, "core_memory": str(self.memory)}
         if mode == "rlm_only":
+            try:
+                self._toolbox.permit(run, "rlm_query", {"prompt": message})
+            except PermissionError:
+                return turn.result("The RLM was not allowed to run, so I have no answer.", "not_allowed")
             files = files_at(run.call(workspace.paths, role="wrap_up", grace=None))
             rlm = ObservedRLM(DirectAnswer, run, workspace.factory(), max_iters=self.loop.max_iters)
             outcome = rlm(**inputs, conversation=self.conversation.model_dump_json(), files=files)

@@ -10,11 +10,11 @@ from typing import Any
 from fleet_rlm.runtime.tools.base import Effect
 
 _SURVEY = "git diff HEAD 2>/dev/null | cksum; git -c core.quotePath=false ls-files --others --exclude-standard"
-_LOOKS_ONLY = re.compile(
-    r"\s*(?:(?:cat|cd|echo|find|grep|head|ls|nl|pwd|rg|sed -n|sort|tail|tree|true|wc|which"
-    r"|git (?:diff|log|show|status|grep|blame))(?:\s.*)?)?",
-    re.DOTALL,
-)
+_GIT = r"git(?: -[cC] \S+| --no-pager)*"
+_LOOKS = "cat|cd|echo|find|grep|head|ls|nl|pwd|rg|sed -n|sort|tail|tree|true|wc|which"
+_LOOKS += rf"|{_GIT} (?:diff|log|show|status|grep|blame)"
+_RECORDS = rf"cd|{_GIT} (?:add|commit|status)"
+_CHORES = rf"{_LOOKS}|{_RECORDS}|chmod|cp|mkdir|mv|rm|touch"
 _READS_BEFORE_CONVERGENCE = 3
 
 
@@ -48,13 +48,16 @@ class Evidence:
             self._written |= untracked - self._untracked
             if effect == "edit" and "content" in args and not self._is_tracked(path := str(args.get("path"))):
                 self._written.add(path)  # It may be outside the repo, or there may be no repo.
-            if effect == "edit" or diff != self._diff:
-                self._diff, self.edits, self._since_edit, self._reads = diff, self.edits + 1, [], 0
-        if effect == "read" or (effect == "execute" and _looks_only(command)):
-            self._reads += 1
-        elif effect == "execute" and isinstance(result, Mapping) and isinstance(result.get("exit_code"), int):
-            self._since_edit.append(Execution(command, result["exit_code"], self._own_script(command)))
+            if effect == "edit" or (diff != self._diff and not _is_only(_RECORDS, command)):
+                self.edits, self._since_edit, self._reads = self.edits + 1, [], 0
+            self._diff = diff
+        exit_code = result.get("exit_code") if effect == "execute" and isinstance(result, Mapping) else None
+        # These prove nothing either way: grep fails when it finds nothing, and ls and rm pass over broken code.
+        if isinstance(exit_code, int) and not _is_only(_CHORES, command):
+            self._since_edit.append(Execution(command, exit_code, self._own_script(command)))
             self._reads = 0
+        elif effect == "read" or (effect == "execute" and _is_only(_LOOKS, command)):
+            self._reads += 1
 
     def failure(self) -> Execution | None:
         """A script of the agent's own whose last run failed, or else the last command, if that failed."""
@@ -81,6 +84,6 @@ class Evidence:
         return next((word for word in words if word in names), None)
 
 
-def _looks_only(command: str) -> bool:
-    """Such a command proves nothing either way: grep fails when it finds nothing, and ls passes over broken code."""
-    return all(map(_LOOKS_ONLY.fullmatch, re.split(r"&&|[;|\n]", re.sub(r"'[^']*'|\"[^\"]*\"", "''", command))))
+def _is_only(programs: str, command: str) -> bool:
+    parts = re.split(r"&&|[;|\n]", re.sub(r"'[^']*'|\"[^\"]*\"", "''", command))
+    return all(re.fullmatch(rf"\s*(?:(?:{programs})(?:\s.*)?)?", part) for part in parts)

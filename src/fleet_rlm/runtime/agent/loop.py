@@ -11,7 +11,7 @@ from dspy.predict.react import _coerce_tool_calls, _ensure_tool_call_ids
 from dspy.utils.exceptions import AdapterParseError
 
 from fleet_rlm.driver.cells import clip
-from fleet_rlm.errors import AuthenticationError, ConfinementError, ImageError, QuotaError, SandboxError
+from fleet_rlm.errors import AuthenticationError, ConfinementError, ImageError, QuotaError, SandboxError, SandboxLost
 from fleet_rlm.rlm.budget import BudgetExceeded
 from fleet_rlm.rlm.nodes import Node
 from fleet_rlm.rlm.observed import PARSE_RETRIES, UNREADABLE, stop_reason
@@ -87,6 +87,8 @@ class TurnLoop(dspy.ReAct):
                     turn.trajectory.append(used | {"output": outcomes[position][0]})
                 elif not isinstance(reply := call.args.get("assistant_response"), str) or not reply.strip():
                     outcomes[position] = "submit needs assistant_response: your reply, as text.", True
+                elif any(failed for _, failed in outcomes.values()):
+                    outcomes[position] = "Not submitted: a call of this step failed. Take that into account.", True
                 elif challenge := turn.gate and turn.gate.challenge():
                     turn.draft, outcomes[position] = reply, (challenge, True)
                 else:
@@ -124,8 +126,9 @@ class TurnLoop(dspy.ReAct):
         """What the model is shown, and whether that is an error."""
         try:
             effect = traits_of(self._toolbox.find(name, among=map(str, self.tools))).effect
-            if turn.evidence:
-                turn.evidence.before(effect)
+            with suppress(SandboxLost):  # The call meets the same, and replaces the sandbox.
+                if turn.evidence:
+                    turn.evidence.before(effect)
             result = self._toolbox.call(turn.run, name, args)
         except _NO_SANDBOX:
             raise
@@ -134,8 +137,7 @@ class TurnLoop(dspy.ReAct):
         if turn.evidence:
             with suppress(SandboxError, OSError, BudgetExceeded):  # The next step meets the same, and reports it.
                 turn.evidence.after(effect, args, result)
-        text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str, skipkeys=True)
-        return clip(text, RESULT_CHARACTERS).encode(errors="replace").decode(), False
+        return clip(_as_text(result), RESULT_CHARACTERS).encode(errors="replace").decode(), False
 
     def _wrap_up(self, turn: Turn, history: dspy.History, reason: str, inputs: dict[str, Any]) -> str:
         run = turn.run
@@ -144,12 +146,21 @@ class TurnLoop(dspy.ReAct):
         while True:
             try:
                 with dspy.context(lm=run.closer):
-                    return str(self._forced_submit(history, inputs, reason, self.max_iters).assistant_response)
+                    reply = self._forced_submit(history, inputs, reason, self.max_iters).assistant_response
+                if reply and reply.strip():
+                    return str(reply)
+                break
             except (dspy.LMError, AdapterParseError, ValueError) as error:
                 if not (isinstance(error, BudgetExceeded | dspy.ContextWindowExceededError) and _shorten(history)):
                     break
         last = "".join(f"\n\nThe last tool, {used['tool']}, gave:\n{used['output']}" for used in turn.trajectory[-1:])
         return turn.draft or f"I had to stop before I had a reply. {why}{clip(last, 2000)}"
+
+
+def _as_text(result: object) -> str:
+    with suppress(TypeError, ValueError):  # A key that JSON lacks, or a cycle.
+        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+    return repr(result)
 
 
 def _shorten(history: dspy.History) -> bool:

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError, field_validator
 
 from fleet_rlm.driver.cells import clip
 from fleet_rlm.errors import ConfigurationError
-from fleet_rlm.runtime.agent.core_memory import CoreMemory
+from fleet_rlm.runtime.agent.core_memory import BLOCKS, CoreMemory
 
 Mode = Literal["auto", "tools_only", "rlm_only"]
 
@@ -35,7 +35,7 @@ class History(BaseModel):
 class AgentState(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    version: int
+    version: PositiveInt
     history: History
     core_memory: CoreMemory
     mode: Mode
@@ -43,6 +43,14 @@ class AgentState(BaseModel):
     repo_url: str | None
     repo_ref: str | None
     context_paths: list[str]
+
+    @field_validator("core_memory", mode="before")
+    @classmethod
+    def _has_every_block(cls, memory: object) -> object:
+        """A block's default would hide its loss."""
+        if isinstance(memory, Mapping) and not memory.keys() >= set(BLOCKS):
+            raise ValueError("a block is missing")
+        return memory
 
     @classmethod
     def read(cls, stored: object) -> Self:

@@ -47,26 +47,31 @@ class Toolbox:
     def call(self, run: Run, name: str, args: Mapping[str, Any], *, by_user: bool = False) -> Any:
         tool = self.find(name)
         with run.node("tool_call").open(name, args=args) as node, dspy.context(allow_tool_async_sync_conversion=True):
-            if self._policy and not self._policy(name, args):
-                raise PermissionError(f"Policy does not allow this call of {name}, so it was not run.")
-            if not by_user:
-                self._get_approval(run, tool, args)
+            self.permit(run, name, args, by_user=by_user)
             try:
                 node.outcome["result"] = result = run.call(lambda: tool(**args))
             except SandboxLost as error:
-                self._workspace.release()
-                message = f"{error} The next tool starts a new sandbox, without the variables and edits of this one."
-                run.emit("warning", message, code="sandbox_lost")
-                raise SandboxLost(message) from error
+                raise SandboxLost(self.drop_sandbox(run, error)) from error
             return result
 
-    def _get_approval(self, run: Run, tool: dspy.Tool, args: Mapping[str, Any]) -> None:
-        traits = traits_of(tool)
-        if self._approvals == "never" or tool.func is ask_user:
+    def permit(self, run: Run, name: str, args: Mapping[str, Any], *, by_user: bool = False) -> None:
+        """Raise `PermissionError` if the policy or the user is against this call."""
+        traits = traits_of(tool := self.find(name))
+        if self._policy and not self._policy(name, args):
+            raise PermissionError(f"Policy does not allow this call of {name}, so it was not run.")
+        if by_user or self._approvals == "never" or tool.func is ask_user:
             return
-        if traits.is_risky(args) or (self._approvals == "all" and traits.effect != "read"):
-            reply = run.ask_user(f"Run {tool.name}?", type="approval", tool=tool.name, args=args)
+        may_change = traits.effect != "read" or traits.delegates  # An RLM runs whatever code it likes.
+        if traits.is_risky(args) or (self._approvals == "all" and may_change):
+            reply = run.ask_user(f"Run {name}?", type="approval", tool=name, args=args)
             if not reply.approved:
                 raise PermissionError(
                     f"This call was not approved, so it was not run. Do not work around that. {reply.answer}"
                 )
+
+    def drop_sandbox(self, run: Run, error: SandboxLost) -> str:
+        """Returns what the user is told."""
+        self._workspace.release()
+        message = f"{str(error).rstrip('.')}. A new sandbox takes its place, without its variables and edits."
+        run.emit("warning", message, code="sandbox_lost")
+        return message

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from fleet_rlm.errors import SandboxLost
 from fleet_rlm.rlm.budget import Budget
 from fleet_rlm.rlm.run import Run
 from fleet_rlm.rlm.running import Running
@@ -33,6 +34,8 @@ class DaytonaWorkbenchChatAgent(RLMReActChatAgent):
     ) -> None:
         """`None` keeps what is there, and `""` or `[]` removes it. A new repo or ref replaces the working directory."""
         now = self.workspace
+        if context_paths is None:
+            now.drop_missing_context()
         url = now.repo_url if repo_url is None else os.fspath(repo_url) or None
         ref = now.repo_ref if repo_ref is None and url == now.repo_url else repo_ref or None
         now.configure(url, ref, now.context_paths if context_paths is None else context_paths)
@@ -48,13 +51,16 @@ class DaytonaWorkbenchChatAgent(RLMReActChatAgent):
         repo_ref: str | None = None,
         context_paths: Sequence[StrPath] | None = None,
     ) -> Running[TurnResult]:
-        def prepare(run: Run) -> None:
-            kept = list(filter(os.path.exists, earlier := self.workspace.context_paths))
-            for path in earlier if context_paths is None else ():
-                if path not in kept:
-                    run.emit("warning", f"{os.path.basename(path)} no longer exists.", code="context_missing")
-            self.configure_workspace(repo_url, repo_ref, kept if context_paths is None else context_paths)
+        def send() -> None:
+            self.configure_workspace(repo_url, repo_ref, context_paths)
             if self.workspace.repo_url or self.workspace.context_paths:
                 self.workspace.paths()  # A repo that cannot be had should cost no model call.
+
+        def prepare(run: Run) -> None:
+            try:
+                send()
+            except SandboxLost as error:  # It may have expired while the user was away.
+                self._toolbox.drop_sandbox(run, error)
+                send()
 
         return self._start_turn(message, mode, budget, watched, prepare)
