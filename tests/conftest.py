@@ -1,4 +1,5 @@
 import ipaddress
+import os
 import sys
 
 import pytest
@@ -65,3 +66,9 @@ def provider(request, clean_environment, monkeypatch):
     emulator = request.getfixturevalue(EMULATORS[request.param]) if request.param in EMULATORS else None
     yield request.param
     assert not (emulator and emulator.sandboxes), "a sandbox was left behind"
+
+
+@pytest.fixture(scope="session")
+def unavailable():
+    """Call it, with the reason, to skip a test whose program is missing. In CI that is a failure."""
+    return pytest.fail if os.environ.get("FLEET_RLM_TEST_NO_SKIPS") == "1" else pytest.skip
