@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from .runtime.batch import arun_batch as arun_batch
     from .runtime.batch import run_batch as run_batch
     from .runtime.citations import Citation as Citation
+    from .runtime.skills.store import Skills as Skills
     from .runtime.tools.base import agent_tool as agent_tool
     from .sandbox.results import CellEvent as CellEvent
     from .sandbox.results import CellResult as CellResult
@@ -98,6 +99,7 @@ _NAMES = {
     "runtime.agent.chat_agent": ["RLMReActChatAgent"],
     "runtime.agent.turn": ["TurnResult"],
     "runtime.agent.workbench": ["DaytonaWorkbenchChatAgent"],
+    "runtime.skills.store": ["Skills"],
     "runtime.tools.base": ["agent_tool"],
     "runtime.batch": ["arun_batch", "run_batch"],
     "runtime.citations": ["Citation"],

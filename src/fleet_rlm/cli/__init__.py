@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from fleet_rlm.cli import ask, chat, checks, execute, runs, sandboxes, snapshots, volumes
+from fleet_rlm.cli import ask, chat, checks, execute, runs, sandboxes, skills, snapshots, volumes
 from fleet_rlm.cli.console import fail
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app = typer.Typer(
 app.command()(ask.ask)
 app.command()(chat.chat)
 app.add_typer(runs.app, name="runs")
+app.add_typer(skills.app, name="skills")
 app.command("daytona-smoke")(checks.daytona_smoke)
 app.command("exec")(execute.execute)
 app.add_typer(sandboxes.app, name="sandbox")

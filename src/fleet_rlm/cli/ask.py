@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
@@ -28,6 +29,8 @@ def ask(
     max_depth: options.MaxDepth = None,
     max_delegations: options.MaxDelegations = None,
     max_iters: Annotated[int, typer.Option(min=1, help="Steps before the model must answer.")] = 20,
+    skills: options.UseSkills = False,
+    scope: options.Scope = None,
     provider: options.Provider = options.ProviderChoice.auto,
     as_json: options.Json = False,
 ) -> None:
@@ -54,14 +57,18 @@ def ask(
     quiet_libraries()
     choose_models()  # Before stdin is used up.
     progress, live = Renderer(console_on(sys.stderr)), sys.stderr.isatty()
+    spinner = progress.console.status("Working. Ctrl-C cancels.")
 
     def show(event: fleet_rlm.StreamEvent) -> None:
-        if event.kind == "warning" or (live and not event.is_terminal):
+        if event.kind == "warning" or event.payload.get("code") == "skill_replay" or (live and not event.is_terminal):
             progress(event)
+        if live and event.kind == "rlm_executing":  # Not earlier, when the upload has its own bar.
+            spinner.start()
 
-    with tempfile.TemporaryDirectory(prefix="fleet-rlm-stdin-") as folder:
-        names = dict.fromkeys(paths or ([] if repo else ["-"]))
-        try:
+    names = dict.fromkeys(paths or ([] if repo else ["-"]))
+    try:
+        with tempfile.TemporaryDirectory(prefix="fleet-rlm-stdin-") as folder, ExitStack() as stack:
+            stack.callback(spinner.stop)
             result = fleet_rlm.ask(
                 question,
                 *(_spool_stdin(Path(folder, "stdin")) if name == "-" else name for name in names),
@@ -72,10 +79,11 @@ def ask(
                 max_iters=max_iters,
                 provider=provider.value,
                 on_event=show,
+                skills=fleet_rlm.Skills(scope=scope) if skills or scope else None,
             )
-        except KeyboardInterrupt:
-            print("\nCancelled.", file=sys.stderr)
-            raise typer.Exit(130) from None
+    except KeyboardInterrupt:
+        print("\nCancelled.", file=sys.stderr)
+        raise typer.Exit(130) from None
     report = result.to_dict()
     if live:
         print(file=sys.stderr)

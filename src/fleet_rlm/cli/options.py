@@ -28,6 +28,10 @@ MaxCost = Annotated[float | None, typer.Option(help="US dollars.")]
 MaxSeconds = Annotated[float | None, typer.Option(help="Seconds from start to answer.")]
 MaxDepth = Annotated[int | None, typer.Option(help="Levels of child RLMs.  [default: 2]")]
 MaxDelegations = Annotated[int | None, typer.Option(help="Child RLMs in all.  [default: 8]")]
+UseSkills = Annotated[bool, typer.Option("--skills", help="Learn from this run, and replay what has proven itself.")]
+Scope = Annotated[
+    str | None, typer.Option(help="Which skills apply. Implies --skills.  [default: the working directory]")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 

@@ -144,3 +144,9 @@ def citations(text: str, roots: list[str]) -> list[dict[str, Any]]:
     from .citations import check, files_under
 
     return check(text, files_under([folder("workspace"), folder("context")]), roots)
+
+
+def survey(paths: list[str], words: list[str]) -> dict[str, object]:
+    from .survey import survey
+
+    return survey(paths, words)

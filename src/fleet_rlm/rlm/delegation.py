@@ -32,18 +32,24 @@ def delegate(
     run: Run, factory: Callable[[], Any], signature: Any, tasks: Sequence[Mapping[str, Any]]
 ) -> list[dspy.Prediction | str]:
     """Run a child RLM on each set of inputs. Where one fails, the reason stands in place of its prediction."""
+    return run_children(run, lambda inputs, depth: ObservedRLM(signature, run, factory, depth=depth)(**inputs), tasks)
+
+
+def run_children(
+    run: Run, solve: Callable[[T, int], dspy.Prediction], tasks: Sequence[T]
+) -> list[dspy.Prediction | str]:
+    """As `delegate`, where `solve` takes a task and its depth."""
     node = current_node.get()
     depth = node.depth + 1 if node else 1
     run.meter.count_delegations(len(tasks), depth)
 
-    def child(inputs: Mapping[str, Any]) -> dspy.Prediction | str:
+    def child(task: T) -> dspy.Prediction | str:
         try:
             run.check()
-            prediction: dspy.Prediction = ObservedRLM(signature, run, factory, depth=depth)(**inputs)
+            return solve(task, depth)
         except (BudgetExceeded, CodeInterpreterError) as error:
             return str(error)
         except (dspy.LMError, AdapterParseError) as error:
             return str(explain(error))
-        return prediction
 
     return concurrently(child, tasks)

@@ -46,6 +46,7 @@ class Run:
         """The planner, for the last call, which may use what the budget has held back."""
         self.log = RunLog(folder, self.id) if folder else None
         self.artifacts: list[str] = []
+        self.replayed_skills: list[str] = []
         keys: list[object] = [value.get_secret_value() for _, value in load_settings() if isinstance(value, SecretStr)]
         keys += [lm.kwargs.get("api_key") for lm in (self.planner, self.delegate)]
         self.events = EventStream(self.id, Redactor(keys), self.log)

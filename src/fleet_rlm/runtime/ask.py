@@ -18,13 +18,15 @@ from fleet_rlm.rlm.budget import Budget, BudgetExceeded, Meter, Usage
 from fleet_rlm.rlm.events import StreamEvent
 from fleet_rlm.rlm.models import choose_models
 from fleet_rlm.rlm.nodes import relay
-from fleet_rlm.rlm.observed import ObservedRLM, files_at
 from fleet_rlm.rlm.run import Run
 from fleet_rlm.rlm.runlog import default_folder
 from fleet_rlm.rlm.running import Running
 from fleet_rlm.runtime.citations import Citation, without_sandbox_paths
 from fleet_rlm.runtime.inputs import Inputs, refuse_unreadable, sized
 from fleet_rlm.runtime.output_type import parse_output
+from fleet_rlm.runtime.skills.solver import solve
+from fleet_rlm.runtime.skills.store import Skills
+from fleet_rlm.runtime.skills.task import Task
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.repos import check_out
 from fleet_rlm.sandbox.spec import SandboxSpec
@@ -57,6 +59,8 @@ class AskResult:
     """Why the answer is only the best so far, if it is."""
     run_id: str
     seconds: float
+    replayed_skills: list[str]
+    """The skills whose replay gave the answer, or a part of it."""
 
     @property
     def text(self) -> str:
@@ -68,6 +72,7 @@ class AskResult:
             "stopped_by": self.stopped_by,
             "usage": self.usage.to_dict(),
             "seconds": self.seconds,
+            "replayed_skills": self.replayed_skills,
             "answer": self.answer,
             "citations": [citation.to_dict() for citation in self.citations],
             "trajectory": self.trajectory,  # Last, since an event that is too large loses its end.
@@ -88,6 +93,7 @@ def start_ask(
     sandbox_spec: SandboxSpec | None = None,
     volume_name: str | None = None,
     runs_folder: StrPath | None = None,
+    skills: Skills | None = None,
 ) -> Running[AskResult]:
     """Start `ask` on a thread of its own. A bad argument or setting raises here, before anything is made."""
     if not isinstance(question, str) or not question.strip():
@@ -99,6 +105,7 @@ def start_ask(
             raise ConfigurationError(
                 f"Each path must be a file or folder, as an argument of its own, not {path!r:.200}."
             )
+    check_type("skills", skills, Skills, "a Skills")
     check_type("budget", budget, Budget, "a Budget")
     check_type("sandbox_spec", sandbox_spec, SandboxSpec, "a SandboxSpec")
     check_workspace(repo_url, repo_ref, paths, volume_name)
@@ -111,10 +118,17 @@ def start_ask(
 
     def result(answer: Any, citations: list[Citation], trajectory: list[Any], stopped_by: str | None) -> AskResult:
         return AskResult(
-            answer, citations, trajectory, run.meter.usage, stopped_by, run.id, round(run.meter.seconds, 3)
+            answer,
+            citations,
+            trajectory,
+            run.meter.usage,
+            stopped_by,
+            run.id,
+            round(run.meter.seconds, 3),
+            run.replayed_skills,
         )
 
-    def solve(checkout: Path) -> AskResult:
+    def in_sandbox(checkout: Path) -> AskResult:
         commit = None
         if repo_url:
             run.emit("status", "Fetching the repo", code="fetching")
@@ -128,8 +142,8 @@ def start_ask(
             if commit:
                 run.call(lambda: session.adopt_checkout(checkout, commit))
             factory = DaytonaInterpreter.factory(session=session, on_event=relay)
-            files = files_at([session.workspace_path] * bool(commit) + session.context_paths)
-            prediction = ObservedRLM(signature, run, factory, max_iters=max_iters)(question=question, files=files)
+            files = [session.workspace_path] * bool(commit) + session.context_paths
+            prediction = solve(Task(run, session, factory, signature, question, files, max_iters=max_iters), skills)
         citations = inputs.check(session, "\n".join(_strings(prediction.answer)))
         answer = _map_strings(prediction.answer, functools.partial(without_sandbox_paths, session))
         return result(answer, citations, prediction.trajectory, prediction.stopped_by)
@@ -137,7 +151,7 @@ def start_ask(
     def work() -> AskResult:
         with tempfile.TemporaryDirectory(prefix="fleet-rlm-repo-", ignore_cleanup_errors=True) as checkout:
             try:
-                return solve(Path(checkout))
+                return in_sandbox(Path(checkout))
             except BudgetExceeded as error:
                 run.emit("warning", f"{error} The sandbox was not ready yet.", code="stopped", stopped_by=error.limit)
                 return result("There is no answer yet." if output is None else None, [], [], error.limit)
@@ -160,6 +174,7 @@ def ask(
     volume_name: str | None = None,
     on_event: Callable[[StreamEvent], object] | None = None,
     runs_folder: StrPath | None = None,
+    skills: Skills | None = None,
 ) -> AskResult:
     """Answer a question about files, folders or a repo. `docs/ask.md` describes each keyword."""
     check_type("on_event", on_event, Callable, "a function")
@@ -177,6 +192,7 @@ def ask(
         sandbox_spec=sandbox_spec,
         volume_name=volume_name,
         runs_folder=runs_folder,
+        skills=skills,
     ).result(on_event)
 
 

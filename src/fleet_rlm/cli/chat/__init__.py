@@ -50,6 +50,8 @@ def chat(
     max_seconds: options.MaxSeconds = None,
     max_depth: options.MaxDepth = None,
     max_delegations: options.MaxDelegations = None,
+    skills: options.UseSkills = False,
+    scope: options.Scope = None,
     provider: options.Provider = options.ProviderChoice.auto,
 ) -> None:
     """Talk with an agent that works in a sandbox. The limits are for each turn."""
@@ -68,6 +70,7 @@ def chat(
     from fleet_rlm.cli.chat.keyboard import Keyboard
     from fleet_rlm.cli.chat.session import Chat
     from fleet_rlm.runtime.agent.workbench import DaytonaWorkbenchChatAgent
+    from fleet_rlm.runtime.skills.store import Skills
 
     budget = options.budget(
         max_calls=max_calls,
@@ -91,6 +94,7 @@ def chat(
             finalize_evidence_gate=evidence_gate,
             provider=provider.value,
             volume_name=volume or None,
+            skills=Skills(scope=scope) if skills or scope else None,
         ) as agent:
             if saved:
                 agent.import_state(saved.agent)

@@ -14,7 +14,6 @@ from fleet_rlm.rlm import runlog
 from fleet_rlm.rlm.budget import Budget, Meter
 from fleet_rlm.rlm.events import StreamEvent
 from fleet_rlm.rlm.models import choose_models
-from fleet_rlm.rlm.observed import ObservedRLM, files_at
 from fleet_rlm.rlm.run import Run
 from fleet_rlm.rlm.running import Running
 from fleet_rlm.runtime.agent.core_memory import CoreMemory
@@ -23,6 +22,9 @@ from fleet_rlm.runtime.agent.state import FORMAT_VERSION, AgentState, History, M
 from fleet_rlm.runtime.agent.toolbox import Approvals, Policy, Toolbox
 from fleet_rlm.runtime.agent.turn import CommandResult, Turn, TurnResult
 from fleet_rlm.runtime.agent.workspace import Workspace
+from fleet_rlm.runtime.skills.solver import solve
+from fleet_rlm.runtime.skills.store import Skills
+from fleet_rlm.runtime.skills.task import Task
 from fleet_rlm.runtime.tools import built_in_tools
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.repos import without_credentials
@@ -66,6 +68,7 @@ class RLMReActChatAgent(dspy.Module):
         sandbox_spec: SandboxSpec | None = None,
         volume_name: str | None = None,
         runs_folder: StrPath | None = None,
+        skills: Skills | None = None,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         if max_iters < 1 or max_history_turns < 0:
@@ -76,7 +79,12 @@ class RLMReActChatAgent(dspy.Module):
         self.conversation = History(turns=[], forgotten_turns=0)
         self.memory = CoreMemory()
         self.workspace = Workspace(
-            provider=provider, timeout=timeout, sandbox_spec=sandbox_spec, volume_name=volume_name, roots=roots
+            provider=provider,
+            timeout=timeout,
+            sandbox_spec=sandbox_spec,
+            volume_name=volume_name,
+            roots=roots,
+            skills=skills,
         )
         extras = [tool if isinstance(tool, dspy.Tool) else dspy.Tool(tool) for tool in extra_tools]
         self._toolbox = Toolbox(
@@ -268,9 +276,21 @@ class RLMReActChatAgent(dspy.Module):
                 self._toolbox.permit(run, "rlm_query", {"prompt": message})
             except PermissionError:
                 return turn.result("The RLM was not allowed to run, so I have no answer.", "not_allowed")
-            files = files_at(run.call(workspace.paths, role="wrap_up", grace=None))
-            rlm = ObservedRLM(DirectAnswer, run, workspace.factory(), max_iters=self.loop.max_iters)
-            outcome = rlm(**inputs, conversation=self.conversation.model_dump_json(), files=files)
+            paths = run.call(workspace.paths, role="wrap_up", grace=None)
+            others = {"conversation": self.conversation.model_dump_json(), "core_memory": str(self.memory)}
+            task = Task(
+                run,
+                workspace.session,
+                workspace.factory(),
+                DirectAnswer,
+                message,
+                paths,
+                others,
+                0,
+                self.loop.max_iters,
+            )
+            # After other turns, the same words may ask for something else.
+            outcome = solve(task, None if self.conversation.turns else workspace.skills)
             turn.trajectory = outcome.trajectory
             return turn.result(outcome.answer, outcome.stopped_by)
         loop = self.loop if mode == "auto" else self.tools_only_loop

@@ -27,6 +27,7 @@ class TurnResult:
     gate_detections: int
     gate_challenges: int
     artifacts: list[str]
+    replayed_skills: list[str]
     run_id: str
 
     @property
@@ -72,6 +73,7 @@ class Turn:
             gate_detections=self.gate.detections if self.gate else 0,
             gate_challenges=self.gate.challenges if self.gate else 0,
             artifacts=self.run.artifacts,
+            replayed_skills=self.run.replayed_skills,
             run_id=self.run.id,
         )
 

@@ -18,6 +18,7 @@ from fleet_rlm.rlm.nodes import relay
 from fleet_rlm.rlm.run import current_run
 from fleet_rlm.runtime.agent import sources
 from fleet_rlm.runtime.agent.web import is_url
+from fleet_rlm.runtime.skills.store import Skills
 from fleet_rlm.sandbox.archives import tar_stream
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.repos import check_out, without_credentials
@@ -37,6 +38,7 @@ class Workspace:
         sandbox_spec: SandboxSpec | None = None,
         volume_name: str | None = None,
         roots: Sequence[StrPath] = (),
+        skills: Skills | None = None,
     ) -> None:
         check_workspace(volume_name=volume_name)
         if isinstance(roots, str | os.PathLike) or "" in roots:  # Of a string's characters, "/" would allow everything.
@@ -48,7 +50,7 @@ class Workspace:
         self.context_paths: list[str] = []
         self.documents: dict[str, str] = {}
         """Each alias, and the host's path or the URL that it was loaded from. The sandbox follows a change."""
-        self.volume_name = volume_name
+        self.volume_name, self.skills = volume_name, skills
         self.runtime = DaytonaSandboxRuntime(provider=provider, timeout=timeout)
         self.timeout, self._spec = timeout, sandbox_spec
         self._interpreter: DaytonaInterpreter | None = None
@@ -147,6 +149,8 @@ class Workspace:
         lines += [f"{label}: {', '.join(names)}" for label, names in named.items() if names]
         if any(named.values()):
             lines.append("Tools take these names as paths. Code finds them in CONTEXT_PATHS, commands in ../context/.")
+        if proven := self.skills and [skill.recipe.question[:300] for skill in self.skills.trusted()[-10:]]:
+            lines.append(f"rlm_query answers these prompts, word for word, at no cost: {proven}")
         return "\n".join(lines) or "Nothing is loaded."
 
     def release(self) -> None:

@@ -7,8 +7,9 @@ import dspy
 
 from fleet_rlm.driver.agent_tools import PAGE_CHARACTERS
 from fleet_rlm.driver.cells import clip
-from fleet_rlm.rlm.delegation import delegate
-from fleet_rlm.rlm.observed import Resident, files_at
+from fleet_rlm.rlm.delegation import run_children
+from fleet_rlm.runtime.skills.solver import solve
+from fleet_rlm.runtime.skills.task import Task
 from fleet_rlm.runtime.tools.base import agent_tool, this_run
 from fleet_rlm.runtime.tools.remote import SandboxTools
 
@@ -35,19 +36,23 @@ class DelegationTools(SandboxTools):
         """Several rlm_query at once, with the answers in order."""
         if not prompts or not all(prompt.strip() for prompt in prompts):
             raise ValueError("Give at least one prompt, and none that is empty.")
-        files, room = self.files(paths), PAGE_CHARACTERS // len(prompts)
-        tasks = [{"prompt": prompt, "paths": files} for prompt in prompts]
+        run, workspace, places, room = this_run(), self.workspace, self.places(paths), PAGE_CHARACTERS // len(prompts)
+
+        def child(prompt: str, depth: int) -> dspy.Prediction:
+            task = Task(run, workspace.session, workspace.factory(), Query, prompt, places, depth=depth)
+            return solve(task, workspace.skills)
+
         return [
             {"error": result} if isinstance(result, str) else {"answer": clip(result.answer, room)} | stopped(result)
-            for result in delegate(this_run(), self.workspace.factory(), Query, tasks)
+            for result in run_children(run, child, prompts)
         ]
 
-    def files(self, paths: Sequence[str] | None) -> Resident:
-        """These as a child's input. A wrong name is refused before it costs a delegation."""
+    def places(self, paths: Sequence[str] | None) -> list[str]:
+        """Where these are in the sandbox. A wrong name is refused before it costs a delegation."""
         places = [self.locate(path) for path in paths or ()]
         if places:
             self.call("require", paths=places)
-        return files_at(places or self.workspace.paths() or ["."])
+        return places or self.workspace.paths() or [self.workspace.session.workspace_path]
 
 
 def stopped(prediction: dspy.Prediction) -> dict[str, Any]:

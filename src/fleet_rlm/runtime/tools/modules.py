@@ -6,6 +6,7 @@ from typing import Any
 import dspy
 
 from fleet_rlm.rlm.delegation import delegate
+from fleet_rlm.rlm.observed import files_at
 from fleet_rlm.runtime.agent.core_memory import CoreMemory
 from fleet_rlm.runtime.modules import ReadyModule
 from fleet_rlm.runtime.modules.running import cited_outputs
@@ -22,7 +23,7 @@ def module_tool(module: ReadyModule, children: DelegationTools, memory: CoreMemo
         if not module.reads_files:
             with dspy.context(lm=run.delegate):
                 return module.outputs(dspy.Predict(module.signature)(**inputs))
-        task = inputs | {"paths": children.files(inputs["paths"])}
+        task = inputs | {"paths": files_at(children.places(inputs["paths"]))}
         [prediction] = delegate(run, children.workspace.factory(), module.signature, [task])
         if isinstance(prediction, str):
             raise RuntimeError(prediction)

@@ -1,0 +1,66 @@
+"""`fleet-rlm skills`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fleet_rlm.cli import options
+from fleet_rlm.cli.console import print_json, print_rows, write
+
+if TYPE_CHECKING:
+    from fleet_rlm.runtime.skills.store import Skill, Store
+
+app = typer.Typer(help="See the skills that --skills has learnt, and whether they help.", no_args_is_help=True)
+
+Folder = Annotated[Path | None, typer.Option("--dir", exists=True, file_okay=False, help="Where the skills are kept.")]
+Id = Annotated[str, typer.Argument(metavar="ID", help="A skill's id, or its start.")]
+
+
+@app.command("list")
+def list_skills(folder: Folder = None, as_json: options.Json = False) -> None:
+    """List the skills of every scope."""
+    print_rows(list(map(_summary, _store(folder).skills())), as_json=as_json, if_none="There are no skills.")
+
+
+@app.command()
+def show(skill_id: Id, folder: Folder = None, as_json: options.Json = False) -> None:
+    """Show a skill's state and cells."""
+    skill = _store(folder).find(skill_id)
+    facts = _summary(skill) | {"task_sig": skill.task_sig, "builds on": ", ".join(skill.recipe.parts) or "nothing"}
+    if as_json:
+        print_json(_summary(skill) | {"task_sig": skill.task_sig} | skill.recipe.model_dump())
+        return
+    cells = (f"\n# Cell {number}\n{cell.code}\n" for number, cell in enumerate(skill.recipe.cells, 1))
+    write("".join([*(f"{name}: {value}\n" for name, value in facts.items()), *cells]), sys.stdout)
+
+
+@app.command()
+def deprecate(skill_id: Id, folder: Folder = None) -> None:
+    """Never replay a skill again. Those built on it go back to probation."""
+    store = _store(folder)
+    dependents = store.deprecate(skill := store.find(skill_id))
+    print(f"{skill.id} is deprecated.", *(f"{other.id} is back on probation." for other in dependents), sep="\n")
+
+
+@app.command()
+def report(folder: Folder = None, as_json: options.Json = False) -> None:
+    """Say whether skills and playbooks help."""
+    from fleet_rlm.runtime.skills.report import report
+
+    findings = report(_store(folder))
+    if as_json:
+        print_json(findings)
+    else:
+        write("\n".join(findings or ["There are too few runs to say anything."]) + "\n", sys.stdout)
+
+
+def _store(folder: Path | None) -> "Store":
+    from fleet_rlm.runtime.skills.store import Skills
+
+    return Skills(folder).store
+
+
+def _summary(skill: "Skill") -> dict[str, str]:
+    return {"id": skill.id, "status": skill.status, "scope": skill.scope, "question": skill.recipe.question}

@@ -1,0 +1,200 @@
+"""Answering with skills: replay a trusted one, test one on probation against the model, and learn from the model."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+import dspy
+import pydantic
+
+from fleet_rlm.driver.cells import clip
+from fleet_rlm.rlm.budget import BudgetExceeded
+from fleet_rlm.runtime.skills.dataflow import literals, statements
+from fleet_rlm.runtime.skills.layout import Layout, Survey
+from fleet_rlm.runtime.skills.replay import ReplayFailed, ReplayRLM, has_failed
+from fleet_rlm.runtime.skills.store import PLAYBOOK, TASKS, Cell, Recipe, Skill, Skills, digest
+from fleet_rlm.runtime.skills.task import Task
+from fleet_rlm.runtime.skills.vetting import FILLER, objection
+from fleet_rlm.runtime.skills.words import agree, claims
+
+logger = logging.getLogger(__name__)
+
+_ADVICE = (
+    "Your code may be run again on tomorrow's files. So take their paths from your input variable, compute the answer in code, and "
+    "never retype a number, name or position that you saw printed."
+)
+_OFFERED = 10
+_ANCHORS = 50
+_NOTE_CHARACTERS = 1000
+
+
+def solve(task: Task, skills: Skills | None) -> dspy.Prediction:
+    return _Attempt(task, skills).solve() if skills else task.explore()
+
+
+class _Attempt:
+    def __init__(self, task: Task, skills: Skills) -> None:
+        self.task, self.run, self.store, self.scope = task, task.run, skills.store, skills.scope
+        schema = pydantic.TypeAdapter(task.signature.output_fields["answer"].annotation).json_schema()
+        self.fields = " ".join(schema.get("properties", ()))
+        self.task_sig = digest(task.question.split(), schema)
+        known = [skill for skill in self.store.skills() if skill.scope == self.scope]
+        self.skill = next((skill for skill in known if skill.task_sig == self.task_sig), None)
+        parts = [
+            s for s in known if s.status == "trusted" and not s.recipe.builds_on(digest(self.scope, self.task_sig))
+        ]
+        self.offered = {skill.id: skill.recipe for skill in parts[-_OFFERED:] if skill is not self.skill}
+        self.used: dict[str, Recipe] = {}
+        self.row: dict[str, Any] = {"path": "llm", "status": "failed", "turns": 0, "playbook_seeded": False}
+        self.started = monotonic()
+
+    def solve(self) -> dspy.Prediction:
+        try:
+            prediction = self._solve()
+            self.row["status"] = "stopped" if prediction.stopped_by else "completed"
+            return prediction
+        finally:
+            total_ms = round(1000 * (monotonic() - self.started))
+            self._save(
+                self.store.append, TASKS, self.scope, self.task_sig, **self.row, total_ms=total_ms, run_id=self.run.id
+            )
+
+    def _solve(self) -> dspy.Prediction:
+        skill = self.skill
+        before = self._survey(skill.recipe.layout.anchors if skill else [])
+        tested = bool(skill and skill.status == "probation" and before.digest != skill.recipe.input_digest)
+        replayed, failure = None, None
+        if skill and (tested or skill.status == "trusted"):
+            purpose = "Testing" if tested else "Replaying"
+            self.run.emit("status", f"{purpose} the skill {skill.id}", code="skill_start", skill=skill.id)
+            try:
+                replayed = self._replay(skill.recipe, self.task.signature, before)
+            except ReplayFailed as error:
+                failure = str(error)
+            except BudgetExceeded:
+                tested = False
+            if replayed and not tested:
+                self.row["path"] = "replay"
+                self._announce(skill.id)
+                return replayed
+            if failure:
+                self._fail(skill, failure)
+        if tested:  # The test is the price of learning, and must not make the model look slow.
+            self.started = monotonic()
+        prediction = self._explore()
+        if not prediction.stopped_by:
+            if skill and replayed and tested:
+                self._judge(skill, replayed.answer, prediction.answer)
+            with suppress(BudgetExceeded):
+                self._learn(prediction, before)
+        return prediction
+
+    def _survey(self, anchors: Sequence[str]) -> Survey:
+        return self.run.call(lambda: Survey.of(self.task.session, self.task.paths, anchors))
+
+    def _replay(self, recipe: Recipe, signature: Any, survey: Survey) -> dspy.Prediction:
+        if change := recipe.layout.change_in(survey):
+            raise ReplayFailed(change)
+        task, tools = self.task, [self._tool(recipe.parts)] if recipe.parts else []
+        rlm = ReplayRLM(recipe.cells, signature, self.run, task.factory, depth=task.depth, tools=tools)
+        prediction: dspy.Prediction = rlm(**task.inputs(recipe.question))
+        if refusal := self.run.meter.refusal:  # Some of its queries were refused, so its answer is not whole.
+            raise refusal
+        return prediction
+
+    def _tool(self, recipes: dict[str, Recipe], on_use: Callable[[str], None] = lambda _: None) -> Callable[..., Any]:
+        def use_skill(skill_id: str) -> Any:
+            """Run a proven skill on these files, with no model. Returns its answer."""
+            if not (recipe := recipes.get(skill_id)):
+                raise ValueError(f"The skills are {', '.join(recipes)}.")
+            signature = self.task.signature.with_updated_fields("answer", Any)
+            answer = self._replay(recipe, signature, self._survey(recipe.layout.anchors)).answer
+            on_use(skill_id)
+            return answer
+
+        return use_skill
+
+    def _explore(self) -> dspy.Prediction:
+        # The model that a skill is tested against must not have been shown that skill's code.
+        notes = [note for sig, note in self.store.playbook(self.scope).items() if sig != self.task_sig]
+        guidance = [_ADVICE, *(["What has worked here before, on other files:", *notes] if notes else [])]
+        guidance += [f"use_skill({name!r}) answers: {clip(part.question, 300)}" for name, part in self.offered.items()]
+
+        def on_use(skill_id: str) -> None:
+            self.used[skill_id] = self.offered[skill_id]
+            self._announce(skill_id)
+
+        self.row["playbook_seeded"] = bool(notes)
+        prediction = self.task.explore(
+            "\n\n".join(guidance), [self._tool(self.offered, on_use)] if self.offered else []
+        )
+        self.row["turns"] = len(prediction.trajectory)
+        return prediction
+
+    def _announce(self, skill_id: str) -> None:
+        self.run.replayed_skills.append(skill_id)
+        text = f"Answered by replaying the skill {skill_id}, with no model to plan it."
+        self.run.emit("status", text, code="skill_replay", skill=skill_id)
+
+    def _fail(self, skill: Skill, why: str) -> None:
+        if skill.status == "trusted":
+            self.row["path"] = "llm_fallback"
+            self.run.emit("warning", f"The skill does not fit ({why}), so the model is asked.", code="skill_fallback")
+            self._record("demote" if skill.failures else "failure", skill, why)
+            skill.status = "quarantined" if skill.failures else "trusted"  # So that this run may replace it.
+        else:
+            self._record("quarantine", skill, why)
+            skill.status = "quarantined"
+
+    def _judge(self, skill: Skill, replayed: Any, own: Any) -> None:
+        wording = [word for cell in skill.recipe.cells for word in literals(statements(cell.code))]
+        if not agree(replayed, own, wording):
+            self._fail(skill, "its answer differs from the model's")
+        elif digest(claims(replayed)) != skill.recipe.answer_digest:  # The old answer again would prove nothing.
+            self._record("promote", skill, "it agreed with the model on new input")
+
+    def _learn(self, prediction: dspy.Prediction, before: Survey) -> None:
+        if self.skill and self.skill.status in ("probation", "trusted"):
+            return
+        steps = prediction.trajectory
+        cells = [Cell(code=step["code"], failed=has_failed(step["output"])) for step in steps]
+        named = {word for cell in cells for word in literals(statements(cell.code)) if len(word) > 1} - FILLER
+        after = self._survey(sorted(named, key=lambda word: (-len(word), word))[:_ANCHORS])
+        task = " ".join([self.task.question, self.fields, *self.used])
+        why_not = objection(task, steps, prediction.answer, before)
+        why_not = "it changed its input" if after.digest != before.digest else why_not
+        self._note([cell.code for cell in cells if not cell.failed and not (why_not and "SUBMIT" in cell.code)])
+        if why_not:
+            self.row["not_learnt"] = why_not
+            self.run.emit("status", f"No skill was learnt: {why_not}.", code="skill_not_learnt")
+            return
+        recipe = Recipe(
+            question=self.task.question,
+            cells=cells,
+            layout=Layout.of(after),
+            input_digest=before.digest,
+            answer_digest=digest(claims(prediction.answer)),
+            parts=self.used,
+        )
+        if not self.skill or recipe.revision != self.skill.recipe.revision:
+            learnt = Skill(self.scope, self.task_sig, recipe)
+            self._record("edit" if self.skill else "learn", learnt, "it is on probation", recipe=recipe.model_dump())
+            if self.used:
+                self._record("compose", learnt, f"it builds on {', '.join(self.used)}", parts=list(self.used))
+
+    def _note(self, codes: list[str]) -> None:
+        if codes and self.task_sig not in self.store.playbook(self.scope):
+            note = f"For {clip(self.task.question, 300)!r}:\n{clip(chr(10).join(codes), _NOTE_CHARACTERS)}"
+            self._save(self.store.append, PLAYBOOK, self.scope, self.task_sig, note=note)
+
+    def _record(self, kind: str, skill: Skill, why: str, **fields: Any) -> None:
+        self._save(self.store.record, kind, skill, why=why, run_id=self.run.id, **fields)
+        self.run.emit("status", f"Skill {skill.id}: {kind} ({why}).", code="skill_event", event=kind, skill=skill.id)
+
+    def _save(self, write: Callable[..., None], *arguments: Any, **fields: Any) -> None:
+        try:
+            write(*arguments, **fields)
+        except OSError as error:  # The answer is worth more than the record of it.
+            logger.warning("Skills cannot be saved in %s: %s.", self.store.folder, error.strerror)

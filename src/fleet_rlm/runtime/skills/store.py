@@ -1,0 +1,150 @@
+"""Where skills are kept. Their state is the replay of a log, so that processes can share a folder without locks."""
+
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from fleet_rlm import jsonl
+from fleet_rlm.config import load_settings
+from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.runtime.skills.layout import Layout
+from fleet_rlm.sandbox.files import StrPath
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+EVENTS, TASKS, PLAYBOOK = "skill_events.jsonl", "tasks.jsonl", "playbook.jsonl"
+_NOTES = 3
+
+Status = Literal["probation", "trusted", "quarantined", "deprecated"]
+_STATUS_AFTER: dict[str, Status] = {
+    "promote": "trusted",
+    "demote": "probation",
+    "invalidate": "probation",
+    "quarantine": "quarantined",
+    "deprecate": "deprecated",
+}
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:12]
+
+
+class Cell(BaseModel):
+    code: str
+    failed: bool = False
+    """It raised when it was learnt. It is run all the same, for what it set before that."""
+
+
+class Recipe(BaseModel):
+    question: str
+    cells: list[Cell]
+    layout: Layout
+    input_digest: str
+    answer_digest: str
+    parts: dict[str, "Recipe"] = {}
+    """The skills that it calls, by id, as they were when it was learnt."""
+
+    @property
+    def revision(self) -> str:
+        return digest([cell.code for cell in self.cells], self.layout.header, self.layout.labels)
+
+    def builds_on(self, skill_id: str) -> bool:
+        return skill_id in self.parts or any(part.builds_on(skill_id) for part in self.parts.values())
+
+
+@dataclass
+class Skill:
+    scope: str
+    task_sig: str
+    recipe: Recipe
+    status: Status = "probation"
+    failures: int = 0
+    """Since it was last promoted."""
+
+    @property
+    def id(self) -> str:
+        return digest(self.scope, self.task_sig)
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def rows(self, name: str) -> Iterator[dict[str, Any]]:
+        path = self.folder / name
+        for row in jsonl.read(path) if path.exists() else ():
+            if row.get("version", 1) != FORMAT_VERSION:
+                raise ConfigurationError(f"{path} has format version {row['version']}. Upgrade fleet-rlm to read it.")
+            if isinstance(row.get("scope"), str) and isinstance(row.get("task_sig"), str):
+                yield row
+            else:
+                logger.warning("A row of %s has no scope or task_sig, and was skipped.", path)
+
+    def append(self, name: str, scope: str, task_sig: str, **fields: Any) -> None:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        row = {"version": FORMAT_VERSION, "timestamp": datetime.now(UTC).isoformat(), "scope": scope}
+        jsonl.append(self.folder / name, row | {"task_sig": task_sig} | fields)
+
+    def record(self, kind: str, skill: Skill, **fields: Any) -> None:
+        self.append(EVENTS, skill.scope, skill.task_sig, kind=kind, revision=skill.recipe.revision, **fields)
+
+    def skills(self) -> list[Skill]:
+        found: dict[tuple[str, str], Skill] = {}
+        for row in self.rows(EVENTS):
+            kind, key = str(row.get("kind")), (row["scope"], row["task_sig"])
+            if "recipe" in row:
+                try:
+                    found[key] = Skill(*key, Recipe.model_validate(row["recipe"]))
+                except ValidationError:
+                    found.pop(key, None)
+                    logger.warning("The skill %s is damaged, and will be learnt again.", digest(*key))
+            # A verdict on cells that another process has replaced meanwhile says nothing of the new ones.
+            elif (skill := found.get(key)) and row.get("revision") in (None, skill.recipe.revision):
+                if skill.status != "deprecated":
+                    skill.status = _STATUS_AFTER.get(kind, skill.status)
+                skill.failures = 0 if kind == "promote" else skill.failures + (kind == "failure")
+        return list(found.values())
+
+    def find(self, start: str) -> Skill:
+        matches = [skill for skill in self.skills() if start and skill.id.startswith(start)]
+        if len(matches) != 1:
+            raise ConfigurationError(
+                f"{len(matches) or 'No'} skills in {self.folder} have an id that starts {start!r}."
+            )
+        return matches[0]
+
+    def deprecate(self, skill: Skill) -> list[Skill]:
+        """Never use it again. Returns the skills that were built on it, which must now prove themselves again."""
+        dependents = [s for s in self.skills() if s.recipe.builds_on(skill.id) and s.status == "trusted"]
+        self.record("deprecate", skill)
+        for dependent in dependents:
+            self.record("invalidate", dependent, because=skill.id)
+        return dependents
+
+    def playbook(self, scope: str) -> dict[str, str]:
+        """The scope's latest notes, by the task that each is from, without those of skills that went wrong."""
+        notes = {row["task_sig"]: str(row.get("note")) for row in self.rows(PLAYBOOK) if row["scope"] == scope}
+        for skill in self.skills():
+            if skill.scope == scope and skill.status in ("quarantined", "deprecated"):
+                notes.pop(skill.task_sig, None)
+        return dict(list(notes.items())[-_NOTES:])
+
+
+class Skills:
+    """Turns skills on for `ask` or an agent. Give each user a folder of their own."""
+
+    def __init__(self, folder: StrPath | None = None, scope: str | None = None) -> None:
+        self.store = Store(Path(folder).expanduser() if folder else load_settings().home / "skills")
+        self.scope = scope or os.getcwd()
+
+    def trusted(self) -> list[Skill]:
+        return [skill for skill in self.store.skills() if (skill.scope, skill.status) == (self.scope, "trusted")]

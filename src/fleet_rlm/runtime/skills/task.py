@@ -1,0 +1,38 @@
+"""One question about files in a sandbox, for an RLM."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import dspy
+
+from fleet_rlm.rlm.observed import ObservedRLM, files_at
+from fleet_rlm.rlm.run import Run
+from fleet_rlm.sandbox.session import DaytonaSandboxSession
+
+
+@dataclass
+class Task:
+    run: Run
+    session: DaytonaSandboxSession
+    factory: Callable[[], Any]
+    signature: Any
+    """Its first input is the question, its last the files, and its output `answer`."""
+    question: str
+    paths: Sequence[str]
+    other_inputs: dict[str, str] = field(default_factory=dict)
+    depth: int = 0
+    max_iters: int = 20
+
+    def inputs(self, question: str) -> dict[str, Any]:
+        first, *_, last = self.signature.input_fields
+        return {first: question, **self.other_inputs, last: files_at(self.paths)}
+
+    def explore(self, guidance: str = "", tools: Sequence[Callable[..., Any]] = ()) -> dspy.Prediction:
+        """Have the model work it out."""
+        signature = self.signature.with_instructions(f"{self.signature.instructions}\n\n{guidance}".strip())
+        rlm = ObservedRLM(
+            signature, self.run, self.factory, depth=self.depth, max_iters=self.max_iters, tools=list(tools)
+        )
+        prediction: dspy.Prediction = rlm(**self.inputs(self.question))
+        return prediction
