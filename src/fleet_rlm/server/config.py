@@ -39,6 +39,10 @@ class MCPRuntimeConfig(Options):
     max_turns_per_user: PositiveInt = 8
     max_turns: PositiveInt = 128
     """At once, in this process."""
+    max_open_conversations: PositiveInt = 256
+    """Over this number, the longest idle give their sandboxes back early."""
+    lease_seconds: PositiveFloat = 20
+    """How long a process that has died keeps the others out of a conversation."""
 
     def __init__(self, settings: Settings | None = None, **options: Any) -> None:
         inherited = {name: value for name, value in settings or load_settings() if name in type(self).model_fields}

@@ -1,0 +1,219 @@
+"""The service that owns the agents and their turns, for the WebSocket, the HTTP routes and MCP alike."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeVar
+
+from fleet_rlm.rlm.events import StreamEvent
+from fleet_rlm.runtime.agent.state import AgentState, Mode
+from fleet_rlm.sandbox.threads import in_thread
+from fleet_rlm.server.access import Access
+from fleet_rlm.server.auth import Identity
+from fleet_rlm.server.config import MCPRuntimeConfig
+from fleet_rlm.server.conversations_files import ConversationFiles
+from fleet_rlm.server.conversations_live import LiveConversation, LiveTurn
+from fleet_rlm.server.errors import ApiError
+from fleet_rlm.server.storage.records import Artifact, SavedTurn, Summary, Upload
+from fleet_rlm.server.storage.store import Store, running_elsewhere
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.25
+
+
+class Conversation(Summary):
+    repo_url: str | None
+    repo_ref: str | None
+    uploads: list[Upload]
+    artifacts: list[Artifact]
+    turns: list[SavedTurn]
+
+
+@asynccontextmanager
+async def open_conversations(config: MCPRuntimeConfig) -> AsyncIterator["Conversations"]:
+    """At its end, running turns are saved as interrupted, and the sandboxes are given back."""
+    url = config.database_url or f"sqlite:///{config.home / 'conversations.db'}"
+    store = await in_thread(lambda: Store(url, config.lease_seconds), to_the_end=True)
+    service = Conversations(config, store)
+    try:
+        yield service
+    finally:
+        await service.close()
+        await in_thread(store.close, to_the_end=True)
+
+
+class Conversations:
+    """Each method raises `ApiError`. Another user's conversation is `not_found`, like one that does not exist."""
+
+    def __init__(self, config: MCPRuntimeConfig, store: Store) -> None:
+        self.store = store
+        self._config = config
+        self._live: dict[tuple[Identity, str], LiveConversation] = {}
+        self._work: dict[asyncio.Task[Any], LiveConversation] = {}
+        self._clean_ups: set[asyncio.Task[None]] = set()
+        self._chores = [asyncio.create_task(chore) for chore in (self._renew_leases(), self._release_idle())]
+
+    async def start_turn(
+        self,
+        user: Identity,
+        content: str,
+        session_id: str | None = None,
+        *,
+        mode: Mode | None = None,
+        repo_url: str | None = None,
+        repo_ref: str | None = None,
+    ) -> LiveTurn:
+        """The turn goes on whether or not anybody calls `follow`. With no `session_id` it starts a conversation."""
+        self._check_room(user)
+        is_new = session_id is None
+        session_id = (await self.store.create(user)).id if session_id is None else session_id
+        started: asyncio.Future[LiveTurn] = asyncio.get_running_loop().create_future()
+        try:
+            self._check_room(user)
+            work = self._begin(
+                user, session_id, lambda live: live.run_turn(content, mode, repo_url, repo_ref, started.set_result)
+            )
+            await asyncio.wait([started, work], return_when=asyncio.FIRST_COMPLETED)
+            if not started.done():
+                work.result()
+        except Exception:
+            if is_new:  # Nobody was told its id.
+                with suppress(ApiError):
+                    await self.delete(user, session_id)
+            raise
+        return started.result()
+
+    async def follow(self, user: Identity, session_id: str, turn_id: str, after: int = 0) -> AsyncIterator[StreamEvent]:
+        """A turn's events after the one of this number, to its end, whichever process runs it."""
+        while (events := await self._page(user, session_id, turn_id, after)) is not None:
+            for event in events:
+                yield event
+            if not events:
+                await asyncio.sleep(_POLL_SECONDS)
+            elif events[-1].is_terminal:
+                return
+            after += len(events)
+
+    async def command(
+        self, user: Identity, session_id: str, name: str, args: Mapping[str, Any]
+    ) -> tuple[Any, list[str]]:
+        """Call a tool. Gives its result and its warnings."""
+        self._check_room(user)
+        return await asyncio.shield(self._begin(user, session_id, lambda live: live.run_command(name, args)))
+
+    async def cancel(self, user: Identity, session_id: str) -> None:
+        if not (live := await self._working_on(user, session_id)):
+            raise ApiError(409, "not_running", "Nothing is running in this conversation.")
+        live.cancel()
+
+    async def resolve_hitl(self, user: Identity, session_id: str, request_id: str, approved: bool, answer: str) -> None:
+        live = await self._working_on(user, session_id)
+        if not (live and live.agent and live.agent.resolve_hitl(request_id, approved, answer)):
+            raise ApiError(409, "not_waiting", "No such question is waiting for an answer.")
+
+    async def files(self, user: Identity, session_id: str) -> ConversationFiles:
+        await self.store.find(user, session_id)
+        return ConversationFiles(Access(self._config, user), session_id)
+
+    async def read(self, user: Identity, session_id: str) -> Conversation:
+        summary, manifest, turns = await self.store.read(user, session_id)
+        state = AgentState.read(manifest.state) if manifest.state else None
+        return Conversation(
+            **dict(summary),
+            repo_url=state.repo_url if state else None,
+            repo_ref=state.repo_ref if state else None,
+            uploads=await in_thread(ConversationFiles(Access(self._config, user), session_id).uploads),
+            artifacts=manifest.artifacts,
+            turns=turns,
+        )
+
+    async def delete(self, user: Identity, session_id: str) -> None:
+        async def delete(live: LiveConversation) -> None:
+            others = [task for task, its in self._work.items() if its is live and task is not asyncio.current_task()]
+            await live.delete()
+            if others:
+                await asyncio.wait(others)
+            await self._drop(live)
+            await in_thread(live.files.delete)
+
+        await asyncio.shield(self._begin(user, session_id, delete))
+
+    async def close(self) -> None:
+        for live in self._live.values():
+            live.stop(ApiError(503, "interrupted", "The server is stopping."))
+        await asyncio.gather(*self._work, return_exceptions=True)
+        for chore in self._chores:
+            chore.cancel()
+        for live in list(self._live.values()):
+            self._drop(live)
+        await asyncio.gather(*self._chores, *self._clean_ups, return_exceptions=True)
+
+    def _check_room(self, user: Identity) -> None:
+        mine = sum(live.access.identity == user for live in self._work.values())
+        if mine >= self._config.max_turns_per_user or len(self._work) >= self._config.max_turns:
+            raise ApiError(429, "too_many_turns", "Too many turns and commands are running. Wait for one to end.")
+
+    def _begin(
+        self, user: Identity, session_id: str, work: Callable[[LiveConversation], Coroutine[Any, Any, T]]
+    ) -> asyncio.Task[T]:
+        """On a task of its own, which no lost connection cancels. The store checks whose conversation it is."""
+        key = user, session_id
+        live = self._live.get(key) or LiveConversation(self.store, Access(self._config, user), session_id)
+
+        def ended(task: asyncio.Task[T]) -> None:
+            del self._work[task]
+            if not task.cancelled() and not isinstance(error := task.exception(), ApiError | None):
+                logger.error("Work on a conversation failed", exc_info=error)
+            if not live.agent and live not in self._work.values():
+                self._drop(live)
+
+        task = asyncio.create_task(work(live))
+        self._live[key] = self._work[task] = live
+        task.add_done_callback(ended)
+        return task
+
+    async def _working_on(self, user: Identity, session_id: str) -> LiveConversation | None:
+        if (live := self._live.get((user, session_id))) and live.lease:
+            return live
+        token = await self.store.find(user, session_id)
+        if (live := self._live.get((user, session_id))) and live.is_working:
+            return live
+        if token and not (live and live.token == token):
+            raise running_elsewhere()
+        return None
+
+    async def _page(self, user: Identity, session_id: str, turn_id: str, after: int) -> list[StreamEvent] | None:
+        if (live := self._live.get((user, session_id))) and live.turn and live.turn.id == turn_id:
+            return await live.turn.events_after(after)
+        return await self.store.events_after(user, session_id, turn_id, after)
+
+    def _drop(self, live: LiveConversation) -> asyncio.Task[None]:
+        if self._live.get(key := (live.access.identity, live.id)) is live:
+            del self._live[key]
+        self._clean_ups.add(task := asyncio.create_task(live.close()))
+        task.add_done_callback(self._clean_ups.discard)
+        return task
+
+    async def _renew_leases(self) -> None:
+        while True:
+            await asyncio.sleep(self._config.lease_seconds / 4)
+            held = {live.lease: live for live in self._work.values() if live.lease}
+            with suppress(ApiError):
+                for lease in await self.store.renew(held) if held else ():
+                    if (live := held[lease]).lease == lease:
+                        live.stop(running_elsewhere())
+                        self._drop(live)
+
+    async def _release_idle(self) -> None:
+        while True:
+            await asyncio.sleep(min(1, self._config.idle_seconds))
+            idle = sorted(set(self._live.values()) - set(self._work.values()), key=lambda live: live.last_used)
+            for live in idle:
+                is_crowded = len(self._live) > self._config.max_open_conversations
+                if is_crowded or time.monotonic() - live.last_used >= self._config.idle_seconds:
+                    self._drop(live)

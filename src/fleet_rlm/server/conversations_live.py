@@ -1,0 +1,251 @@
+"""One conversation in this process: its agent, its lease, and the turn that it is running."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import Any
+
+import dspy
+
+from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.rlm.budget import Budget
+from fleet_rlm.rlm.events import StreamEvent
+from fleet_rlm.rlm.models import choose_models
+from fleet_rlm.rlm.run import Run
+from fleet_rlm.rlm.running import Running
+from fleet_rlm.runtime.agent.state import Mode
+from fleet_rlm.runtime.agent.workbench import DaytonaWorkbenchChatAgent
+from fleet_rlm.sandbox.threads import in_thread, spawn
+from fleet_rlm.server.access import Access
+from fleet_rlm.server.conversations_files import ConversationFiles
+from fleet_rlm.server.errors import ApiError
+from fleet_rlm.server.storage.records import Manifest, interruption
+from fleet_rlm.server.storage.store import PAGE_EVENTS, Lease, Store
+
+_RELEASED = "The earlier sandbox was given back, and its variables and edits went with it. Your files are loaded anew."
+
+
+class LiveTurn:
+    """The events that may be sent so far. Readers keep only their place in it."""
+
+    def __init__(self, session_id: str, turn_id: str) -> None:
+        self.session_id, self.id = session_id, turn_id
+        self._events: list[StreamEvent] = []
+        self._changed = asyncio.Condition()
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self._events) and self._events[-1].is_terminal
+
+    async def publish(self, events: Sequence[StreamEvent]) -> None:
+        async with self._changed:
+            self._events += events
+            self._changed.notify_all()
+
+    async def events_after(self, after: int) -> list[StreamEvent] | None:
+        async with self._changed:
+            await self._changed.wait_for(lambda: len(self._events) > after or self.has_ended)
+        return self._events[after : after + PAGE_EVENTS] or None
+
+
+class _Agent(DaytonaWorkbenchChatAgent):
+    def __init__(self, on_run: Callable[[Run], None], **options: Any) -> None:
+        super().__init__(**options)
+        self._on_run = on_run
+
+    def _new_run(self, budget: Budget, models: tuple[Any, Any], *, watched: bool) -> Run:
+        self._on_run(run := super()._new_run(budget, models, watched=watched))
+        return run
+
+
+class LiveConversation:
+    def __init__(self, store: Store, access: Access, conversation_id: str) -> None:
+        self.id, self.access = conversation_id, access
+        self.files = ConversationFiles(access, conversation_id)
+        self.agent: _Agent | None = None
+        self.lease: Lease | None = None
+        """Held while a turn or a command runs."""
+        self.turn: LiveTurn | None = None
+        """The latest."""
+        self.is_in_turn = False
+        self.last_used = time.monotonic()
+        self._store = store
+        self._manifest = Manifest.empty()
+        self.token: str | None = None
+        self._holders = self._cancels = 0
+        self._stopped: ApiError | None = None
+        self._lock = asyncio.Lock()
+
+    @property
+    def is_working(self) -> bool:
+        return self._holders > 0
+
+    async def run_turn(
+        self,
+        content: str,
+        mode: Mode | None,
+        repo_url: str | None,
+        repo_ref: str | None,
+        on_start: Callable[[LiveTurn], None],
+    ) -> None:
+        def start(agent: _Agent) -> Running[Any]:
+            try:
+                choose_models(agent.lm, agent.sub_lm)
+            except ConfigurationError as error:
+                raise ApiError(400, "not_configured", str(error)) from None
+            url = agent.workspace.repo_url if repo_url is None else repo_url  # What is offered may have changed.
+            url, paths = url and self.access.repo(url), self.files.upload_paths()
+            return agent.start_turn(content, mode=mode, repo_url=url, repo_ref=repo_ref, context_paths=paths)
+
+        if self.is_in_turn:
+            raise ApiError(409, "turn_running", "A turn of this conversation is running. Wait for it, or cancel it.")
+        self.is_in_turn = True
+        try:
+            async with self._running(start, "invalid_request") as (lease, running):
+                await self._store.begin_turn(lease, running.id, content.encode(errors="replace").decode())
+                self.turn = turn = LiveTurn(self.id, running.id)
+                on_start(turn)
+                last = await self._record(lease, running, turn)
+        finally:
+            self.is_in_turn = False
+        await turn.publish(last)  # Only now, so that whoever sees the end can start the next turn, in any process.
+
+    async def run_command(self, name: str, args: Mapping[str, Any]) -> tuple[Any, list[str]]:
+        """Its result, and its warnings."""
+
+        def start(agent: _Agent) -> Running[Any]:
+            if (paths := self.files.upload_paths()) != agent.workspace.context_paths:
+                agent.configure_workspace(context_paths=paths)
+            return agent.start_command(name, args)
+
+        async with self._running(start, "command_failed") as (lease, running):
+            *events, last = await in_thread(lambda: list(running))
+            await self._save(lease, running.id, [])
+        if last.kind != "final":
+            raise ApiError(400, "command_failed", last.text)
+        return last.payload.get("result"), [event.text for event in events if event.kind == "warning"]
+
+    def cancel(self) -> None:
+        """Also what has been asked for and has not started yet."""
+        self._cancels += 1
+        if self.agent:
+            self.agent.cancel()
+
+    def stop(self, reason: ApiError) -> None:
+        """Cancel what runs, and refuse what would start."""
+        self._stopped = reason
+        self.cancel()
+
+    async def delete(self) -> None:
+        async with self._lock:
+            await self._store.delete(self.access.identity, self.id, self.token)
+            self.stop(ApiError(404, "not_found", "The conversation was deleted."))
+
+    async def close(self) -> None:
+        if self.agent:
+            await self.agent.ashutdown()
+
+    @asynccontextmanager
+    async def _leased(self) -> AsyncIterator[Lease]:
+        """A turn and the commands beside it share one lease."""
+        self._holders += 1
+        try:
+            async with self._lock:
+                if self._stopped:
+                    raise self._stopped
+                if not self.lease:
+                    self.lease, manifest = await self._store.acquire(self.access.identity, self.id, self.token)
+                    self.token = self.lease.token
+                    await in_thread(lambda: self._take_up(manifest), to_the_end=True)
+                lease = self.lease
+            yield lease
+        finally:
+            async with self._lock:
+                self._holders -= 1
+                self.last_used = time.monotonic()
+                if self.lease and not self._holders:
+                    lease, self.lease = self.lease, None
+                    with suppress(ApiError):  # It ends by itself.
+                        await self._store.release(lease)
+
+    def _take_up(self, manifest: Manifest) -> None:
+        config, access = self.access.config, self.access
+        self.agent = self.agent or _Agent(
+            self._on_run,
+            lm=config.lm,
+            sub_lm=config.sub_lm,
+            budget=config.budget,
+            roots=config.roots,
+            provider=config.provider,
+            sandbox_spec=config.sandbox_spec,
+            volume_name=access.volume_name,
+            runs_folder=access.runs_folder,
+        )
+        if manifest.state and manifest.revision != self._manifest.revision:  # It was saved by another.
+            self.agent.import_state(manifest.state)
+        self._manifest = manifest
+
+    def _on_run(self, run: Run) -> None:
+        self.files.note_run(run.id)
+        if self.agent and self._manifest.had_sandbox and not self.agent.workspace.is_started:
+            run.emit("warning", _RELEASED, code="sandbox_released")
+
+    @asynccontextmanager
+    async def _running(
+        self, start: Callable[[_Agent], Running[Any]], refusal: str
+    ) -> AsyncIterator[tuple[Lease, Running[Any]]]:
+        cancels = self._cancels
+        async with self._leased() as lease:
+            assert self.agent
+            try:
+                # DSPy would keep every user's prompts in two lists of the process.
+                with dspy.context(disable_history=True, trace=None):
+                    running = await in_thread(partial(start, self.agent))
+            except ConfigurationError as error:
+                raise ApiError(422, refusal, str(error)) from None
+            async with running:
+                if self._cancels != cancels:
+                    running.cancel()
+                yield lease, running
+
+    async def _record(self, lease: Lease, running: Running[Any], turn: LiveTurn) -> list[StreamEvent]:
+        """Save events and then publish them, as many at once as have come. Gives the last ones, unpublished."""
+        loop, arrived = asyncio.get_running_loop(), asyncio.Queue[StreamEvent]()
+        spawn(lambda: [loop.call_soon_threadsafe(arrived.put_nowait, event) for event in running])
+        unsaved: list[StreamEvent] = []
+        while True:
+            batch = [await arrived.get(), *(arrived.get_nowait() for _ in range(arrived.qsize()))]
+            if (last := batch[-1]).is_terminal:
+                break
+            unsaved += batch
+            with suppress(ApiError):  # They are tried again with the next, and the turn's end tells of a failure.
+                await self._store.save(lease, unsaved)
+                unsaved = []
+            await turn.publish(batch)
+        if last.kind == "cancelled" and self._stopped and self._stopped.status == 404:
+            return batch
+        if last.kind == "cancelled" and self._stopped:
+            batch[-1] = interruption(last.id, last.timestamp)
+        try:
+            await self._save(lease, running.id, unsaved + batch)
+        except ApiError as error:
+            payload = last.payload | {"code": "save_failed", "reply": last.text}
+            batch[-1] = StreamEvent(
+                kind="error", text=f"The turn could not be saved. {error}", payload=payload, id=last.id
+            )
+        return batch
+
+    async def _save(self, lease: Lease, run_id: str, events: Sequence[StreamEvent]) -> None:
+        assert self.agent
+        async with self._lock:
+            old = self._manifest
+            changes = {
+                "revision": old.revision + 1,
+                "artifacts": old.artifacts + await in_thread(lambda: self.files.artifacts(run_id)),
+                "state": self.agent.export_state(),
+                "had_sandbox": self.agent.workspace.is_started,
+            }
+            await self._store.save(lease, events, manifest := old.model_copy(update=changes))
+            self._manifest = manifest

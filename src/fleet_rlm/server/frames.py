@@ -1,0 +1,93 @@
+"""What a client may send on the chat socket. `docs/websocket.md` is the reference."""
+
+import json
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from fleet_rlm.runtime.agent.state import Mode
+from fleet_rlm.server.errors import ApiError
+
+M = TypeVar("M", bound=BaseModel)
+
+_NAME_CHARACTERS = 200
+Name = Annotated[str, Field(max_length=_NAME_CHARACTERS)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+
+class _Frame(_Strict):
+    request_id: Name | None = None
+
+
+class Message(_Frame):
+    type: Literal["message"]
+    content: str
+    session_id: Name | None = None
+    execution_mode: Mode | None = None
+    repo_url: Annotated[str, Field(max_length=4096)] | None = None
+    repo_ref: Name | None = None
+
+
+class Command(_Frame):
+    type: Literal["command"]
+    session_id: Name
+    command: Name
+    args: dict[str, Any] = {}
+
+
+class Cancel(_Frame):
+    type: Literal["cancel"]
+    session_id: Name
+
+
+class Resume(_Frame):
+    type: Literal["resume"]
+    session_id: Name
+    after: Annotated[Name, Field(pattern=r"^[^.]+\.[0-9]{1,9}$")]
+
+
+class Resolution(_Strict):
+    """The `args` of `resolve_hitl`."""
+
+    request_id: Name
+    approved: bool
+    answer: str = ""
+
+
+Frame = Message | Command | Cancel | Resume
+_TYPES: dict[str, type[Frame]] = {"message": Message, "command": Command, "cancel": Cancel, "resume": Resume}
+
+
+def decode(text: str | None, max_bytes: int) -> dict[str, Any]:
+    if text and len(text.encode()) > max_bytes:
+        raise ApiError(413, "too_large", f"A frame may have {max_bytes:,} bytes. Upload long text as a file.")
+    try:
+        data = json.loads(text or "")
+    except (ValueError, RecursionError):
+        data = None
+    if not isinstance(data, dict):
+        raise ApiError(400, "invalid_json", "A frame must be one JSON object, sent as text.")
+    return data
+
+
+def echo(data: dict[str, Any]) -> dict[str, str | None]:
+    """The ids that go back in the answer to a frame, even to a wrong one."""
+    ids = {name: data.get(name) for name in ("request_id", "session_id")}
+    return {name: value[:_NAME_CHARACTERS] if isinstance(value, str) else None for name, value in ids.items()}
+
+
+def parse(data: dict[str, Any]) -> Frame:
+    if not isinstance(kind := data.get("type"), str) or kind not in _TYPES:
+        raise ApiError(400, "unknown_type", f"type must be one of {', '.join(_TYPES)}.")
+    return checked(_TYPES[kind], data)
+
+
+def checked(model: type[M], data: dict[str, Any]) -> M:
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        problems = (f"{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in error.errors())
+        raise ApiError(422, "invalid_request", "; ".join(problems)) from None

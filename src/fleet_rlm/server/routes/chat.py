@@ -1,0 +1,117 @@
+"""The chat socket. It only relays: turns belong to `Conversations`, and outlive it."""
+
+import asyncio
+import json
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+from fastapi import APIRouter, WebSocket, WebSocketDisconnect
+
+from fleet_rlm.server import frames
+from fleet_rlm.server.auth import Identity, authenticate_websocket
+from fleet_rlm.server.conversations import Conversations
+from fleet_rlm.server.errors import ApiError, as_api_error
+from fleet_rlm.server.routes.sessions import Service
+
+logger = logging.getLogger(__name__)
+
+router = APIRouter()
+
+MAX_ANSWERS = 256
+"""Turns being followed and commands being awaited, on one socket."""
+
+_Ids = dict[str, str | None]
+
+
+@router.websocket("/ws/chat")
+async def chat(websocket: WebSocket, service: Service) -> None:
+    if user := await authenticate_websocket(websocket):
+        await _Chat(websocket, service, user).serve()
+
+
+class _Chat:
+    def __init__(self, websocket: WebSocket, service: Conversations, user: Identity) -> None:
+        self._websocket, self._service, self._user = websocket, service, user
+        self._answers: dict[asyncio.Task[None], str | None] = {}
+        """Each with the turn that it follows."""
+
+    async def serve(self) -> None:
+        try:
+            while (received := await self._websocket.receive())["type"] == "websocket.receive":
+                async with self._telling_errors(ids := frames.echo({})):
+                    data = frames.decode(received.get("text"), self._websocket.app.state.config.max_body_bytes)
+                    ids |= frames.echo(data)
+                    await self._handle(frames.parse(data), ids)
+        finally:
+            for answer in self._answers:
+                answer.cancel()
+
+    async def _handle(self, frame: frames.Frame, ids: _Ids) -> None:
+        service, user = self._service, self._user
+        match frame:
+            case frames.Cancel():
+                await service.cancel(user, frame.session_id)
+                await self._send("command_result", **ids, command="cancel", result=True, warnings=[])
+            case frames.Command(command="resolve_hitl"):
+                await service.resolve_hitl(
+                    user, frame.session_id, **dict(frames.checked(frames.Resolution, frame.args))
+                )
+                await self._send("command_result", **ids, command=frame.command, result=True, warnings=[])
+            case _ if len(self._answers) >= MAX_ANSWERS:
+                raise ApiError(429, "too_many_turns", "This socket is waiting for too many answers.")
+            case frames.Command():
+                self._answer(ids, None, lambda: self._run(frame, ids))
+            case frames.Resume():
+                turn_id, _, after = frame.after.partition(".")
+                self._answer(ids, turn_id, lambda: self._follow(frame.session_id, turn_id, int(after)))
+            case frames.Message():
+                turn = await service.start_turn(
+                    user,
+                    frame.content,
+                    frame.session_id,
+                    mode=frame.execution_mode,
+                    repo_url=frame.repo_url,
+                    repo_ref=frame.repo_ref,
+                )
+                ids["session_id"] = turn.session_id
+                await self._send("started", **ids, turn_id=turn.id)
+                self._answer(ids, turn.id, lambda: self._follow(turn.session_id, turn.id, 0))
+
+    def _answer(self, ids: _Ids, turn_id: str | None, work: Callable[[], Awaitable[None]]) -> None:
+        """In the background, so that the next frame, which may be a `cancel`, is read."""
+
+        async def answer() -> None:
+            async with self._telling_errors(ids):
+                await work()
+
+        for earlier, followed in self._answers.items():
+            if turn_id and followed == turn_id:
+                earlier.cancel()
+        self._answers[task := asyncio.create_task(answer())] = turn_id
+        task.add_done_callback(self._answers.pop)
+
+    async def _run(self, frame: frames.Command, ids: _Ids) -> None:
+        result, warnings = await self._service.command(self._user, frame.session_id, frame.command, frame.args)
+        await self._send("command_result", **ids, command=frame.command, result=result, warnings=warnings)
+
+    async def _follow(self, session_id: str, turn_id: str, after: int) -> None:
+        async for event in self._service.follow(self._user, session_id, turn_id, after):
+            await self._send("event", session_id=session_id, turn_id=turn_id, event=event.model_dump(mode="json"))
+            await asyncio.sleep(0)  # A send that finds room in the buffer lets nobody else run.
+
+    @asynccontextmanager
+    async def _telling_errors(self, ids: _Ids) -> AsyncIterator[None]:
+        try:
+            yield
+        except Exception as cause:
+            if (error := as_api_error(cause)).code == "internal_error":
+                logger.exception("A chat frame failed")
+            await self._send("error", **ids, code=error.code, message=error.message)
+
+    async def _send(self, kind: str, /, **fields: Any) -> None:
+        """It waits while the client does not read, so nothing queues up for a slow one."""
+        text = json.dumps({"type": kind, **fields})
+        with suppress(WebSocketDisconnect, RuntimeError):  # `serve` learns that the socket has closed.
+            await self._websocket.send_text(text)

@@ -1,0 +1,1 @@
+"""Conversations in SQLite or PostgreSQL. `docs/storage.md` describes the tables and the lease."""

@@ -1,0 +1,30 @@
+"""When the socket or the server goes away."""
+
+import threading
+
+import psutil
+
+from fleet_rlm.testing import say, use_tool
+
+
+def test_a_turn_ends_and_is_saved_with_nobody_connected(chat_server, eventually):
+    gone = threading.Event()
+    chat = chat_server(lambda _: gone.wait() and say("Alone")).chat()
+    chat.start()
+    chat.socket.close()
+    gone.set()
+    eventually(lambda: chat.read()["turns"][0]["status"] == "done")
+    assert chat.read()["turns"][0]["events"][-1]["text"] == "Alone"
+
+
+def test_a_server_that_stops_saves_the_turn_as_interrupted_and_keeps_no_sandbox(chat_server):
+    earlier = set(psutil.Process().children())
+    server = chat_server(use_tool("run_python", code="n = 1"), use_tool("ask_user", question="Well?"))
+    chat = server.chat()
+    chat.park()
+    assert set(psutil.Process().children()) - earlier
+    server.stop()
+    assert not set(psutil.Process().children()) - earlier
+    chat = chat_server().chat(chat.session_id)
+    assert chat.read()["turns"][0]["status"] == "interrupted"
+    assert "variables and edits" in chat.command("list_documents")["warnings"][0]

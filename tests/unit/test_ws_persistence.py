@@ -1,0 +1,99 @@
+"""What outlasts a process, on each database."""
+
+import json
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from chat_server import SECRET, Address
+
+from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.server.storage.database import open_database
+from fleet_rlm.server.storage.tables import metadata
+from fleet_rlm.testing import say, use_tool
+
+SERVER = """
+import json, socket, sys, uvicorn
+from fleet_rlm.server.app import create_app
+from fleet_rlm.server.config import ServerRuntimeConfig
+from fleet_rlm.testing import ScriptedLM
+options, replies, listener = json.loads(sys.argv[1])
+app = create_app(ServerRuntimeConfig(lm=ScriptedLM(replies), **options))
+uvicorn.Server(uvicorn.Config(app)).run([socket.socket(fileno=listener)])
+"""
+MIGRATION = """
+import sys
+from fleet_rlm.server.storage.database import open_database
+print(flush=True)
+open_database(input()).dispose()
+"""
+
+
+def test_after_sigkill_a_finished_turn_is_there_and_a_cut_one_says_so(database_url, chat_server):
+    options = {"database_url": database_url, "jwt_secret": SECRET, "lease_seconds": 1}
+    replies = [say("Saved"), use_tool("ask_user", question="Well?")]
+    with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as stack:
+        command = [sys.executable, "-c", SERVER, json.dumps([options, replies, listener.fileno()])]
+        process = stack.enter_context(subprocess.Popen(command, pass_fds=[listener.fileno()]))
+        stack.callback(process.kill)
+        chat = Address(listener.getsockname()[1], stack).chat(open_timeout=100)
+        finished = chat.turn("The first message")
+        cut = chat.turn("The second", until="hitl_request")
+        process.kill()
+    server = chat_server(say("Again"), database_url=database_url)
+    chat = server.chat(chat.session_id)
+    chat.send("resume", after=cut[-1]["id"])
+    (last,) = chat.events()
+    assert (last["kind"], last["payload"]["code"]) == ("error", "interrupted")
+    chat.turn()
+    turns = chat.read()["turns"]
+    assert [turn["status"] for turn in turns] == ["done", "interrupted", "done"]
+    assert (turns[0]["events"], turns[1]["events"]) == (finished, [*cut, last])
+    assert "The first message" in server.lm.requests[0]
+
+
+def test_documents_are_back_after_a_restart(database_url, chat_server, tmp_path):
+    (tmp_path / "notes.txt").write_text("lasting words")
+    first = chat_server(database_url=database_url, roots=[tmp_path])
+    chat = first.chat().create()
+    chat.command("load_document", source="notes.txt", alias="notes")
+    first.stop()
+    chat = chat_server(database_url=database_url, roots=[tmp_path]).chat(chat.session_id)
+    assert "lasting words" in str(chat.command("read_file", path="notes")["result"])
+
+
+def test_several_can_migrate_at_once_and_the_schema_is_the_declared_one(database_url):
+    # Alembic has global state, so these must be processes.
+    command, pipe = [sys.executable, "-c", MIGRATION], subprocess.PIPE
+    with ExitStack() as stack:
+        processes = [stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe)) for _ in range(4)]
+        for process in processes:
+            process.stdout.readline()
+        for process in processes:
+            process.stdin.write(database_url.encode())
+            process.stdin.close()
+    assert [process.returncode for process in processes] == [0] * 4
+    with (engine := open_database(database_url)).connect() as db:
+        context = MigrationContext.configure(db, opts={"version_table": "fleet_rlm_version"})
+        assert compare_metadata(context, metadata) == []
+    engine.dispose()
+
+
+def test_a_newer_schema_is_refused(database_url, sql):
+    open_database(database_url).dispose()
+    sql("UPDATE fleet_rlm_version SET version_num = 'future'")
+    with pytest.raises(ConfigurationError, match="newer fleet-rlm"):
+        open_database(database_url)
+
+
+def test_a_database_that_cannot_be_used_is_reported_without_its_password(tmp_path, closed_url):
+    (tmp_path / "junk").write_text("not a database" * 100)
+    closed = closed_url.replace("http://", "postgres://ann:hunter22@")
+    for url in f"sqlite:///{tmp_path}/junk", "sqlite://", "mysql://ann:hunter22@localhost/x", "hunter22", closed:
+        with pytest.raises(ConfigurationError, match=r"DATABASE_URL must|cannot be opened") as raised:
+            open_database(url)
+        assert "hunter22" not in str(raised.value)
