@@ -23,7 +23,6 @@ from fleet_rlm.runtime.agent.workbench import DaytonaWorkbenchChatAgent
 _COMMAND = re.compile(r"/([\w-]*)(?:\s+(.*))?", re.DOTALL)
 """A message may start with a path, such as /var/log."""
 _ALIASES = {"quit": "exit", "clear": "reset", "": "help"}
-_IN_THE_RESULT = ("tool_call", "tool_result", "cell_output")
 
 
 class _Failed(Exception):
@@ -109,7 +108,7 @@ class Chat:
 
     def _greet(self) -> None:
         view = self.view
-        view.note(f"fleet-rlm chat. The model is {self.models()}. /help lists the commands, and Ctrl-D leaves.")
+        view.note(f"The model is {self.models()}.\n/help lists the commands, and Ctrl-D leaves.")
         for turn in self.agent.conversation.turns[-1:]:
             view.note(f"Resumed {self.conversation.id}, in a new sandbox. The last turn was:")
             view.note(f"> {turn.message}", "bold")
@@ -136,19 +135,20 @@ class Chat:
         choose_models(self.agent.lm, self.agent.sub_lm)  # Before a mention is sent to a sandbox.
         message = mentions.replace_mentions(message, name_of, on_missing)
         final = self._follow(self.agent.start_turn(message, watched=bool(self._keyboard)), is_command=False)
-        self._save()  # The reply is safe even if it cannot be shown.
         self.view.reply(final.text, final.payload["citations"])
         self.view.totals(final.payload)
 
     def _follow(self, running: Running[Any], *, is_command: bool) -> StreamEvent:
         """Show a run and answer its requests. Returns its `final` event."""
         try:
-            with self.view.working(), running:
+            with running, self.view.working():
                 for event in running:
                     if event.kind == "hitl_request":
                         with self.view.paused():
                             self._answer(running, event)
-                    elif not (event.is_terminal or (is_command and event.kind in _IN_THE_RESULT)):
+                    elif is_command and event.kind == "cell_output":
+                        self.view.preview(event.text)
+                    elif not (event.is_terminal or (is_command and event.kind in ("tool_call", "tool_result"))):
                         self.view.progress(event)
         finally:
             self._account(running, is_command)

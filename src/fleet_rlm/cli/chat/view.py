@@ -19,6 +19,8 @@ from fleet_rlm.rlm.events import StreamEvent
 
 Trace = Literal["off", "brief", "full"]
 
+_PREVIEW_CHARACTERS = 2000
+
 
 class View:
     def __init__(self) -> None:
@@ -26,7 +28,7 @@ class View:
         self.trace: Trace = "brief" if self.err.is_terminal else "off"
         self._steps = Renderer(self.err)
         self._draft = _Draft()
-        self._live = Live(self._draft, console=self.err, transient=True, refresh_per_second=8, redirect_stdout=False)
+        self._live: Live | None = None
 
     def say(self, text: str) -> None:
         show_answer(self.out, text, ())
@@ -37,21 +39,22 @@ class View:
     @contextmanager
     def working(self) -> Iterator[None]:
         """The reply is shown as it is written, and then wiped: the final one may differ from it."""
-        self._steps, self._draft.text = Renderer(self.err, whole=self.trace == "full"), ""
+        self._steps = Renderer(self.err, whole=self.trace == "full")
         try:
-            if self.err.is_interactive:
-                self._live.start()
+            self._start()
             yield
         finally:
-            self._live.stop()
+            self._stop()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        self._draft.text = ""
-        self._live.stop()
+        self._stop()
         yield
-        if self.err.is_interactive:
-            self._live.start()
+        self._start()
+
+    def preview(self, output: str) -> None:
+        """Of a tool whose result will have all of it."""
+        self._draft.output = (self._draft.output + output)[-_PREVIEW_CHARACTERS:]
 
     def progress(self, event: StreamEvent) -> None:
         if event.kind == "assistant_token":
@@ -90,17 +93,30 @@ class View:
             if event.kind not in ("assistant_token", "final"):
                 render(event)
 
+    def _start(self) -> None:
+        self._draft = _Draft()
+        if self.err.is_interactive:  # A Live that is started again wipes as many lines as it had before.
+            self._live = Live(
+                self._draft, console=self.err, transient=True, refresh_per_second=8, redirect_stdout=False
+            )
+            self._live.start()
+
+    def _stop(self) -> None:
+        if self._live:
+            self._live.stop()
+
 
 class _Draft:
     """As much of the end of the reply so far as fits on the screen."""
 
     def __init__(self) -> None:
-        self.text = ""
+        self.text = self.output = ""
         self._spinner = Spinner("dots", Text("Working. Ctrl-C stops.", "dim"))
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        if self.text:
-            lines = console.render_lines(Reply(self.text), options.update(height=None), pad=False)
+        if self.text or self.output:
+            shown = Reply(self.text) if self.text else Text(printable(self.output.rstrip()), "dim")
+            lines = console.render_lines(shown, options.update(height=None), pad=False)
             yield SegmentLines(lines[-max(1, console.height - 3) :], new_lines=True)
         yield self._spinner
 

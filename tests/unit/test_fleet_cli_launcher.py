@@ -1,0 +1,140 @@
+import json
+import os
+import pty
+import select
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import pytest
+
+from fleet_rlm import cli as launcher
+from fleet_rlm.testing import ScriptedServer, say, use_tool
+
+FLEET = str(Path(sys.executable).with_name("fleet"))
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    def start(*replies):
+        server = servers.enter_context(ScriptedServer(replies))
+        for name, value in (server.environment | {"FLEET_RLM_PROVIDER": "offline"}).items():
+            monkeypatch.setenv(name, value)
+        return server
+
+    with ExitStack() as servers:
+        yield start
+
+
+class Terminal:
+    """`fleet` on a pty that is its controlling terminal, so that Ctrl-C is a real signal."""
+
+    def __init__(self):
+        self.keys, screen = pty.openpty()
+        take_over = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
+        environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1", "COLUMNS": "100", "LINES": "40"}
+        self.process = subprocess.Popen([sys.executable, "-c", take_over, FLEET], stdin=screen, env=environment)
+        os.close(screen)
+        self.seen, self._position = b"", 0
+
+    def wait_for(self, text):
+        while (found := self.seen.find(text.encode(), self._position)) < 0:
+            assert select.select([self.keys], [], [], 60)[0], self.seen
+            self.seen += os.read(self.keys, 65536)
+        self._position = found + len(text)
+
+    def type(self, keys):
+        """Once a prompt is reading, which it shows by turning on bracketed paste."""
+        self.wait_for("\x1b[?2004h")
+        os.write(self.keys, keys.encode())
+
+    def close(self):
+        self.process.terminate()
+        with suppress(OSError):
+            while os.read(self.keys, 65536):
+                pass
+        self.process.wait()
+        os.close(self.keys)
+
+
+@pytest.fixture
+def terminal():
+    with ExitStack() as stack:
+        yield lambda: (stack.callback((opened := Terminal()).close), opened)[1]
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [([], ["chat"]), (["./web", "-c"], ["chat", "./web", "-c"]), (["web", "--port", "1"], ["web", "--port", "1"])],
+)
+def test_what_the_launcher_hands_on(monkeypatch, typed, meant):
+    monkeypatch.setattr(sys, "argv", ["fleet", *typed])
+    monkeypatch.setattr(launcher, "main", lambda: handed.extend(sys.argv[1:]))
+    handed = []
+    launcher.fleet()
+    assert handed == meant
+
+
+def test_help_imports_nothing_slow():
+    done = subprocess.run([sys.executable, "-X", "importtime", FLEET, "--help"], capture_output=True, text=True)
+    assert "--continue" in done.stdout
+    assert not {"dspy", "prompt_toolkit"} & set(done.stderr.split())
+
+
+def test_bad_starts_are_explained(cli):
+    assert cli("chat", "--continue", "--resume", "x").returncode == 2
+    for argument, cause in ("--continue", "no conversation"), ("absent.log", "absent.log does not exist"):
+        done = cli("chat", argument)
+        assert (done.returncode, cause in done.stderr, done.stderr.count("\n")) == (1, True, 1)
+
+
+def test_a_piped_conversation_resumes_with_its_files_and_notes(cli, serve, tmp_path):
+    (log := tmp_path / "app.log").write_text("ERROR disk full\n")
+    server = serve(
+        say("Noted."), use_tool("read_file", path="app.log"), use_tool("read_memory", path="a"), say("Teal.")
+    )
+    done = cli("chat", log, stdin=b"\xef\xbb\xbfI like teal \xff\r\n\n/write_memory path=a content=lasting\n")
+    assert (done.returncode, done.stdout.splitlines()[0], done.stderr) == (0, "Noted.", "")
+    [row] = json.loads(cli("chat", "--list", "--json").stdout)
+    done = cli("chat", "--resume", row["id"], stdin=b"/nonsense\nWhich colour?\n/exit\nNever sent")
+    assert (done.returncode, done.stdout) == (1, "Teal.\n")
+    assert all(text in server.requests[-1] for text in ("I like teal", "disk full", "1: lasting"))
+
+
+def test_ctrl_c_ends_the_turn_and_ctrl_d_the_chat(serve, terminal):
+    endless = use_tool("run_python", code="kept = 6 * 7\nprint('go' + 'ing')\nwhile True: pass")
+    server = serve(endless, say("**Both** lines."))
+    chat = terminal()
+    chat.type("Loop\r")
+    chat.wait_for("going")
+    os.write(chat.keys, b"\x03")
+    chat.wait_for("Cancelled.")
+    chat.type("half a thought\x03")
+    chat.type("/run_python kept\r")
+    chat.wait_for("output: 42")
+    chat.type("\x1b[200~one\n/exit\x1b[201~\r")
+    chat.wait_for(" tokens; run ")
+    chat.type("\x04")
+    chat.wait_for("fleet --resume")
+    assert chat.process.wait(60) == 0
+    assert "one\n/exit" in server.requests[1]
+    assert b"\x1b[1mBoth\x1b[0m" in chat.seen
+    history = Path(os.environ["FLEET_RLM_HOME"], "chats", "history")
+    assert ("+Loop" in history.read_text(), history.stat().st_mode & 0o777) == (True, 0o600)
+
+
+def test_approvals_and_questions_wait_for_a_fresh_answer(serve, terminal):
+    removals = [use_tool("run_command", command=f"rm -rf {name}; echo {name}-$?") for name in ("first", "second")]
+    server = serve(*removals, use_tool("ask_user", question="Which day?"), say("Done."))
+    chat = terminal()
+    chat.type("Clean up\ry\r")
+    chat.type("It is needed\r")
+    chat.type("y\r")
+    chat.type("Monday\r")
+    chat.wait_for(" tokens; run ")
+    prompt = server.requests[-1]
+    assert [text in prompt for text in ("first-0", "It is needed", "second-0", "Monday")] == [False, True, True, True]
+    chat.process.send_signal(signal.SIGHUP)
+    assert chat.process.wait(60) == 128 + signal.SIGHUP

@@ -1,0 +1,118 @@
+import json
+from contextlib import ExitStack
+
+import dspy
+import pytest
+
+from fleet_rlm.cli.chat import store
+from fleet_rlm.cli.chat.session import Chat
+from fleet_rlm.testing import say, use_tool
+
+
+@pytest.fixture
+def open_chat(make_agent, capsys, tmp_path, monkeypatch):
+    """Makes a chat with no keyboard. `chat.type` gives what its lines print."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "app.log").write_text("fine\nERROR disk full\n")
+
+    def make(*replies, **options):
+        chat = Chat(make_agent(*replies, **options), store.Conversation(), None)
+        stack.callback(lambda: chat.conversation.close())
+
+        def type_in(*lines):
+            for line in lines:
+                chat.handle(line)
+            return "".join(capsys.readouterr())
+
+        chat.type = type_in
+        return chat
+
+    with ExitStack() as stack:
+        yield make
+
+
+def saved_turns(chat):
+    return [turn["message"] for turn in json.loads(chat.conversation.path.read_text())["agent"]["history"]["turns"]]
+
+
+def test_help_and_suggestions_need_no_sandbox_and_save_nothing(open_chat):
+    chat = open_chat()
+    assert all(word in chat.type("/help") for word in ("/status", "/reset", "run_python", "Ctrl-C"))
+    assert "/run_command command=... [timeout=120]" in chat.type("/help run_command")
+    assert "Did you mean /status?" in chat.type("/stauts")
+    assert "/list_files" in chat.type("/list_file")
+    assert (chat.agent.workspace.is_started, store.summaries()) == (False, [])
+
+
+def test_a_tool_runs_as_a_command(open_chat):
+    chat = open_chat()
+    assert json.loads(chat.type("/run_python x = 6 * 7; x"))["output"].strip() == "42"
+    assert json.loads(chat.type('/run_command command="exit 3" timeout=5'))["exit_code"] == 3
+    assert "No such file" in chat.type("/read_file absent.txt")
+
+
+def test_the_model_gets_only_what_the_user_names(open_chat, tmp_path):
+    (tmp_path / "private.txt").write_text("hidden")
+    attempts = use_tool("load_document", source="private.txt"), use_tool("read_file", path="app.log")
+    chat = open_chat(*attempts, say("See app.log:2 and app.log:9."))
+    out = chat.type("Why does @app.log fail?")
+    assert "app.log:2  ERROR disk full" in out
+    assert "app.log:9  NOT VERIFIED" in out
+    assert "outside the folders" in chat.agent.lm.requests[-1]
+    assert "private.txt" not in chat.type("/list")
+    assert "hidden" in chat.type("/load private.txt", "/read_file private.txt")
+    assert "No such file" in chat.type("/unload private.txt", "/read_file private.txt")
+    assert "does not exist" in chat.type("/load absent.txt")
+
+
+def test_mode_status_and_trace(open_chat):
+    chat = open_chat(use_tool("list_documents"), say("Hello."))
+    assert "one of auto" in chat.type("/mode fast")
+    assert "list_documents" not in chat.type("/mode tools_only", "/var/log is a message")
+    assert "rlm_query" not in chat.agent.lm.requests[0]
+    status = chat.type("/status")
+    assert all(word in status for word in (chat.conversation.id, "tools_only", "2 calls"))
+    assert "-> list_documents()" in chat.type("/trace")
+
+
+def test_another_vendors_model_does_not_get_the_key(open_chat, monkeypatch):
+    chat = open_chat(lm=None)
+    assert "DSPY_LM_MODEL" in chat.type("Hello")
+    monkeypatch.setenv("DSPY_LM_MODEL", "openai/first")
+    monkeypatch.setenv("DSPY_LLM_API_KEY", "the-openai-key")
+    assert "openai/second" in chat.type("/model openai/second")
+    assert chat.agent.lm.kwargs["api_key"] == "the-openai-key"
+    assert "anthropic/third" in chat.type("/model anthropic/third")
+    assert "api_key" not in chat.agent.lm.kwargs
+
+
+def test_an_error_keeps_the_conversation(open_chat):
+    chat = open_chat(say("One."), dspy.LMAuthError("bad key"), say("Two."))
+    out = chat.type("first", "second", "x" * 100_001, "third")
+    assert (out.count("Error: "), "Traceback" in out, saved_turns(chat)) == (2, False, ["first", "third"])
+
+
+def test_a_save_that_fails_keeps_the_last_one_and_is_tried_again(open_chat):
+    chat = open_chat(say("One."), say("Two."))
+    chat.type("first")
+    (obstacle := chat.conversation.path.with_suffix(".draft")).mkdir()
+    out = chat.type("second")
+    assert ("Two." in out, out.count("could not be saved"), saved_turns(chat)) == (True, 1, ["first"])
+    obstacle.rmdir()
+    chat.type("/status")
+    assert saved_turns(chat) == ["first", "second"]
+
+
+def test_reset_keeps_the_old_conversation(open_chat):
+    chat = open_chat(say("One."))
+    chat.type("first", "/reset")
+    assert {(row["turns"], row["title"]) for row in store.summaries()} == {(0, ""), (1, "first")}
+
+
+def test_with_nobody_to_ask_an_action_is_shown_whole_and_denied(open_chat):
+    command = f"echo {'a' * 30_000}\x1b[2K\u202e\nrm -rf build"
+    chat = open_chat(use_tool("run_command", command=command), say("\x1b]0;title\x07[bold]Done."))
+    out = chat.type("Clean up")
+    assert f"{'a' * 30_000}\\x1b[2K\\u202e\n  | rm -rf build" in out
+    assert "\\x1b]0;title\\x07[bold]Done." in out
+    assert "not approved" in chat.agent.lm.requests[-1]
