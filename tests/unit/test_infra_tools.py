@@ -124,7 +124,7 @@ def test_children_read_the_files_in_the_sandbox(agent, tool, tmp_path):
     (tmp_path / "other").write_text("NEEDLE")
     tool("load_document", source="big.log", alias="log")
     tool("load_document", source="other")
-    code = "SUBMIT(answer=prompt + str([(m['path'], m['line']) for p in paths for m in search_files('NEE' 'DLE', p)]))"
+    code = "SUBMIT(answer=prompt + str([(m['path'], m['line']) for p in files for m in search_files('NEE' 'DLE', p)]))"
     agent.lm = ScriptedLM(lambda prompt: {"plan": "Search.", "code": code})
     answers = tool("rlm_query_batched", prompts=["a", "b"], paths=["log"])
     assert answers == [{"answer": "a[('log', 5001)]"}, {"answer": "b[('log', 5001)]"}]

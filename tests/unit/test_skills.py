@@ -157,7 +157,7 @@ def test_a_playbook_seeds_later_prompts_and_is_judged_by_turns(desk, cells, verd
 
 
 def test_the_agent_replays_through_rlm_query_under_its_approvals(desk, make_agent):
-    skill = desk.prove("import glob\ntext = open(glob.glob('*.log')[0]).read()", COUNT)
+    skill = desk.prove()
     replies = use_tool("rlm_query", prompt=QUESTION), say("Done.")
     agent = make_agent(*replies, skills=desk.skills, context_paths=[desk.log(6)])
     result = agent.chat_turn("Errors?")

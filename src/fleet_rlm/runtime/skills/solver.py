@@ -22,7 +22,7 @@ from fleet_rlm.runtime.skills.words import agree, claims
 logger = logging.getLogger(__name__)
 
 _ADVICE = (
-    "Your code may be run again on tomorrow's files. So take their paths from your input variable, compute the answer in code, and "
+    "Your code may be run again on tomorrow's files. So take paths from `files`, compute the answer in code, and "
     "never retype a number, name or position that you saw printed."
 )
 _OFFERED = 10
@@ -37,7 +37,8 @@ def solve(task: Task, skills: Skills | None) -> dspy.Prediction:
 class _Attempt:
     def __init__(self, task: Task, skills: Skills) -> None:
         self.task, self.run, self.store, self.scope = task, task.run, skills.store, skills.scope
-        schema = pydantic.TypeAdapter(task.signature.output_fields["answer"].annotation).json_schema()
+        answer_type = task.signature.output_fields["answer"].annotation
+        schema = pydantic.TypeAdapter(answer_type).json_schema()
         self.fields = " ".join(schema.get("properties", ()))
         self.task_sig = digest(task.question.split(), schema)
         known = [skill for skill in self.store.skills() if skill.scope == self.scope]

@@ -17,7 +17,7 @@ class Task:
     session: DaytonaSandboxSession
     factory: Callable[[], Any]
     signature: Any
-    """Its first input is the question, its last the files, and its output `answer`."""
+    """Its first input is the question, another is `files`, and its output is `answer`."""
     question: str
     paths: Sequence[str]
     other_inputs: dict[str, str] = field(default_factory=dict)
@@ -25,8 +25,8 @@ class Task:
     max_iters: int = 20
 
     def inputs(self, question: str) -> dict[str, Any]:
-        first, *_, last = self.signature.input_fields
-        return {first: question, **self.other_inputs, last: files_at(self.paths)}
+        first, *_ = self.signature.input_fields
+        return {first: question, **self.other_inputs, "files": files_at(self.paths)}
 
     def explore(self, guidance: str = "", tools: Sequence[Callable[..., Any]] = ()) -> dspy.Prediction:
         """Have the model work it out."""

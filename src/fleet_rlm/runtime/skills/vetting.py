@@ -3,6 +3,7 @@
 Each rule errs towards refusing: that costs one more run with the model, and a wrong replay costs a wrong answer.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -47,6 +48,7 @@ def _copied(steps: Sequence[Mapping[str, str]], given: set[str], sample: list[st
     for step in steps:
         large = [int(word) for word in results if _is_large(word)]
         for word in literals(statements(step["code"])):
+            word = re.sub(r"^(\d+)[pq]$", r"\1", word)  # as sed names a line
             near = _is_large(word) and any(abs(int(word) - number) <= _NEAR * number for number in large)
             if stem(word) not in given and (stem(word) in results or near):
                 return word

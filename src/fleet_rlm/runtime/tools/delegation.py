@@ -18,7 +18,7 @@ class Query(dspy.Signature):
     """Do what the prompt asks, using the files. Cite path:line. Submit a complete answer: nothing else is seen."""
 
     prompt: str = dspy.InputField()
-    paths: list[str] = dspy.InputField(desc="Files and folders")
+    files: list[str] = dspy.InputField(desc="Files and folders")
     answer: str = dspy.OutputField()
 
 
