@@ -16,7 +16,7 @@ def open_chat(make_agent, capsys, tmp_path, monkeypatch):
     (tmp_path / "app.log").write_text("fine\nERROR disk full\n")
 
     def make(*replies, **options):
-        chat = Chat(make_agent(*replies, **options), store.Conversation(), None)
+        chat = Chat(make_agent(*replies, provider="offline", **options), store.Conversation(), None)
         stack.callback(lambda: chat.conversation.close())
 
         def type_in(*lines):
@@ -53,7 +53,7 @@ def test_a_tool_runs_as_a_command(open_chat):
 
 def test_the_model_gets_only_what_the_user_names(open_chat, tmp_path):
     (tmp_path / "private.txt").write_text("hidden")
-    attempts = use_tool("load_document", source="private.txt"), use_tool("read_file", path="app.log")
+    attempts = use_tool("load_document", source=str(tmp_path / "private.txt")), use_tool("read_file", path="app.log")
     chat = open_chat(*attempts, say("See app.log:2 and app.log:9."))
     out = chat.type("Why does @app.log fail?")
     assert "app.log:2  ERROR disk full" in out

@@ -111,7 +111,7 @@ class TurnLoop(dspy.ReAct):
                     told = {**inputs, "turn_budget": inputs["turn_budget"] + notice}
                     plan = self.react(history=history, tools=list(self.tools.values()), **told)
                 if not (calls := _coerce_tool_calls(plan.tool_calls)).tool_calls:
-                    raise AdapterParseError("ReAct", Chat, str(plan.next_thought))
+                    raise AdapterParseError("ReAct", Chat, str(plan.next_thought))  # type: ignore[arg-type]
                 return plan, calls
             except AdapterParseError:
                 if (failures := failures + 1) > PARSE_RETRIES:
