@@ -92,6 +92,15 @@ class Settings(BaseSettings):
     allowed_origins: str | None = _variables("FLEET_RLM_ALLOWED_ORIGINS")
     allowed_hosts: str | None = _variables("FLEET_RLM_ALLOWED_HOSTS")
 
+    mlflow_enabled: bool = _variables("MLFLOW_ENABLED", default=False)
+    mlflow_tracking_uri: str | None = _variables("MLFLOW_TRACKING_URI")
+    mlflow_experiment: str = _variables("MLFLOW_EXPERIMENT", default="fleet-rlm")
+    mlflow_auto_start: bool = _variables("MLFLOW_AUTO_START", default=False)
+    posthog_enabled: bool = _variables("POSTHOG_ENABLED", default=False)
+    posthog_api_key: _Key | None = _variables("POSTHOG_API_KEY")
+    posthog_host: _Url | None = _variables("POSTHOG_HOST")
+    posthog_capture_content: bool = _variables("POSTHOG_CAPTURE_CONTENT", default=False)
+
     def __repr_args__(self) -> list[tuple[str, object]]:
         return [(name, _masked(value)) for name, value in self]
 
@@ -118,6 +127,9 @@ class Settings(BaseSettings):
     def masked(self) -> dict[str, Any]:
         """Each variable and its value as JSON data, with keys and the credentials in URLs hidden."""
         return {_VARIABLES[name][0]: _masked(value) for name, value in self}
+
+    def secrets(self) -> list[str]:
+        return [value.get_secret_value() for _, value in self if isinstance(value, SecretStr)]
 
     def planner_lm(self) -> dspy.LM | None:
         """The model that plans and writes code, or `None` if no model is set."""

@@ -121,7 +121,7 @@ class MeteredLM(dspy.BaseLM):
         probe = lm
         if isinstance(lm, dspy.BaseLM):
             probe = copy.copy(lm)
-            vars(probe).update(num_retries=0, update_history=record.update)
+            vars(probe).update(num_retries=0, update_history=record.update, history=[record])
         with dspy.context(disable_history=False, send_stream=self._on_text and _Sink(self._on_text, self._run)):
             if self._on_text:  # DSPy streams only on AnyIO's threads.
                 reply = anyio.run(anyio.to_thread.run_sync, lambda: probe(prompt, **options))

@@ -31,6 +31,8 @@ class Node:
         """Goes into the event that ends it."""
         self.output = ""
         """What its cells have printed, as far as that is shown."""
+        self.opened_by: str | None = None
+        """The id of its opening event, also after its end."""
         self._id: str | None = None
         self._name = ""
         self._started = monotonic()
@@ -54,6 +56,7 @@ class Node:
             self._flush()
             if not self._ended:
                 self._id, self._name = self.run.events.add(self.kind, text, payload, self.id), text
+                self.opened_by = self._id
         return self
 
     def write(self, kind: TextKind, text: str) -> None:

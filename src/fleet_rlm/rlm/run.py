@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import dspy
-from pydantic import SecretStr
 
 from fleet_rlm.config import load_settings
 from fleet_rlm.rlm.budget import Meter, Role, Usage
@@ -47,8 +46,7 @@ class Run:
         self.log = RunLog(folder, self.id) if folder else None
         self.artifacts: list[str] = []
         self.replayed_skills: list[str] = []
-        keys: list[object] = [value.get_secret_value() for _, value in load_settings() if isinstance(value, SecretStr)]
-        keys += [lm.kwargs.get("api_key") for lm in (self.planner, self.delegate)]
+        keys = [*load_settings().secrets(), *(lm.kwargs.get("api_key") for lm in (self.planner, self.delegate))]
         self.events = EventStream(self.id, Redactor(keys), self.log)
         self._reply_seconds = reply_seconds
         self._cancelled: Future[None] = Future()

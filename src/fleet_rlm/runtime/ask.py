@@ -12,6 +12,7 @@ from typing import Any
 import dspy
 
 from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.integrations.observability.runs import question_inputs, start_run
 from fleet_rlm.integrations.providers.daytona.interpreter import DaytonaInterpreter
 from fleet_rlm.integrations.providers.daytona.runtime import DaytonaSandboxRuntime, check_type, check_workspace
 from fleet_rlm.rlm.budget import Budget, BudgetExceeded, Meter, Usage
@@ -156,7 +157,8 @@ def start_ask(
                 run.emit("warning", f"{error} The sandbox was not ready yet.", code="stopped", stopped_by=error.limit)
                 return result("There is no answer yet." if output is None else None, [], [], error.limit)
 
-    return Running(run, work, command="ask", request=question)
+    asked = functools.partial(question_inputs, question, paths, repo_url, repo_ref, output)
+    return start_run(run, work, command="ask", request=question, inputs=asked)
 
 
 def ask(

@@ -9,11 +9,16 @@ from typing import TYPE_CHECKING
 import pytest
 
 from fleet_rlm import testing
+from fleet_rlm.integrations.observability.extras import QUIET_MLFLOW
 
 if TYPE_CHECKING:
     from fleet_rlm.testing.emulator import Emulator
 
-_REAL_SETTINGS = re.compile(r"(DAYTONA|DSPY|FLEET_RLM)_.*|APP_ENV|.*_API_KEY|(HTTPS?|ALL|NO)_PROXY", re.IGNORECASE)
+_REAL_SETTINGS = re.compile(
+    r"(DAYTONA|DSPY|FLEET_RLM|POSTHOG)_.*|MLFLOW_(ENABLED|TRACKING_.*|EXPERIMENT|AUTO_START)|APP_ENV|.*_API_KEY"
+    r"|(HTTPS?|ALL|NO)_PROXY",
+    re.IGNORECASE,
+)
 _KEPT_WHEN_LIVE = re.compile(r"DAYTONA_(API_KEY|(V[02]_)?API_URL)|(HTTPS?|ALL|NO)_PROXY", re.IGNORECASE)
 
 
@@ -22,6 +27,8 @@ def pytest_configure(config: pytest.Config) -> None:
     # LiteLLM downloads a price list when it is imported, which can be as early as collection.
     patch = pytest.MonkeyPatch()
     patch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")
+    for name, value in QUIET_MLFLOW.items():
+        patch.setenv(name, value)
     config.add_cleanup(patch.undo)
 
 

@@ -1,5 +1,6 @@
 """`RLMReActChatAgent`: a conversation with an agent that works in a sandbox. `docs/agent.md` describes each keyword."""
 
+import os
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ import dspy
 from dspy.primitives.code_interpreter import CodeInterpreterError
 
 from fleet_rlm.errors import ConfigurationError, SandboxLost
+from fleet_rlm.integrations.observability.runs import question_inputs, start_run
 from fleet_rlm.rlm import runlog
 from fleet_rlm.rlm.budget import Budget, Meter
 from fleet_rlm.rlm.events import StreamEvent
@@ -146,7 +148,7 @@ class RLMReActChatAgent(dspy.Module):
             finally:
                 self._runs.discard(run)
 
-        return Running(run, work, command="tool", request=name)
+        return start_run(run, work, command="tool", request=name, inputs=lambda: {"tool": name, "args": args})
 
     def resolve_hitl(self, request_id: str, approved: bool, answer: str = "") -> bool:
         """Answer the `hitl_request` event with this id. False if it is not waiting."""
@@ -263,7 +265,12 @@ class RLMReActChatAgent(dspy.Module):
                 self._runs.discard(run)
                 self._busy.release()
 
-        return Running(run, work, command="chat", request=message)
+        def asked() -> dict[str, Any]:
+            given = self.workspace
+            paths = [*given.context_paths, *filter(os.path.exists, given.documents.values())]
+            return question_inputs(message, paths, given.repo_url, given.repo_ref)
+
+        return start_run(run, work, command="chat", request=message, inputs=asked)
 
     def _remember(self, message: str, reply: str) -> None:
         self.conversation = self.conversation.adding(message, reply, self._max_history_turns)

@@ -9,6 +9,7 @@ from typing import Any
 import dspy
 
 from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.integrations.observability.runs import start_run
 from fleet_rlm.rlm import runlog
 from fleet_rlm.rlm.budget import Budget, Meter, Usage
 from fleet_rlm.rlm.events import StreamEvent
@@ -83,7 +84,7 @@ def start_module(
         finally:
             workspace.release()
 
-    return Running(run, work, command="module", request=name)
+    return start_run(run, work, command="module", request=name, inputs=lambda: {"module": name, "args": inputs})
 
 
 def cited_outputs(

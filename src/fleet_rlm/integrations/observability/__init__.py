@@ -1,0 +1,1 @@
+"""MLflow and PostHog. Neither package is imported until its setting turns it on."""

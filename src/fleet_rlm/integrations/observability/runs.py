@@ -1,0 +1,58 @@
+"""Starting a run so that the services which are turned on see it."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import dspy
+
+from fleet_rlm.config import load_settings
+from fleet_rlm.integrations.observability.extras import attempt
+from fleet_rlm.integrations.observability.mlflow_tracing import RunTracer
+from fleet_rlm.integrations.observability.model_calls import ModelCallback
+from fleet_rlm.integrations.observability.posthog_callback import PostHogCallback
+from fleet_rlm.rlm.run import Run
+from fleet_rlm.rlm.running import Running, T
+from fleet_rlm.sandbox.files import StrPath
+from fleet_rlm.sandbox.repos import without_credentials
+
+_AUTOLOG = ("mlflow.dspy.callback", "fleet_rlm.integrations.observability.mlflow_autolog")
+
+
+def start_run(
+    run: Run, work: Callable[[], T], *, command: str, request: str, inputs: Callable[[], Mapping[str, Any]]
+) -> Running[T]:
+    """`inputs` gives those of the trace. It is called at the end, as a turn may be given its files on the way."""
+    settings = load_settings()
+
+    def reported() -> T:
+        tracer = attempt(lambda: RunTracer(settings, run)) if settings.mlflow_enabled else None
+        analytics = attempt(lambda: PostHogCallback(settings)) if settings.posthog_enabled else None
+        ours: list[ModelCallback] = [callback for callback in (tracer, analytics) if callback]
+        # MLflow's autolog, or the callbacks of a run that this one is started in, would report all a second time.
+        others = [
+            callback
+            for callback in dspy.settings.callbacks
+            if type(callback) not in map(type, ours) and not (tracer and type(callback).__module__ in _AUTOLOG)
+        ]
+        try:
+            with dspy.context(callbacks=[*others, *ours]):
+                return work()
+        finally:
+            if tracer:
+                attempt(lambda: tracer.finish(command, request, inputs()))
+
+    return Running(run, reported, command=command, request=request)
+
+
+def question_inputs(
+    question: str, paths: Iterable[StrPath], repo_url: StrPath | None, repo_ref: str | None, output: str | None = None
+) -> dict[str, Any]:
+    """All that is needed to ask the question again, from any folder."""
+    return {
+        "question": question,
+        "paths": [os.path.abspath(os.path.expanduser(path)) for path in paths],
+        "repo_url": repo_url and (os.path.abspath if os.path.isdir(repo_url) else without_credentials)(str(repo_url)),
+        "repo_ref": repo_ref,
+        "output": output,
+    }
