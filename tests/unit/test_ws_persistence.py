@@ -25,11 +25,18 @@ options, replies, listener = json.loads(sys.argv[1])
 app = create_app(ServerRuntimeConfig(lm=ScriptedLM(replies), **options))
 uvicorn.Server(uvicorn.Config(app)).run([socket.socket(fileno=listener)])
 """
-MIGRATION = """
-import sys
+MIGRATIONS = """
+import multiprocessing, sys
 from fleet_rlm.server.storage.database import open_database
-print(flush=True)
-open_database(input()).dispose()
+fork = multiprocessing.get_context("fork")
+together = fork.Barrier(6)
+def migrate():
+    together.wait()
+    open_database(sys.argv[1]).dispose()
+processes = [fork.Process(target=migrate) for _ in range(6)]
+for process in processes:
+    process.start()
+sys.exit(any([process.join() or process.exitcode for process in processes]))
 """
 
 
@@ -67,16 +74,7 @@ def test_documents_are_back_after_a_restart(database_url, chat_server, tmp_path)
 
 
 def test_several_can_migrate_at_once_and_the_schema_is_the_declared_one(database_url):
-    # Alembic has global state, so these must be processes.
-    command, pipe = [sys.executable, "-c", MIGRATION], subprocess.PIPE
-    with ExitStack() as stack:
-        processes = [stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe)) for _ in range(4)]
-        for process in processes:
-            process.stdout.readline()
-        for process in processes:
-            process.stdin.write(database_url.encode())
-            process.stdin.close()
-    assert [process.returncode for process in processes] == [0] * 4
+    subprocess.run([sys.executable, "-c", MIGRATIONS, database_url], check=True)
     with (engine := open_database(database_url)).connect() as db:
         context = MigrationContext.configure(db, opts={"version_table": "fleet_rlm_version"})
         assert compare_metadata(context, metadata) == []

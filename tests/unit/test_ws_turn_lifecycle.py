@@ -49,7 +49,8 @@ def test_an_idle_conversation_gives_its_sandbox_back_and_says_so(chat_server, ev
     server = chat_server(use_tool("run_python", code="n = 1"), QUESTION, *[say("Hi")] * 4, **limit)
     chat, earlier = server.chat(), set(psutil.Process().children())
     request = chat.park("Remember me")
-    assert (sandbox := set(psutil.Process().children()) - earlier)
+    sandbox = set(psutil.Process().children()) - earlier
+    assert sandbox
     chat.reply(request)
     chat.events()
     server.chat().turn()

@@ -138,8 +138,9 @@ class Conversations:
             await live.delete()
             if others:
                 await asyncio.wait(others)
-            await self._drop(live)
+            await live.close()
             await in_thread(live.files.delete)
+            self._drop(live)
 
         await asyncio.shield(self._begin(user, session_id, delete))
 
@@ -192,12 +193,11 @@ class Conversations:
             return await live.turn.events_after(after)
         return await self.store.events_after(user, session_id, turn_id, after)
 
-    def _drop(self, live: LiveConversation) -> asyncio.Task[None]:
+    def _drop(self, live: LiveConversation) -> None:
         if self._live.get(key := (live.access.identity, live.id)) is live:
             del self._live[key]
         self._clean_ups.add(task := asyncio.create_task(live.close()))
         task.add_done_callback(self._clean_ups.discard)
-        return task
 
     async def _renew_leases(self) -> None:
         while True:
@@ -206,8 +206,7 @@ class Conversations:
             with suppress(ApiError):
                 for lease in await self.store.renew(held) if held else ():
                     if (live := held[lease]).lease == lease:
-                        live.stop(running_elsewhere())
-                        self._drop(live)
+                        live.cancel()
 
     async def _release_idle(self) -> None:
         while True:

@@ -116,7 +116,7 @@ class LiveConversation:
         """Its result, and its warnings."""
 
         def start(agent: _Agent) -> Running[Any]:
-            if (paths := self.files.upload_paths()) != agent.workspace.context_paths:
+            if (paths := self.files.upload_paths()) or agent.workspace.context_paths:
                 agent.configure_workspace(context_paths=paths)
             return agent.start_command(name, args)
 

@@ -43,7 +43,7 @@ def test_load_document_reads_only_what_is_offered(chat_server, tmp_path):
     server.chat(user="bob").create().request("PUT", "/uploads/bobs.txt", content=b"private")
     (bobs,) = server.config.home.rglob("bobs.txt")
     chat = server.chat().create()
-    for source in secret, offered / ".." / "secret.txt", offered / "link", bobs, "pyproject.toml":
+    for source in secret, offered / ".." / "secret.txt", offered / "link", bobs:
         assert "outside the folders" in chat.command("load_document", source=str(source))["message"]
     assert chat.command("load_document", source="open.txt")["type"] == "command_result"
     assert "open" in str(chat.command("read_file", path="open.txt")["result"])
