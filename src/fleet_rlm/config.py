@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -24,7 +24,7 @@ ProviderName = Literal["daytona", "daytona-v0", "offline"]
 
 _MASK = "********"
 # DSPy will not call a server without a key, though a local one ignores it.
-_PLACEHOLDER_KEY = "no-key"
+PLACEHOLDER_KEY = "no-key"
 
 
 def _http_url(url: str) -> str:
@@ -126,18 +126,18 @@ class Settings(BaseSettings):
 
     def masked(self) -> dict[str, Any]:
         """Each variable and its value as JSON data, with keys and the credentials in URLs hidden."""
-        return {_VARIABLES[name][0]: _masked(value) for name, value in self}
+        return {VARIABLES[name][0]: _masked(value) for name, value in self}
 
     def secrets(self) -> list[str]:
         return [value.get_secret_value() for _, value in self if isinstance(value, SecretStr)]
 
-    def planner_lm(self) -> dspy.LM | None:
-        """The model that plans and writes code, or `None` if no model is set."""
+    def planner_lm(self, variables: Mapping[str, str] | None = None) -> dspy.LM | None:
+        """The model that plans and writes code, or `None`. A vendor's own `variables` default to the real ones."""
         if not self.lm_model:
             return None
-        return _build_lm("DSPY_LM", self.lm_model, self.lm_api_key, self.lm_api_base, self.lm_max_tokens)
+        return _build_lm("DSPY_LM", self.lm_model, self.lm_api_key, self.lm_api_base, self.lm_max_tokens, variables)
 
-    def delegate_lm(self) -> dspy.LM | None:
+    def delegate_lm(self, variables: Mapping[str, str] | None = None) -> dspy.LM | None:
         """The model for sub-queries. What is not set for it comes from the planner."""
         model = self.delegate_lm_model or self.lm_model
         if not model:
@@ -147,10 +147,11 @@ class Settings(BaseSettings):
         same_vendor = not self.lm_model or _vendor(model) == _vendor(self.lm_model)
         if base == self.lm_api_base is not None or (base is None and same_vendor):
             key, base = key or self.lm_api_key, self.lm_api_base
-        return _build_lm("DSPY_DELEGATE_LM", model, key, base, self.delegate_lm_max_tokens or self.lm_max_tokens)
+        max_tokens = self.delegate_lm_max_tokens or self.lm_max_tokens
+        return _build_lm("DSPY_DELEGATE_LM", model, key, base, max_tokens, variables)
 
 
-_VARIABLES = {
+VARIABLES = {
     name: [str(variable) for variable in field.validation_alias.choices]
     for name, field in Settings.model_fields.items()
     if isinstance(field.validation_alias, AliasChoices)
@@ -160,10 +161,29 @@ _VARIABLES = {
 def load_settings(**arguments: Any) -> Settings:
     """The settings as they are now. Arguments are named as the fields of `Settings`; `None` is "not given"."""
     given = {name: value for name, value in arguments.items() if value is not None}
-    if unknown := sorted(arguments.keys() - _VARIABLES.keys()):
+    if unknown := sorted(arguments.keys() - VARIABLES.keys()):
         raise ConfigurationError(f"Unknown setting: {', '.join(unknown)}")
     path = find_env_file()
-    return _validated(path, _read_env_file(path), (Path.cwd(), *os.environ.items()), **given)
+    return _validated(path, read_env_file(path), (Path.cwd(), *os.environ.items()), **given)
+
+
+def settings_from(environment: Mapping[str, str], file: Mapping[str, str]) -> Settings:
+    """The settings that this environment and these variables of `.env` would give."""
+    values: dict[str, Any] = {}
+    for names in VARIABLES.values():
+        if found := [source[name] for source in (environment, file) for name in names if source.get(name)]:
+            values[names[0]] = found[0]
+    return _made(lambda: _Hypothetical(**values), str)
+
+
+class _Hypothetical(Settings):
+    @classmethod
+    def settings_customise_sources(cls, settings_cls: Any, init_settings: Any, *_: Any, **__: Any) -> tuple[Any, ...]:
+        return (init_settings,)
+
+
+def file_variables(text: str) -> dict[str, str]:
+    return {name: value for name, value in dotenv_values(stream=io.StringIO(text)).items() if value}
 
 
 def find_env_file() -> Path | None:
@@ -191,11 +211,11 @@ def configure_planner_from_env() -> bool:
     return lm is not None
 
 
-def _read_env_file(path: Path | None) -> str:
+def read_env_file(path: Path | None) -> str:
     if path is None:
         return ""
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = path.read_bytes().decode("utf-8-sig")
     except OSError as error:
         raise ConfigurationError(f"Cannot read {path} (.env, or FLEET_RLM_ENV_PATH): {error.strerror}") from None
     except UnicodeDecodeError:
@@ -209,13 +229,16 @@ def _read_env_file(path: Path | None) -> str:
 @lru_cache(maxsize=8, typed=True)
 def _validated(path: Path | None, text: str, surroundings: object, /, **arguments: Any) -> Settings:
     _refuse_broken_lines(path, text)
-    values: dict[str, Any] = {_VARIABLES[name][0]: value for name, value in arguments.items()}
+    values: dict[str, Any] = {VARIABLES[name][0]: value for name, value in arguments.items()}
+    return _made(lambda: Settings(_env_file=path, **values), lambda variable: _origin(variable, arguments, path))
+
+
+def _made(make: Callable[[], Settings], origin: Callable[[str], str]) -> Settings:
     try:
-        return Settings(_env_file=path, **values)
+        return make()
     except ValidationError as error:
         problems = [
-            f"Bad {_origin(str(item['loc'][0]), arguments, path)}: {item['msg'].removeprefix('Value error, ')}"
-            for item in error.errors()
+            f"Bad {origin(str(item['loc'][0]))}: {item['msg'].removeprefix('Value error, ')}" for item in error.errors()
         ]
     # Raised out here so that it has no context: pydantic's error quotes the values.
     raise ConfigurationError("; ".join(problems))
@@ -223,18 +246,18 @@ def _validated(path: Path | None, text: str, surroundings: object, /, **argument
 
 def _refuse_broken_lines(path: Path | None, text: str) -> None:
     """python-dotenv skips a line that it cannot parse, and a skipped key would quietly select another provider."""
-    ours = re.compile("|".join(rf"\b{variable}\b" for variables in _VARIABLES.values() for variable in variables))
+    ours = re.compile("|".join(rf"\b{variable}\b" for variables in VARIABLES.values() for variable in variables))
     for line in parse_stream(io.StringIO(text)):
         if line.error and (variable := ours.search(line.original.string)):
             raise ConfigurationError(f"Bad {variable[0]} in {path}: write {variable[0]}=value, and close any quotes")
 
 
 def _origin(variable: str, arguments: Mapping[str, Any], path: Path | None) -> str:
-    name = next(name for name, variables in _VARIABLES.items() if variable in variables)
+    name = next(name for name, variables in VARIABLES.items() if variable in variables)
     if name in arguments:
         return name
-    in_environment = next(filter(os.environ.get, _VARIABLES[name]), None)
-    return in_environment or f"{' or '.join(_VARIABLES[name])} in {path}"
+    in_environment = next(filter(os.environ.get, VARIABLES[name]), None)
+    return in_environment or f"{' or '.join(VARIABLES[name])} in {path}"
 
 
 def _masked(value: object) -> object:
@@ -250,24 +273,37 @@ def _vendor(model: str) -> str:
     return model.partition("/")[0] if "/" in model else ""
 
 
-def _build_lm(prefix: str, model: str, key: SecretStr | None, base: str | None, max_tokens: int | None) -> dspy.LM:
+def find_route(model: str, variables: Mapping[str, str]) -> Any:
+    """How DSPy reaches a model: its `provider`, `env_key` and `credential_policy`. `None` if LiteLLM does."""
     from dspy.clients.engines.lm15_engine import LM15Engine
     from dspy.lm15 import RouterConfig, UnknownModelError
 
-    # DSPy looks for a vendor's own variables in the process environment only, so `.env` needs this look-up.
-    from_file = dotenv_values(stream=io.StringIO(_read_env_file(find_env_file())))
-    variables = {name: value for name, value in (*from_file.items(), *os.environ.items()) if value}
+    try:
+        return LM15Engine(RouterConfig(env=variables), model_type="auto").resolve(model)
+    except UnknownModelError:
+        return None
+
+
+def _build_lm(
+    prefix: str,
+    model: str,
+    key: SecretStr | None,
+    base: str | None,
+    max_tokens: int | None,
+    variables: Mapping[str, str] | None,
+) -> dspy.LM:
+    if variables is None:  # DSPy looks for a vendor's own in the process environment only, and not in `.env`.
+        variables = file_variables(read_env_file(find_env_file())) | {
+            name: value for name, value in os.environ.items() if value
+        }
     if base and not _vendor(model):
         model = f"openai/{model}"
-    try:
-        route = LM15Engine(RouterConfig(env=variables), model_type="auto").resolve(model)
-    except UnknownModelError:  # DSPy hands these to LiteLLM
-        route = None
+    route = find_route(model, variables)
     vendor = (_vendor(model) or (route.provider if route else "")).upper()
     base = base or variables.get(f"{vendor}_API_BASE") or variables.get(f"{vendor}_BASE_URL")
     api_key = key.get_secret_value() if key else variables.get(route.env_key if route else f"{vendor}_API_KEY")
     if base and not api_key and route and route.credential_policy == "key":
-        api_key = _PLACEHOLDER_KEY
+        api_key = PLACEHOLDER_KEY
     connection: dict[str, Any] = {
         name: value for name, value in {"api_key": api_key, "api_base": base}.items() if value
     }

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from fleet_rlm.cli import ask, chat, checks, execute, runs, sandboxes, skills, snapshots, volumes
+from fleet_rlm.cli import ask, chat, checks, execute, runs, sandboxes, serve, skills, snapshots, volumes
 from fleet_rlm.cli.console import fail
 
 app = typer.Typer(
@@ -26,6 +26,9 @@ app.command("exec")(execute.execute)
 app.add_typer(sandboxes.app, name="sandbox")
 app.add_typer(snapshots.app, name="snapshot")
 app.add_typer(volumes.app, name="volume")
+app.command()(serve.web)
+app.command()(serve.serve_api)
+app.command()(serve.serve_mcp)
 app.command()(checks.doctor)
 app.command()(checks.emulator)
 

@@ -3,13 +3,21 @@
 import shutil
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Literal
+from typing import Any, Literal
 
+import dspy
 from dspy.primitives.code_interpreter import CodeInterpreterError
 
 from fleet_rlm.config import Settings, load_settings
+from fleet_rlm.errors import ModelError
 from fleet_rlm.integrations.providers.daytona.interpreter import DaytonaInterpreter
 from fleet_rlm.integrations.providers.daytona.runtime import choose_provider
+from fleet_rlm.rlm.models import choose_models, cleaned, explain
+from fleet_rlm.rlm.redaction import Redactor
+from fleet_rlm.sandbox.spec import SandboxSpec
+
+_MODEL_SECONDS = 60
+_SANDBOX_SECONDS = 180
 
 _EXTRAS = {
     "documents": "markitdown",
@@ -32,14 +40,36 @@ class Finding:
     remedy: str = ""
 
 
-def diagnose() -> list[Finding]:
+def diagnose(provider: str = "auto", lm: Any = None) -> list[Finding]:
     try:
-        settings = load_settings()
+        settings = load_settings(provider=None if provider == "auto" else provider)
         provider = settings.resolve_provider()
     except CodeInterpreterError as error:
         return [Finding("settings", "failed", str(error))]
     extras = [_extra(name, module) for name, module in _EXTRAS.items()]
-    return [_provider(provider), _confinement(needed=provider == "offline"), _model(settings), _git(), *extras]
+    return [_provider(provider), _confinement(needed=provider == "offline"), _model(settings, lm), _git(), *extras]
+
+
+def try_models(lm: Any = None, sub_lm: Any = None) -> str:
+    """Call the planner, and the delegate if it is another. Raises `ModelError` or `ConfigurationError`."""
+    planner, delegate = choose_models(lm, sub_lm)
+    models = [planner] if delegate is planner else [planner, delegate]
+    for model in models:
+        try:
+            with dspy.context(disable_history=True):  # From the cache, a dead server would answer too.
+                model.copy(cache=False, num_retries=0, timeout=_MODEL_SECONDS)("Reply with the one word: ready")
+        except dspy.LMError as error:
+            raise ModelError(
+                f"{model.model}: {explain(cleaned(error, Redactor([model.kwargs.get('api_key')])))}"
+            ) from None
+    return f"{' and '.join(model.model for model in models)} answered."
+
+
+def try_sandbox(provider: str = "auto", spec: SandboxSpec | None = None) -> str:
+    """Start a sandbox, run a cell and delete it."""
+    with DaytonaInterpreter(provider=provider, sandbox_spec=spec, timeout=_SANDBOX_SECONDS) as interpreter:
+        python = interpreter.execute("import platform; print(platform.python_version())").strip()[:20]
+        return f"A sandbox on {interpreter.provider} ran Python {python}."
 
 
 def _provider(name: str) -> Finding:
@@ -64,9 +94,9 @@ def _confinement(*, needed: bool) -> Finding:
     return Finding("confinement", "ok", isolation)
 
 
-def _model(settings: Settings) -> Finding:
+def _model(settings: Settings, lm: Any) -> Finding:
     try:
-        lm = settings.planner_lm()
+        lm = lm or settings.planner_lm()
     except CodeInterpreterError as error:
         return Finding("model", "failed", str(error))
     if lm is None:

@@ -7,6 +7,7 @@ token ever enters a sandbox, and a sandbox needs neither git nor a network.
 import os
 import re
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
 from time import monotonic
 
@@ -21,6 +22,9 @@ _QUERY = re.compile(r"(://[^\s?]*)\?[^\s']*")
 _REMOTE = re.compile(r"[a-z][a-z0-9+.-]*://|[^/]+:", re.IGNORECASE)
 # Set when we are run from a git hook; they would aim our commands at the hook's repo.
 _REPO_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
+
+remote_guards: list[Callable[[str], dict[str, str]]] = []
+"""A shared server's. Each refuses a URL, or gives the environment that git then has in place of ours."""
 
 
 def without_credentials(text: str) -> str:
@@ -43,6 +47,9 @@ def check_out(url: str, ref: str | None, folder: Path, timeout: float) -> str:
                 f"{git.shown} is the folder {inside} of a repo. Give the repo's top, or send the folder as context."
             )
         wanted = git.resolve(local, wanted)
+    else:
+        for guard in remote_guards:
+            git.environment = guard(url)
     git.run(folder, "init", "--quiet", "--template=")
     try:
         git.run(folder, "fetch", "--quiet", "--no-tags", f"--depth={HISTORY_DEPTH}", "--update-shallow", "up", wanted)
@@ -63,6 +70,7 @@ class _Git:
         self.origin = url
         self.shown = repr(without_credentials(url))
         self._deadline = deadline
+        self.environment = {name: value for name, value in os.environ.items() if name not in _REPO_VARIABLES}
 
     def resolve(self, repo: Path, ref: str) -> str:
         try:
@@ -71,7 +79,7 @@ class _Git:
             raise WorkspaceError(f"The repo {self.shown} has no branch, tag or commit {ref!r}.") from None
 
     def run(self, folder: Path, *arguments: str) -> str:
-        environment = {name: value for name, value in os.environ.items() if name not in _REPO_VARIABLES}
+        environment = dict(self.environment)
         environment |= {"GIT_TERMINAL_PROMPT": "0", "GIT_ALLOW_PROTOCOL": "file:git:http:https:ssh", "LC_ALL": "C"}
         # The URL may hold a token, so it goes neither on our command line nor into the checkout's settings.
         environment["FLEET_RLM_ORIGIN"] = self.origin

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
+from fleet_rlm.errors import WorkspaceError
 from fleet_rlm.runtime.agent.sources import permitted
-from fleet_rlm.sandbox.repos import without_credentials
 from fleet_rlm.server.auth import Identity
 from fleet_rlm.server.config import MCPRuntimeConfig
 from fleet_rlm.server.errors import ApiError
-from fleet_rlm.server.public_git import public_addresses
+from fleet_rlm.server.public_git import public_environment
 
 _FILE_URL = re.compile(r"^file:(//(localhost)?)?", re.IGNORECASE)
 _REMOTE = re.compile(r"[^/]+:")
@@ -60,7 +60,7 @@ class Access:
             return str(self.path(url))
         if self.config.is_shared:
             try:
-                public_addresses(url)
-            except OSError as error:
-                raise ApiError(403, "forbidden_repo", f"{without_credentials(url)} is refused: {error}.") from None
+                public_environment(url)
+            except WorkspaceError as error:
+                raise ApiError(403, "forbidden_repo", str(error)) from None
         return url

@@ -1,11 +1,13 @@
 """The HTTP application. `app.state.config` is its `ServerRuntimeConfig`."""
 
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from importlib.metadata import version
+from importlib.util import find_spec
 
 from fastapi import APIRouter, FastAPI
 from fastapi.middleware.cors import CORSMiddleware
+from starlette.routing import Route
 
 from fleet_rlm.server.auth import Authenticator
 from fleet_rlm.server.config import ServerRuntimeConfig
@@ -13,16 +15,29 @@ from fleet_rlm.server.conversations import open_conversations
 from fleet_rlm.server.errors import ErrorBody, handle_errors
 from fleet_rlm.server.gate import Gate
 from fleet_rlm.server.page import routes as page
-from fleet_rlm.server.routes import chat, health, sessions
+from fleet_rlm.server.public_git import public_repos_only
+from fleet_rlm.server.routes import chat, health, identity, runtime, sessions, volume
+from fleet_rlm.server.sandboxes import Sandboxes
+from fleet_rlm.server.work import Work
 
 
 def create_app(config: ServerRuntimeConfig | None = None) -> FastAPI:
-    config = config or ServerRuntimeConfig()
+    config, mcp = config or ServerRuntimeConfig(), None
+    if find_spec("mcp"):
+        from fleet_rlm.server.mcp_server import Endpoint
+
+        mcp = Endpoint()
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         async with AsyncExitStack() as services:
+            if config.is_shared:
+                services.enter_context(public_repos_only())
             app.state.conversations = await services.enter_async_context(open_conversations(config))
+            app.state.sandboxes = await services.enter_async_context(aclosing(Sandboxes(config)))
+            app.state.work = await services.enter_async_context(aclosing(Work(config)))
+            if mcp:
+                await services.enter_async_context(mcp.running(app))
             yield
 
     app = FastAPI(
@@ -44,7 +59,12 @@ def create_app(config: ServerRuntimeConfig | None = None) -> FastAPI:
     api = APIRouter(prefix="/api/v1")
     api.include_router(sessions.router)
     api.include_router(chat.router)
+    api.include_router(identity.router)
+    api.include_router(runtime.router)
+    api.include_router(volume.router)
     app.include_router(api)
+    if mcp:
+        app.router.routes.append(Route("/mcp", mcp))
     app.include_router(health.router)
     app.include_router(page.router)
     return app

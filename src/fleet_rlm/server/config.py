@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, SecretStr, field_validator, model_validator
 
-from fleet_rlm.config import Settings, load_settings
+from fleet_rlm.config import Settings, find_env_file, load_settings
 from fleet_rlm.rlm.budget import Budget
 from fleet_rlm.sandbox.spec import Options, SandboxSpec
 
@@ -98,6 +98,10 @@ class ServerRuntimeConfig(MCPRuntimeConfig):
                 raise ValueError("FLEET_RLM_JWKS_URL needs FLEET_RLM_JWT_ISSUER and FLEET_RLM_JWT_AUDIENCE")
             if (url := urlsplit(self.jwks_url)).scheme != "https" and url.hostname not in LOOPBACK:
                 raise ValueError("FLEET_RLM_JWKS_URL must start with https://")
+        if self.is_shared:
+            for private in filter(None, (self.home, find_env_file())):
+                if any(private.resolve().is_relative_to(root) or root.is_relative_to(private) for root in self.roots):
+                    raise ValueError(f"a shared server cannot offer a root that overlaps {private}")
         if self.app_env == "production":
             if "*" in self.allowed_origins:
                 raise ValueError("in production, FLEET_RLM_ALLOWED_ORIGINS must name each origin, not *")

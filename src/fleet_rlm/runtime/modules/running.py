@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import dspy
@@ -58,6 +59,7 @@ def start_module(
     budget: Budget | None = None,
     provider: str = "auto",
     sandbox_spec: SandboxSpec | None = None,
+    runs_folder: StrPath | None = None,
     **inputs: Any,
 ) -> Running[ModuleResult]:
     """`inputs` are the module's own. Here its `paths` are the host's."""
@@ -69,7 +71,9 @@ def start_module(
     inputs = module.check(inputs)
     if module.reads_files != bool(repo_url or inputs.get("paths")):
         raise ConfigurationError(f"{name} {'needs paths or' if module.reads_files else 'takes no'} repo_url.")
-    run = Run(Meter(budget or Budget()), *choose_models(lm, sub_lm), folder=runlog.default_folder())
+    run = Run(
+        Meter(budget or Budget()), *choose_models(lm, sub_lm), folder=Path(runs_folder or runlog.default_folder())
+    )
 
     def work() -> ModuleResult:
         if not module.reads_files:

@@ -1,0 +1,79 @@
+"""`fleet-rlm serve-api`, `web` and `serve-mcp`."""
+
+import logging
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fleet_rlm.cli import options
+from fleet_rlm.cli.console import fail
+
+_AUTO = options.ProviderChoice.auto
+_SERVER_MODULES = ("alembic", "fastapi", "jwt", "sqlalchemy", "uvicorn", "websockets")
+
+Host = Annotated[str, typer.Option(help="The address to listen on.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")]
+Roots = Annotated[list[Path] | None, typer.Option("--root", help="A folder that users may name paths in. Repeatable.")]
+
+
+def serve_api(
+    host: Host = "127.0.0.1", port: Port = 8000, roots: Roots = None, provider: options.Provider = _AUTO
+) -> None:
+    """Serve the web page, the API and MCP over HTTP."""
+    _serve(host, port, roots, provider, opens_browser=False)
+
+
+def web(host: Host = "127.0.0.1", port: Port = 8000, roots: Roots = None, provider: options.Provider = _AUTO) -> None:
+    """Start the server, and open its page in the browser."""
+    _serve(host, port, roots, provider, opens_browser=True)
+
+
+def serve_mcp(roots: Roots = None, provider: options.Provider = _AUTO) -> None:
+    """Serve MCP on stdin and stdout. Over HTTP, serve-api has it at /mcp."""
+    _need("mcp", "mcp", *_SERVER_MODULES)
+    import asyncio
+
+    from fleet_rlm.server import MCPRuntimeConfig
+    from fleet_rlm.server.mcp_server import serve_stdio
+
+    _log_problems()
+    asyncio.run(serve_stdio(MCPRuntimeConfig(roots=roots, provider=_checked(provider))))
+
+
+def _serve(host: str, port: int, roots: Roots, provider: options.ProviderChoice, *, opens_browser: bool) -> None:
+    _need("server", *_SERVER_MODULES)
+    import threading
+    import webbrowser
+
+    from fleet_rlm.server.config import LOOPBACK, ServerRuntimeConfig
+    from fleet_rlm.server.serving import serve
+
+    def started(link: str) -> None:
+        print(link, flush=True)
+        if host not in LOOPBACK:
+            print("Warning: tokens cross the network in the clear, unless a proxy adds HTTPS.", file=sys.stderr)
+        if opens_browser:  # Some browsers do not return until they are closed.
+            threading.Thread(target=webbrowser.open, args=[link], daemon=True).start()
+
+    _log_problems()
+    serve(ServerRuntimeConfig(host=host, port=port, roots=roots, provider=_checked(provider)), started)
+
+
+def _need(extra: str, *modules: str) -> None:
+    if not all(map(find_spec, modules)):
+        fail(f'This needs the extra {extra}. In a clone, run: pip install ".[{extra}]"')
+
+
+def _checked(provider: options.ProviderChoice) -> str:
+    from fleet_rlm.config import load_settings
+
+    load_settings(provider=None if provider is _AUTO else provider.value).resolve_provider()
+    return provider.value
+
+
+def _log_problems() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("dspy").setLevel(logging.CRITICAL)  # It would log users' prompts.

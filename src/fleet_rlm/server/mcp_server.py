@@ -1,0 +1,126 @@
+"""MCP over stdio and over HTTP."""
+
+import asyncio
+import itertools
+import logging
+import signal
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from importlib.metadata import version
+from typing import Any
+
+from dspy.primitives.code_interpreter import CodeInterpreterError
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from mcp import MCPError, types
+from mcp.server import Server, ServerRequestContext
+from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
+from mcp.server.auth.provider import AccessToken
+from mcp.server.stdio import stdio_server
+from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from pydantic import ValidationError
+from starlette.types import Receive, Scope, Send
+
+from fleet_rlm.server.access import Access
+from fleet_rlm.server.auth import LOCAL_USER
+from fleet_rlm.server.config import MCPRuntimeConfig
+from fleet_rlm.server.conversations import Conversations, open_conversations
+from fleet_rlm.server.errors import ApiError, as_api_error
+from fleet_rlm.server.mcp_tools import TOOLS, Call, text_result
+from fleet_rlm.server.sandboxes import Sandboxes
+from fleet_rlm.server.work import Work
+
+logger = logging.getLogger(__name__)
+
+_PROGRESS_CHARACTERS = 200
+
+
+def _server(config: MCPRuntimeConfig, conversations: Conversations, sandboxes: Sandboxes, work: Work) -> Server[Any]:
+    schemas = {name: tool.model_json_schema() for name, tool in TOOLS.items()}
+    tools = [
+        types.Tool(name=name, description=schema.pop("description"), input_schema=schema)
+        for name, schema in schemas.items()
+    ]
+
+    async def list_tools(context: ServerRequestContext[Any], _: object) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=tools)
+
+    async def call_tool(
+        context: ServerRequestContext[Any], params: types.CallToolRequestParams
+    ) -> types.CallToolResult:
+        if params.name not in TOOLS:
+            raise MCPError(types.INVALID_PARAMS, f"There is no such tool. The tools are {', '.join(TOOLS)}.")
+        user = LOCAL_USER if context.request is None else context.request.state.identity
+        steps = itertools.count(1)
+
+        async def report(text: str) -> None:
+            message = text.strip()[:_PROGRESS_CHARACTERS].encode(errors="replace").decode()
+            await context.session.report_progress(next(steps), message=message)
+
+        try:
+            try:
+                tool = TOOLS[params.name].model_validate(params.arguments or {})
+            except ValidationError as error:
+                raise RequestValidationError(error.errors()) from None
+            return await work.run(user, lambda: tool.run(Call(Access(config, user), conversations, sandboxes, report)))
+        except Exception as error:
+            if not isinstance(error, ApiError | CodeInterpreterError | RequestValidationError):
+                logger.exception("The tool %s failed", params.name)
+            told = as_api_error(error)
+            return text_result(
+                told.message, structured_content={"code": told.code, "message": told.message}, is_error=True
+            )
+
+    offered = ", ".join(map(str, config.roots)) or "none, as it was started without --root"
+    return Server(
+        "fleet-rlm",
+        version=version("fleet-rlm"),
+        instructions=f"Runs Python in sandboxes, and answers questions about large files. Folders offered: {offered}.",
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+    )
+
+
+class Endpoint:
+    """`/mcp`. `Gate` has checked the login, the host, the origin and the size."""
+
+    _sessions: StreamableHTTPSessionManager
+
+    @asynccontextmanager
+    async def running(self, app: FastAPI) -> AsyncIterator[None]:
+        state = app.state
+        server = _server(state.config, state.conversations, state.sandboxes, state.work)
+        self._sessions = StreamableHTTPSessionManager(server, max_request_body_size=state.config.max_body_bytes)
+        async with self._sessions.run():
+            yield
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # By this the SDK keeps a session to the user who opened it.
+        owner = Access(scope["app"].state.config, scope["state"]["identity"]).key
+        scope["user"] = AuthenticatedUser(AccessToken(token="", client_id=owner, scopes=[]))
+        await self._sessions.handle_request(scope, receive, send)
+
+
+async def serve_stdio(config: MCPRuntimeConfig) -> None:
+    """Until stdin ends, or a signal ends the process. Either way the sandboxes are given back first."""
+    loop = asyncio.get_running_loop()
+    stop: asyncio.Future[int] = loop.create_future()
+    for number in signal.SIGINT, signal.SIGTERM:
+        loop.add_signal_handler(number, lambda number: stop.done() or stop.set_result(number), number)
+
+    async def serve(server: Server[Any]) -> None:
+        async with stdio_server() as streams:
+            await server.run(*streams, server.create_initialization_options())
+
+    async with (
+        open_conversations(config) as conversations,
+        aclosing(Sandboxes(config)) as sandboxes,
+        aclosing(Work(config)) as work,
+    ):
+        serving = asyncio.create_task(serve(_server(config, conversations, sandboxes, work)))
+        await asyncio.wait([serving, stop], return_when=asyncio.FIRST_COMPLETED)
+        serving.cancel()
+    if stop.done():  # The SDK's read of stdin cannot be cancelled, so returning would hang.
+        signal.signal(stop.result(), signal.SIG_DFL)
+        signal.raise_signal(stop.result())
+    serving.result()

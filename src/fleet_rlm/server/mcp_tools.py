@@ -1,0 +1,211 @@
+"""The tools that MCP offers. A class's fields are a tool's arguments, and its docstring is the description."""
+
+import asyncio
+import base64
+import json
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from mcp.types import CallToolResult, ContentBlock, ImageContent, TextContent
+from pydantic import BaseModel, ConfigDict, Field, create_model
+
+from fleet_rlm.rlm.events import StreamEvent
+from fleet_rlm.rlm.running import Running
+from fleet_rlm.runtime.agent.state import Mode
+from fleet_rlm.runtime.ask import start_ask
+from fleet_rlm.runtime.modules import MODULES, ReadyModule, start_module
+from fleet_rlm.sandbox.results import CellResult
+from fleet_rlm.sandbox.threads import in_thread
+from fleet_rlm.server.access import Access
+from fleet_rlm.server.conversations import Conversations
+from fleet_rlm.server.errors import ApiError
+from fleet_rlm.server.sandboxes import Sandboxes
+
+_TEXT_CHARACTERS = 50_000
+_IMAGES = 8
+_IMAGE_BYTES = 4 * 2**20
+_PROGRESS_SECONDS = 0.5
+_PROGRESS_KINDS = ("status", "warning", "rlm_executing", "reasoning_step", "tool_call")
+_PATHS = "Files and folders on the server, under the folders that it offers"
+
+
+@dataclass(frozen=True)
+class Call:
+    access: Access
+    conversations: Conversations
+    sandboxes: Sandboxes
+    report: Callable[[str], Awaitable[None]]
+
+    def run_options(self) -> dict[str, Any]:
+        names = "lm", "sub_lm", "budget", "provider", "sandbox_spec"
+        return {name: getattr(self.access.config, name) for name in names} | {"runs_folder": self.access.runs_folder}
+
+
+class Tool(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    async def run(self, call: Call) -> CallToolResult:
+        raise NotImplementedError
+
+
+class RunPython(Tool):
+    """Run Python in your own sandbox. Variables and files last from call to call, until it has been idle for long.
+
+    Gives what the code printed, its last expression, and matplotlib figures as images.
+    Files under MEMORY_ROOT outlast the sandbox."""
+
+    code: str
+    paths: list[str] | None = Field(None, description=f"{_PATHS}. Their copies become the list CONTEXT_PATHS")
+    timeout: float = Field(300, gt=0, le=3600, description="Seconds")
+    reset: bool = Field(False, description="Start in a new sandbox")
+
+    async def run(self, call: Call) -> CallToolResult:
+        paths = await in_thread(lambda: list(map(call.access.path, self.paths or ())))
+        if self.reset:
+            call.sandboxes.release(call.access.identity)
+        async with call.sandboxes.use(call.access.identity) as sandbox, sandbox.cell_lock:
+            interpreter, output = sandbox.interpreter, deque[str](maxlen=1)
+            if self.paths is not None:
+                await in_thread(lambda: interpreter.session.update_context(paths))
+            interpreter.execute_timeout = self.timeout
+            interpreter.on_event = lambda event: event.kind == "cell_output" and output.append(event.text)
+            is_new, sandbox.has_run_code = not sandbox.has_run_code, True
+            reporting = asyncio.create_task(_report_latest(output, call))
+            try:
+                return _cell_result(await interpreter.arun_cell(self.code), is_new)
+            finally:
+                reporting.cancel()
+
+
+class _WithRepo(Tool):
+    repo_url: str | None = Field(None, description="A git URL, or a repo under the folders that the server offers")
+    repo_ref: str | None = Field(None, description="Its branch, tag or commit")
+
+    def repo(self, access: Access) -> dict[str, Any]:
+        return {"repo_url": self.repo_url and access.repo(self.repo_url), "repo_ref": self.repo_ref}
+
+
+class Ask(_WithRepo):
+    """Answer a question about files or a repo of any size. The answer cites path:line, and each citation is checked."""
+
+    question: str
+    paths: list[str] = Field([], description=_PATHS)
+    output: str | None = Field(None, description="Fields for a typed answer, such as `count: int, names: list[str]`")
+
+    async def run(self, call: Call) -> CallToolResult:
+        def start() -> Running[Any]:
+            paths, options = map(call.access.path, self.paths), self.repo(call.access) | call.run_options()
+            return start_ask(self.question, *paths, output=self.output, **options)
+
+        return await _run(start, call)
+
+
+class ChatTurn(_WithRepo):
+    """Send a message to an agent that works in a sandbox and remembers the conversation.
+
+    Nobody can approve its actions here, so those that need approval are denied."""
+
+    message: str
+    session_id: str | None = Field(None, description="From an earlier result. Leave it out to start a conversation")
+    execution_mode: Mode | None = None
+
+    async def run(self, call: Call) -> CallToolResult:
+        service, user = call.conversations, call.access.identity
+        options: dict[str, Any] = {"mode": self.execution_mode, "repo_url": self.repo_url, "repo_ref": self.repo_ref}
+        starting = asyncio.create_task(service.start_turn(user, self.message, self.session_id, **options))
+        denied = []
+
+        async def events(session_id: str, turn_id: str) -> AsyncIterator[StreamEvent]:
+            async for event in service.follow(user, session_id, turn_id):
+                if event.kind == "hitl_request":
+                    denied.append(event.text)
+                    with suppress(ApiError):  # It was answered on the page.
+                        await service.resolve_hitl(user, session_id, event.id, False, "")
+                yield event
+
+        try:
+            turn = await asyncio.shield(starting)
+            last = await _follow(events(turn.session_id, turn.id), call)
+        except asyncio.CancelledError:
+            with suppress(ApiError):  # A turn goes on without its reader, even one that has not started yet.
+                if not (turn := await starting).has_ended:
+                    await service.cancel(user, turn.session_id)
+            raise
+        return _run_result(last, session_id=turn.session_id, denied=denied)
+
+
+class _Module(Tool):
+    module: ClassVar[ReadyModule]
+
+    async def run(self, call: Call) -> CallToolResult:
+        def start() -> Running[Any]:
+            inputs = self.model_dump()
+            if isinstance(self, _WithRepo):
+                inputs |= self.repo(call.access) | {"paths": list(map(call.access.path, inputs["paths"]))}
+            return start_module(self.module.name, **inputs, **call.run_options())
+
+        return await _run(start, call)
+
+
+def _module_tool(module: ReadyModule) -> type[Tool]:
+    bases: Any = (_Module, module.inputs, *[_WithRepo] * module.reads_files)
+    tool: type[_Module] = create_model(module.name, __base__=bases, __doc__=module.description)
+    tool.module = module
+    return tool
+
+
+TOOLS: dict[str, type[Tool]] = {"run_python": RunPython, "ask": Ask, "chat_turn": ChatTurn}
+TOOLS |= {name: _module_tool(module) for name, module in MODULES.items()}
+
+
+def text_result(text: str, *more: ContentBlock, **fields: Any) -> CallToolResult:
+    return CallToolResult(content=[TextContent(text=text.encode(errors="replace").decode()), *more], **fields)
+
+
+async def _run(start: Callable[[], Running[Any]], call: Call) -> CallToolResult:
+    async with await in_thread(start) as running:
+        return _run_result(await _follow(aiter(running), call))
+
+
+async def _follow(events: AsyncIterator[StreamEvent], call: Call) -> StreamEvent:
+    async for event in events:
+        if event.kind in _PROGRESS_KINDS and event.text:
+            await call.report(event.text)
+    return event
+
+
+def _run_result(last: StreamEvent, **more: Any) -> CallToolResult:
+    data = {"run_id": last.id.rpartition(".")[0]} | last.payload | more
+    data.pop("trajectory", None)  # It is long, and the saved run has it.
+    # Many clients show a model only the text, so the rest is text too.
+    rest = {name: value for name, value in data.items() if name not in ("answer", "reply", "outputs")}
+    details = TextContent(text=json.dumps(rest, ensure_ascii=False))
+    return text_result(last.text, details, structured_content=data, is_error=last.kind != "final")
+
+
+async def _report_latest(output: deque[str], call: Call) -> None:
+    """Only the latest, so that a cell that prints without end costs no memory."""
+    while True:
+        await asyncio.sleep(_PROGRESS_SECONDS)
+        if output:
+            await call.report(output.pop())
+
+
+def _cell_result(cell: CellResult, is_new: bool) -> CallToolResult:
+    text = cell.text + ("" if cell.submitted is None else f"\nSUBMIT: {cell.submitted!r}")
+    if (extra := len(text) - _TEXT_CHARACTERS) > 0:
+        text = f"{text[: _TEXT_CHARACTERS // 2]}\n[{extra:,} characters left out]\n{text[-_TEXT_CHARACTERS // 2 :]}"
+    saved = [content for name, content in cell.artifacts.items() if name.endswith(".png")]
+    pngs = cell.figures or saved  # A figure that was saved and left open would be shown twice.
+    shown = [png for png in pngs if len(png) <= _IMAGE_BYTES][:_IMAGES]
+    more: list[ContentBlock] = [
+        ImageContent(data=base64.b64encode(png).decode(), mime_type="image/png") for png in shown
+    ]
+    if len(shown) < len(pngs):
+        more.append(TextContent(text=f"[{len(pngs) - len(shown)} images were left out: too many or too large.]"))
+    if is_new:
+        more.append(TextContent(text="[This ran in a new sandbox, without the variables of any earlier call.]"))
+    return text_result(text or "(no output)", *more, is_error=cell.error is not None)

@@ -1,0 +1,64 @@
+"""Each user's own sandbox outside conversations. MCP runs code in it, and the volume is read through it."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from fleet_rlm.errors import SandboxLost
+from fleet_rlm.integrations.providers.daytona.interpreter import DaytonaInterpreter
+from fleet_rlm.server.access import Access
+from fleet_rlm.server.auth import Identity
+from fleet_rlm.server.config import MCPRuntimeConfig
+
+
+@dataclass
+class UserSandbox:
+    interpreter: DaytonaInterpreter
+    cell_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    has_run_code: bool = False
+    holders: int = 0
+    idle_timer: asyncio.TimerHandle | None = None
+
+
+class Sandboxes:
+    def __init__(self, config: MCPRuntimeConfig) -> None:
+        self._config = config
+        self._open: dict[Identity, UserSandbox] = {}
+        self._closing: set[asyncio.Task[None]] = set()
+
+    @asynccontextmanager
+    async def use(self, user: Identity) -> AsyncIterator[UserSandbox]:
+        config = self._config
+        if not (sandbox := self._open.get(user)):
+            volume = Access(config, user).volume_name
+            interpreter = DaytonaInterpreter(
+                provider=config.provider, sandbox_spec=config.sandbox_spec, volume_name=volume
+            )
+            sandbox = self._open[user] = UserSandbox(interpreter)
+        if sandbox.idle_timer:
+            sandbox.idle_timer.cancel()
+        sandbox.holders += 1
+        try:
+            await sandbox.interpreter.astart()
+            yield sandbox
+        except SandboxLost:
+            if self._open.get(user) is sandbox:
+                self.release(user)
+            raise
+        finally:
+            sandbox.holders -= 1
+            if not sandbox.holders and self._open.get(user) is sandbox:
+                sandbox.idle_timer = asyncio.get_running_loop().call_later(config.idle_seconds, self.release, user)
+
+    def release(self, user: Identity) -> None:
+        if sandbox := self._open.pop(user, None):
+            if sandbox.idle_timer:
+                sandbox.idle_timer.cancel()
+            self._closing.add(task := asyncio.create_task(sandbox.interpreter.ashutdown()))
+            task.add_done_callback(self._closing.discard)
+
+    async def aclose(self) -> None:
+        for user in list(self._open):
+            self.release(user)
+        await asyncio.gather(*self._closing)

@@ -1,0 +1,110 @@
+"""Showing and changing the settings in `.env`."""
+
+import io
+import os
+import re
+import shutil
+import tempfile
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal
+
+from dotenv.parser import parse_stream
+from pydantic import BaseModel
+
+from fleet_rlm.config import VARIABLES, file_variables, find_env_file, load_settings, read_env_file, settings_from
+from fleet_rlm.server.errors import ApiError
+from fleet_rlm.server.key_flows import refuse_new_flows
+
+_FIELDS = [name for name in VARIABLES if name == "provider" or name.startswith(("daytona_", "lm_", "delegate_lm_"))]
+WRITABLE = {VARIABLES[name][0]: VARIABLES[name] for name in _FIELDS}
+"""Each name, and all of its spellings. Nothing about login, confinement or this machine's folders is here."""
+
+_lock = threading.Lock()
+
+
+class Setting(BaseModel):
+    name: str
+    value: str | None
+    secret: bool
+    source: Literal["environment", "file", "default"]
+
+
+def show() -> list[Setting]:
+    values, in_file = load_settings().masked(), file_variables(read_env_file(find_env_file()))
+    return [
+        Setting(
+            name=name,
+            value=None if values[name] is None else str(values[name]),
+            secret=name.endswith("_KEY"),
+            source="environment" if _has(os.environ, name) else "file" if _has(in_file, name) else "default",
+        )
+        for name in WRITABLE
+    ]
+
+
+def change(updates: Mapping[str, str | None]) -> list[str]:
+    """Write all of them or none. An empty value removes one. Returns those that the environment overrides."""
+    with _lock:
+        values = {name: _checked(name, (value or "").strip()) for name, value in updates.items()}
+        path = find_env_file()
+        before = read_env_file(path)
+        after = _edited(before, values)
+        old, new = file_variables(before), file_variables(after)
+        settings_from({}, {name: value for name, value in values.items() if value})  # Even if it is overridden.
+        if any(new.get(name, "") != value for name, value in values.items()):
+            raise ApiError(409, "not_saved", f"{path} has a quote that is not closed. Mend it in an editor.")
+        settings_from(os.environ, new).resolve_provider()
+        refuse_new_flows(old, new, {spelling: value for name, value in values.items() for spelling in WRITABLE[name]})
+        if after != before:
+            _write(Path(os.path.realpath(path or ".env")), after)
+    return [name for name in values if _has(os.environ, name)]
+
+
+def _has(variables: Mapping[str, str], name: str) -> bool:
+    return any(map(variables.get, WRITABLE[name]))
+
+
+def _checked(name: str, value: str) -> str:
+    if name not in WRITABLE:
+        raise ApiError(422, "unknown_setting", f"{name} cannot be set here. These can: {', '.join(WRITABLE)}.")
+    if not value.isprintable() or "${" in value:  # That would copy another variable, such as a key, into this one.
+        raise ApiError(422, "bad_setting", f"{name} must be one line of text, without ${{...}}.")
+    if "********" in value:
+        raise ApiError(422, "bad_setting", f"{name} holds the mask. Send the whole value, or leave it out.")
+    if name.endswith(("_MODEL", "_TARGET")) and "//" in value:  # Some vendors take a URL for a model's name.
+        raise ApiError(422, "bad_setting", f"{name} must be a name, not an address.")
+    return value
+
+
+def _edited(text: str, values: Mapping[str, str]) -> str:
+    names = {spelling: name for name in values for spelling in WRITABLE[name]}
+    escaped = {name: re.sub(r"['\\]", r"\\\g<0>", value) for name, value in values.items() if value}
+    lines = {name: f"{name}='{value}'" for name, value in escaped.items()}
+    newline, edited = "\r\n" if "\r\n" in text else "\n", ""
+    for binding in parse_stream(io.StringIO(text)):
+        original = binding.original.string
+        if binding.key in names:
+            rest = original.lstrip()  # It starts with the blank lines above it.
+            line = lines.pop(names[binding.key], None)
+            original = original.removesuffix(rest) + (
+                "export " * rest.startswith("export ") + line + newline if line else ""
+            )
+        edited += original
+    if lines and edited and not edited.endswith("\n"):
+        edited += newline
+    return edited + "".join(line + newline for line in lines.values())
+
+
+def _write(path: Path, text: str) -> None:
+    """In one step, so that no reader pairs an old key with a new address. A new file is private."""
+    try:
+        with tempfile.TemporaryDirectory(prefix=".env-", dir=path.parent) as folder:
+            (copy := Path(folder, path.name)).touch(0o600)
+            copy.write_bytes(text.encode())
+            if path.exists():
+                shutil.copymode(path, copy)
+            copy.replace(path)
+    except OSError as error:
+        raise ApiError(409, "not_saved", f"{path} cannot be written: {error.strerror}.") from None
