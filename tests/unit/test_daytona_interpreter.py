@@ -19,6 +19,7 @@ import pytest
 from dspy.primitives.code_interpreter import CodeExecutionError, CodeInterpreter, CodeInterpreterError, FinalOutput
 
 from fleet_rlm import ConfigurationError, DaytonaInterpreter, ExecutionTimeout
+from fleet_rlm.runtime.agent.chat_agent import RLMReActChatAgent
 from fleet_rlm.testing import MockAsyncDaytona, ScriptedLM
 
 CLIENT = "fleet_rlm.integrations.providers.daytona.interpreter.AsyncDaytona"
@@ -36,6 +37,8 @@ def test_with_no_key_a_bare_mock_is_never_called(monkeypatch):
     client = MagicMock()
     monkeypatch.setattr(CLIENT, client)
     assert submit_42().provider == "offline"
+    with RLMReActChatAgent() as agent:
+        assert agent.workspace.session.provider == "offline"
     client.assert_not_called()
 
 

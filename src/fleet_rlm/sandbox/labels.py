@@ -13,6 +13,11 @@ def owner_labels() -> dict[str, str]:
     return {**OURS, _HOST: socket.gethostname(), _PID: str(os.getpid())}
 
 
+def detached_labels() -> dict[str, str]:
+    """With no process named as its owner, a sandbox is never taken for an orphan."""
+    return {**owner_labels(), _PID: "detached"}
+
+
 def owner(labels: Mapping[str, str]) -> str:
     return f"{labels.get(_HOST, '?')}:{labels.get(_PID, '?')}"
 

@@ -134,6 +134,8 @@ def async_twin(method: Callable[P, T], *, to_the_end: bool = False) -> Callable[
     async def twin(*args: P.args, **kwargs: P.kwargs) -> T:
         return await in_thread(lambda: method(*args, **kwargs), to_the_end=to_the_end)
 
+    owner, dot, name = method.__qualname__.rpartition(".")
+    twin.__name__, twin.__qualname__ = f"a{name}", f"{owner}{dot}a{name}"
     return twin
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from fleet_rlm.integrations.providers.daytona.retries import Patience
-from fleet_rlm.sandbox.labels import owner_labels
 
 VOLUME_PATH = "/mnt/fleet-rlm"
 
@@ -14,11 +13,6 @@ VOLUME_PATH = "/mnt/fleet-rlm"
 def volume_environment(*, object_store: bool) -> dict[str, str]:
     """Tells the driver of a volume that is mounted at `VOLUME_PATH`."""
     return {"FLEET_RLM_VOLUME": VOLUME_PATH, "FLEET_RLM_VOLUME_KIND": "objects" if object_store else "folder"}
-
-
-def detached_labels() -> dict[str, str]:
-    """With no process named as its owner, a sandbox is never taken for an orphan."""
-    return {**owner_labels(), "fleet-rlm-pid": "detached"}
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,6 @@ from fleet_rlm.integrations.providers.daytona.machine import (
     Exit,
     Gap,
     Output,
-    detached_labels,
     volume_environment,
 )
 from fleet_rlm.integrations.providers.daytona.retries import Patience, Unavailable
@@ -27,7 +26,7 @@ from fleet_rlm.integrations.providers.daytona.v0.files import Files
 from fleet_rlm.integrations.providers.daytona.v0.polling import until
 from fleet_rlm.integrations.providers.daytona.v0.specs import minutes, require_network_policy
 from fleet_rlm.integrations.providers.daytona.v0.translation import Refused, gone, lost_if_absent
-from fleet_rlm.sandbox.labels import owner_labels
+from fleet_rlm.sandbox.labels import detached_labels, owner_labels
 
 _LATE_REPLY_SECONDS = 5
 _DOWN = ("stopping", "stopped", "archiving", "archived")

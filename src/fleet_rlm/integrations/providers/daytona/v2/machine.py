@@ -19,7 +19,6 @@ from fleet_rlm.integrations.providers.daytona.machine import (
     Exit,
     Gap,
     Output,
-    detached_labels,
     volume_environment,
 )
 from fleet_rlm.integrations.providers.daytona.retries import Patience, Unavailable
@@ -28,7 +27,7 @@ from fleet_rlm.integrations.providers.daytona.v2.account import Account
 from fleet_rlm.integrations.providers.daytona.v2.images import Images, registered_name
 from fleet_rlm.integrations.providers.daytona.v2.translation import ImageAbsent
 from fleet_rlm.integrations.providers.daytona.v2.volumes import ready_volume
-from fleet_rlm.sandbox.labels import owner_labels
+from fleet_rlm.sandbox.labels import detached_labels, owner_labels
 from fleet_rlm.sandbox.spec import SandboxSpec
 
 if TYPE_CHECKING:
