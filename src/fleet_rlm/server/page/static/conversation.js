@@ -78,27 +78,28 @@ export class Conversation {
     try {
       session = await json("GET", `sessions/${this.id}`);
     } catch (error) {
-      const gone = error.code === "not_found" && "This conversation is gone. Start a new one from the menu.";
-      if (error.code === "storage_unavailable") setTimeout(() => this.#sync(), RETRY_MS);
-      return this.composer.complain(gone || error.message);
+      return this.#fail(error);
     }
     this.shell.setTitle(session.title || "New conversation");
     this.composer.restore(session);
     for (const saved of session.turns) {
       const turn = this.#turn(saved.id, saved.message, saved === session.turns.at(-1));
       for (const event of saved.events) if (numberOf(event) > turn.seen) this.#apply(turn, event);
-      const after = `${turn.id}.${turn.seen}`;
-      if (!turn.view.ended) this.shell.socket.send({ type: "resume", session_id: this.id, after });
-      // After a crash, the last event has a number that an event which was never saved had too.
-      if (!turn.view.ended && saved.status !== "running") this.#apply(turn, saved.events.at(-1));
+      // After a crash, the last event may have the number of one that was sent but never saved.
+      if (saved.status !== "running") this.#apply(turn, saved.events.at(-1));
+      if (!turn.view.ended) this.shell.socket.send({ type: "resume", session_id: this.id, after: `${turn.id}.${turn.seen}` });
     }
     this.#welcome();
   }
 
+  #fail({ code, message }) {
+    if (code === "storage_unavailable") setTimeout(() => this.#sync(), RETRY_MS);
+    this.composer.complain(code === "not_found" ? "This conversation is gone. Start a new one." : message);
+  }
+
   #receive(frame) {
     const turn = this.#turns.get(frame.turn_id);
-    if (frame.code === "running_elsewhere") setTimeout(() => this.#sync(), RETRY_MS);
-    else if (frame.type === "error") this.composer.complain(frame.message);
+    if (frame.type === "error") this.#fail(frame);
     // Any other is a repeat, or is ahead of a `resume` that will bring it again.
     else if (turn && numberOf(frame.event) === turn.seen + 1) {
       this.#apply(turn, frame.event);

@@ -1,0 +1,56 @@
+"""Feedback on a run, which lands on its MLflow trace."""
+
+import logging
+
+from fastapi import APIRouter, Request
+from pydantic import BaseModel, ConfigDict, Field, StrictBool
+
+from fleet_rlm.config import load_settings
+from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.integrations.observability.mlflow_feedback import TEXT_CHARACTERS, log_feedback
+from fleet_rlm.sandbox.threads import in_thread
+from fleet_rlm.server.auth import CurrentUser
+from fleet_rlm.server.errors import ApiError
+from fleet_rlm.server.routes.sessions import Service
+
+logger = logging.getLogger(__name__)
+router = APIRouter(prefix="/traces", tags=["traces"])
+
+
+class Tracing(BaseModel):
+    enabled: bool
+
+
+class Feedback(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    run_id: str = Field(pattern=r"^[0-9A-Za-z-]{1,64}$")
+    good: StrictBool
+    comment: str | None = Field(None, max_length=TEXT_CHARACTERS)
+    expected: str | None = Field(None, max_length=TEXT_CHARACTERS)
+
+
+class Saved(BaseModel):
+    trace_id: str
+
+
+@router.get("/status")
+async def tracing_status(user: CurrentUser) -> Tracing:
+    return Tracing(enabled=load_settings().mlflow_enabled)
+
+
+@router.post("/feedback")
+async def give_feedback(user: CurrentUser, service: Service, request: Request, feedback: Feedback) -> Saved:
+    """It replaces the caller's earlier feedback on this run. In local mode, every run is the caller's."""
+    if not load_settings().mlflow_enabled:
+        raise ApiError(409, "mlflow_off", "Feedback is kept in MLflow, which is off. Set MLFLOW_ENABLED=1.")
+    if request.app.state.config.is_shared and not await service.store.owns_turn(user, feedback.run_id):
+        raise ApiError(404, "not_found", "You have no such run.")
+    try:
+        trace_id = await in_thread(lambda: log_feedback(**feedback.model_dump(), user=f"{user.tenant}/{user.user}"))
+    except ConfigurationError as error:
+        logger.warning("%s", error)
+        raise ApiError(503, "mlflow_unavailable", "MLflow cannot be used just now. The log has the cause.") from None
+    if not trace_id:
+        raise ApiError(404, "not_found", "This run has no trace: it has not ended, or MLflow was off or down.")
+    return Saved(trace_id=trace_id)
