@@ -49,7 +49,7 @@ def peaks_of(measure):
 
     def watch():
         nonlocal peaks
-        while not done.wait(0.5):
+        while not done.wait(2):
             peaks |= Counter(measure())
 
     watcher = threading.Thread(target=watch)

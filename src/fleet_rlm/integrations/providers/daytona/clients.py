@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from importlib.util import find_spec
 from typing import Any, Generic, Protocol, TypeVar
 from weakref import WeakSet
 
@@ -18,6 +20,10 @@ LINGER_SECONDS = 5.0
 """How long an unused client stays open. After that its connections have expired anyway."""
 USERS_PER_CLIENT = 16
 """At every request, the SDK's HTTP pool does work that grows with the square of its connections."""
+
+if not find_spec("sniffio"):
+    # httpcore tries to import it many times a request. This makes that fail without searching the disk.
+    sys.modules["sniffio"] = None  # type: ignore[assignment]
 
 T = TypeVar("T")
 

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import logging
 import os
 import tempfile
@@ -21,6 +22,8 @@ from fleet_rlm.sandbox.threads import shared_loop, wait_for
 
 ROOT = "/tmp/fleet-rlm"
 DELETE_SECONDS = 20
+_LAUNCHES_AT_ONCE = 16
+"""Hundreds at once would keep the shared loop so busy that requests time out, and their retries make that worse."""
 
 T = TypeVar("T")
 
@@ -106,6 +109,12 @@ class DaytonaSandbox:
             wait_for(self._delete_once())
 
     async def _start(self, driver: Shipment, patience: Patience) -> None:
+        async with contextlib.AsyncExitStack() as turn:
+            await self._launch(driver, patience, turn)
+            await self._ship(driver, min(patience.remaining, patience.outage_seconds))
+        self._started = True
+
+    async def _launch(self, driver: Shipment, patience: Patience, turn: contextlib.AsyncExitStack) -> None:
         phase = "creating the sandbox and preparing its image"
         try:
             async with asyncio.timeout(patience.remaining):
@@ -115,13 +124,12 @@ class DaytonaSandbox:
                 phase = "waiting for the sandbox to boot"
                 await self._machine.wait_until_started(patience)
                 phase = "starting python3"
+                await turn.enter_async_context(_launches(self._loop))
                 self._spawn(self._open_second_connection())
                 environment = {"FLEET_RLM_ROOT": ROOT, **self._machine.environment}
                 await patience.retry(lambda: self._machine.launch(driver.argv, environment))
         except TimeoutError:
             raise _timed_out(phase) from None
-        await self._ship(driver, min(patience.remaining, patience.outage_seconds))
-        self._started = True
 
     async def _attach(self, patience: Patience) -> None:
         try:
@@ -264,6 +272,12 @@ class DaytonaSandbox:
             ) from error
         finally:
             self._end(deleted)
+
+
+@functools.cache
+def _launches(loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
+    """For each loop, since a forked process has a new one."""
+    return asyncio.Semaphore(_LAUNCHES_AT_ONCE)
 
 
 def _timed_out(phase: str) -> SandboxError:
