@@ -22,7 +22,7 @@ _PATH_CHARACTERS = 500
 
 _SPAN = r"L?([0-9]{1,12})(?:[-\u2013]L?([0-9]{1,12}))?(?![0-9A-Za-z]|[-.][0-9])"
 # In "a.log:3, 5 times" the 5 is no line.
-_LINES = re.compile(rf":{_SPAN}(?:,{_SPAN}|(?:, |,? and ){_SPAN}(?![:%]\w|[%/]|\.\w| (?!and )\w))*")
+CITED_LINES = re.compile(rf":{_SPAN}(?:,{_SPAN}|(?:, |,? and ){_SPAN}(?![:%]\w|[%/]|\.\w| (?!and )\w))*")
 _STARTS = re.compile(r"(?<![\w./\\-])(?=\S)|(?<=[\u2e80-\ud7ff])")  # Chinese and Japanese have no spaces.
 _FILE_LIKE = re.compile(r"[^@]*(?:\.[A-Za-z]\w*|\.[A-Za-z]+\.\d+|/[^/]*[A-Za-z][^/]*)")
 _HOST = re.compile(r"[\w.-]+\.(?:com|org|net|edu|gov|io|dev|ai|app|co|cloud|uk|de|fr|eu|lan|svc|local\w*|internal)")
@@ -47,12 +47,12 @@ def check(
 ) -> list[dict[str, Any]]:
     """Each citation once, in order. `paths` are absolute; a name starts at one of `roots`, which end in "/"."""
     text = normalize("NFC", text)
-    if not _LINES.search(text):
+    if not CITED_LINES.search(text):
         return []
     names = _Names(paths, [normalize("NFC", root) for root in roots])
     found: dict[tuple[str, int, int], dict[str, Any]] = {}
     by_file: dict[str, list[dict[str, Any]]] = {}
-    for match in _LINES.finditer(text):
+    for match in CITED_LINES.finditer(text):
         head = text[max(0, match.start() - _PATH_CHARACTERS) : match.start()].rpartition("\n")[2].rstrip("`*")
         if not (cited := names.ending(head)):
             continue

@@ -95,6 +95,7 @@ def start_ask(
     volume_name: str | None = None,
     runs_folder: StrPath | None = None,
     skills: Skills | None = None,
+    instructions: str | None = None,
 ) -> Running[AskResult]:
     """Start `ask` on a thread of its own. A bad argument or setting raises here, before anything is made."""
     if not isinstance(question, str) or not question.strip():
@@ -107,11 +108,13 @@ def start_ask(
                 f"Each path must be a file or folder, as an argument of its own, not {path!r:.200}."
             )
     check_type("skills", skills, Skills, "a Skills")
+    check_type("instructions", instructions, str, "text")
     check_type("budget", budget, Budget, "a Budget")
     check_type("sandbox_spec", sandbox_spec, SandboxSpec, "a SandboxSpec")
     check_workspace(repo_url, repo_ref, paths, volume_name)
     refuse_unreadable(paths)
     signature = Ask if output is None else Ask.with_updated_fields("answer", parse_output(output))
+    signature = signature.with_instructions(instructions) if instructions else signature
     models = choose_models(lm, sub_lm)
     runtime = DaytonaSandboxRuntime(provider=provider)
     provider = runtime.provider.name
@@ -177,6 +180,7 @@ def ask(
     on_event: Callable[[StreamEvent], object] | None = None,
     runs_folder: StrPath | None = None,
     skills: Skills | None = None,
+    instructions: str | None = None,
 ) -> AskResult:
     """Answer a question about files, folders or a repo. `docs/ask.md` describes each keyword."""
     check_type("on_event", on_event, Callable, "a function")
@@ -195,6 +199,7 @@ def ask(
         volume_name=volume_name,
         runs_folder=runs_folder,
         skills=skills,
+        instructions=instructions,
     ).result(on_event)
 
 
