@@ -1,7 +1,7 @@
 """The HTTP application. `app.state.config` is its `ServerRuntimeConfig`."""
 
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager
 from importlib.metadata import version
 from importlib.util import find_spec
 
@@ -9,6 +9,8 @@ from fastapi import APIRouter, FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 
+from fleet_rlm.integrations.observability.services import observability
+from fleet_rlm.sandbox.threads import in_thread
 from fleet_rlm.server.auth import Authenticator
 from fleet_rlm.server.config import ServerRuntimeConfig
 from fleet_rlm.server.conversations import open_conversations
@@ -16,7 +18,7 @@ from fleet_rlm.server.errors import ErrorBody, handle_errors
 from fleet_rlm.server.gate import Gate
 from fleet_rlm.server.page import routes as page
 from fleet_rlm.server.public_git import public_repos_only
-from fleet_rlm.server.routes import chat, health, identity, runtime, sessions, volume
+from fleet_rlm.server.routes import chat, health, identity, runtime, sessions, traces, volume
 from fleet_rlm.server.sandboxes import Sandboxes
 from fleet_rlm.server.work import Work
 
@@ -31,6 +33,9 @@ def create_app(config: ServerRuntimeConfig | None = None) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         async with AsyncExitStack() as services:
+            watching = ExitStack()  # First in, so that it sees the turns that the shutdown ends.
+            services.push_async_callback(in_thread, watching.close, to_the_end=True)
+            await in_thread(lambda: watching.enter_context(observability(is_local=not config.is_shared)))
             if config.is_shared:
                 services.enter_context(public_repos_only())
             app.state.conversations = await services.enter_async_context(open_conversations(config))
@@ -62,6 +67,7 @@ def create_app(config: ServerRuntimeConfig | None = None) -> FastAPI:
     api.include_router(identity.router)
     api.include_router(runtime.router)
     api.include_router(volume.router)
+    api.include_router(traces.router)
     app.include_router(api)
     if mcp:
         app.router.routes.append(Route("/mcp", mcp))

@@ -2,6 +2,7 @@
 import { escapePath, json, request } from "./api.js";
 import { approval } from "./approval.js";
 import { Composer } from "./composer.js";
+import { offerFeedback } from "./feedback.js";
 import { h } from "./run/dom.js";
 import { TurnView } from "./run/turn.js";
 import { welcome } from "./welcome.js";
@@ -152,10 +153,11 @@ export class Conversation {
   }
 
   /** The controls of a finished turn go in `view.actions`. */
-  #finish({ view, message }, { kind }) {
+  #finish({ id, view, message }, { kind }) {
     this.composer.setRunning([...this.#turns.values()].some((turn) => !turn.view.ended));
     const reuse = h("button.quiet", { onclick: () => this.composer.reuse(message) }, "Edit and send again");
     if (kind !== "final") view.actions.append(reuse);
+    else offerFeedback(view, id);
   }
 
   #keepToEnd(scroller) {

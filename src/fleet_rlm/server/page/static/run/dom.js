@@ -34,6 +34,8 @@ const ICONS = {
   send: "M8 13V3M3.5 7.5 8 3l4.5 4.5",
   settings: "M2 4.5h12M2 11.5h12M6 2.5v4M10.5 9.5v4",
   stop: "M4.5 4.5h7v7h-7z",
+  thumbDown: "M5 9H2V2.5h3zM5 9l3 5c1.5 0 1.8-1.5 1-4h5l-1.5-7.5H5",
+  thumbUp: "M5 7H2v6.5h3zM5 7l3-5c1.5 0 1.8 1.5 1 4h5l-1.5 7.5H5",
   trash: "M2.5 4h11M6 4V2h4v2M4 4l.6 10h6.8L12 4",
 };
 
