@@ -15,7 +15,7 @@ async function load(into, route, draw) {
 }
 
 function folder(into, path) {
-  const order = (a, b) => (a.kind === "file") - (b.kind === "file") || a.path.localeCompare(b.path);
+  const order = (a, b) => (a.kind !== "folder") - (b.kind !== "folder") || a.path.localeCompare(b.path);
   load(into, `tree?${new URLSearchParams({ path, depth: 1 })}`, ({ entries, truncated }) => [
     entries.length ? entries.sort(order).map(entry) : h("p.note", "Nothing is here yet."),
     truncated && h("p.note", "There is more here than can be listed."),
@@ -30,7 +30,7 @@ function file(into, path) {
 }
 
 function entry({ path, kind, size }) {
-  const [inside, isFile] = [h("div.inside"), kind === "file"];
+  const [inside, isFile] = [h("div.inside"), kind !== "folder"];
   const ontoggle = ({ target }) => target.open && (isFile ? file : folder)(inside, path);
   const name = h("span.title", path.split("/").pop());
   const summary = h("summary", icon("chevron"), icon(isFile ? "file" : "folder"), name, isFile && h("span.size", fileSize(size)));
