@@ -51,6 +51,12 @@ if TYPE_CHECKING:
     from .runtime.batch import arun_batch as arun_batch
     from .runtime.batch import run_batch as run_batch
     from .runtime.citations import Citation as Citation
+    from .runtime.evaluation.module import AskModule as AskModule
+    from .runtime.evaluation.rewards import CitationReward as CitationReward
+    from .runtime.evaluation.rewards import CostReward as CostReward
+    from .runtime.evaluation.rewards import MatchReward as MatchReward
+    from .runtime.evaluation.runner import evaluate as evaluate
+    from .runtime.evaluation.tasks import generate_tasks as generate_tasks
     from .runtime.skills.store import Skills as Skills
     from .runtime.tools.base import agent_tool as agent_tool
     from .sandbox.results import CellEvent as CellEvent
@@ -103,6 +109,10 @@ _NAMES = {
     "runtime.tools.base": ["agent_tool"],
     "runtime.batch": ["arun_batch", "run_batch"],
     "runtime.citations": ["Citation"],
+    "runtime.evaluation.module": ["AskModule"],
+    "runtime.evaluation.rewards": ["CitationReward", "CostReward", "MatchReward"],
+    "runtime.evaluation.runner": ["evaluate"],
+    "runtime.evaluation.tasks": ["generate_tasks"],
     "sandbox.results": ["CellEvent", "CellResult", "Submission"],
     "sandbox.session": ["DaytonaSandboxSession"],
     "sandbox.snapshots": ["SnapshotInfo"],

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from fleet_rlm.cli import ask, chat, checks, execute, runs, sandboxes, serve, skills, snapshots, volumes
+from fleet_rlm.cli import ask, chat, checks, evaluation, execute, runs, sandboxes, scaffold, serve, skills, snapshots, volumes
 from fleet_rlm.cli.console import fail
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app.command()(ask.ask)
 app.command()(chat.chat)
 app.add_typer(runs.app, name="runs")
 app.add_typer(skills.app, name="skills")
+app.command("eval")(evaluation.evaluate)
 app.command("daytona-smoke")(checks.daytona_smoke)
 app.command("exec")(execute.execute)
 app.add_typer(sandboxes.app, name="sandbox")
@@ -31,6 +32,7 @@ app.command()(serve.serve_api)
 app.command()(serve.serve_mcp)
 app.command()(checks.doctor)
 app.command()(checks.emulator)
+app.command()(scaffold.init)
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,0 +1,1 @@
+"""Scoring `ask`: rewards, a module for optimisers, datasets and generated tasks."""

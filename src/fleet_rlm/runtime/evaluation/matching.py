@@ -1,0 +1,64 @@
+"""Whether an answer says what was expected."""
+
+import json
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any
+from unicodedata import normalize
+
+from fleet_rlm.driver.citations import CITED_LINES
+
+# Digits that are part of a name, such as u17, job-17, 17f3 or 1.2.3, are no number.
+_NUMBER = re.compile(
+    r"(?<![\w.])(?<![^\W\d]-)-?(?>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:e[-+]?\d{1,3})?)(?![a-z.]+\d)",
+    re.ASCII | re.IGNORECASE,
+)
+_FILE = r"[\w./\\-]{1,500}\.[A-Za-z]\w*(?:\.\d+)?"
+_LEAD_IN = r"(?:\b(?:see|sources?|citations?|at|in|from|and):?\s+)?[`*]{0,3}"
+_LINE_IN_WORDS = re.compile(r"\b(?:(?:on|at|see) )?lines? \d+(?:(?:-|\u2013| to | and )\d+)*\b(?![.,]\d)", re.I)
+_PUNCTUATION = ".,;:!?\"'`*()[]\u2018\u2019\u201c\u201d"
+
+
+def matches(answer: Any, expected: Any, *, tolerance: float = 0, question: str = "", cited: Iterable[str] = ()) -> bool:
+    """`question` has numbers that an answer may repeat, and `cited` the names of the files that it cites."""
+    names = [re.escape(name) for path in cited for name in (path, path.rpartition("/")[2]) if name]
+    citation = re.compile(rf"(?<!\w){_LEAD_IN}(?:{'|'.join([*names, _FILE])})[`*]*{CITED_LINES.pattern}", re.I)
+
+    def same(got: Any, wanted: Any) -> bool:
+        got, wanted = _as_data(got), _as_data(wanted)
+        if isinstance(wanted, dict):
+            return isinstance(got, dict) and all(key in got and same(got[key], wanted[key]) for key in wanted)
+        if isinstance(got, dict):
+            return len(got) == 1 and same(*got.values(), wanted)
+        if isinstance(wanted, list):
+            return isinstance(got, list) and len(got) == len(wanted) and all(map(same, got, wanted))
+        got, wanted = _as_text(got), _as_text(wanted)
+        bare = _LINE_IN_WORDS.sub(" ", citation.sub(" ", got))
+        if not _NUMBER.fullmatch(wanted) or re.match(r"0\d", wanted):  # 007 is a code.
+            return _words(wanted) in (_words(got), _words(bare))
+        (number,), asked = _numbers(wanted), _numbers(question)
+        given = _numbers(bare) - (set() if number in asked else asked)
+        return len(given) == 1 and abs(given.pop() - number) <= abs(number) * Decimal(str(tolerance))
+
+    return same(answer, expected)
+
+
+def _as_data(value: Any) -> Any:
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
+def _as_text(value: Any) -> str:
+    return normalize("NFC", str(value)).replace("\u2212", "-").strip()
+
+
+def _numbers(text: str) -> set[Decimal]:
+    return {Decimal(number.replace(",", "")) for number in _NUMBER.findall(text)}
+
+
+def _words(text: str) -> list[str]:
+    return [bare for word in text.casefold().split() if (bare := word.strip(_PUNCTUATION))] or text.split()

@@ -1,0 +1,75 @@
+"""What an RLM is compared with: the same model, with the whole text in its prompt."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import dspy
+from dspy.clients.model_metadata import model_info
+
+from fleet_rlm.driver.citations import BINARY_DOCUMENTS
+from fleet_rlm.errors import ConfigurationError, WorkspaceError
+from fleet_rlm.rlm.budget import TOKENS_PER_BYTE, Budget, Meter
+from fleet_rlm.rlm.run import Run
+from fleet_rlm.rlm.runlog import default_folder
+from fleet_rlm.rlm.running import Running
+from fleet_rlm.runtime.ask import AskResult
+from fleet_rlm.runtime.output_type import parse_output
+from fleet_rlm.sandbox import documents
+from fleet_rlm.sandbox.selection import name_roots, select
+
+
+class Plain(dspy.Signature):
+    """Answer the question from the text of the files."""
+
+    text: str = dspy.InputField()
+    question: str = dspy.InputField()
+    answer: str = dspy.OutputField()
+
+
+class TooLong(WorkspaceError):
+    """The model cannot be shown the whole text."""
+
+
+def context_window(lm: Any) -> int:
+    vendor, _, name = getattr(lm, "model", "").partition("/")
+    if not (tokens := model_info(vendor, name).get("max_input_tokens")):
+        raise ConfigurationError("DSPy does not know this model's context window. Give it with --context-tokens.")
+    return int(tokens)
+
+
+def files_in(paths: Sequence[str]) -> list[tuple[Path, str]]:
+    return [(path, name) for root in name_roots(paths) for path, name in select(*root) if path.is_file()]
+
+
+def start_plain(
+    question: str, paths: Sequence[str], output: str | None, lm: Any, budget: Budget, window: int
+) -> Running[AskResult]:
+    signature = Plain if output is None else Plain.with_updated_fields("answer", parse_output(output))
+    run = Run(Meter(budget), lm, lm, folder=default_folder())
+
+    def work() -> AskResult:
+        text = _text(paths, window)
+        try:
+            answer = dspy.Predict(signature)(text=text, question=question).answer
+        except dspy.ContextWindowExceededError:
+            raise TooLong("The model's service refused the text as too long.") from None
+        # Some servers cut a prompt to fit, and only their count of its tokens shows that.
+        read = run.meter.usage.input_tokens // run.meter.usage.calls
+        if read >= window or 0 < read < 0.9 * len(text.split()):
+            raise TooLong(f"The service read {read:,} tokens, which is a full window or not the whole text.")
+        return AskResult(answer, [], [], run.meter.usage, None, run.id, round(run.meter.seconds, 3), [])
+
+    return Running(run, work, command="plain", request=question)
+
+
+def _text(paths: Sequence[str], window: int) -> str:
+    files = files_in(paths)
+    copies = {name: documents.to_text(path) for path, name in files if name.lower().endswith(BINARY_DOCUMENTS)}
+    if unread := [name for name, copy in copies.items() if copy is None]:
+        raise WorkspaceError(f"{unread[0]} has no text to put in a prompt.")
+    size = sum(len(copies.get(name) or "") or path.stat().st_size for path, name in files)
+    if (tokens := round(size * TOKENS_PER_BYTE)) > window:
+        raise TooLong(f"The text is about {tokens:,} tokens, and the window is {window:,}. It was not sent.")
+    texts = (f"# {name}\n{copies.get(name) or path.read_text('utf-8-sig', 'replace')}" for path, name in files)
+    return "\n\n".join(texts)
