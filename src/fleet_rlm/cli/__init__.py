@@ -7,7 +7,20 @@ from typing import Annotated
 
 import typer
 
-from fleet_rlm.cli import ask, chat, checks, evaluation, execute, runs, sandboxes, scaffold, serve, skills, snapshots, volumes
+from fleet_rlm.cli import (
+    ask,
+    chat,
+    checks,
+    evaluation,
+    execute,
+    runs,
+    sandboxes,
+    scaffold,
+    serve,
+    skills,
+    snapshots,
+    volumes,
+)
 from fleet_rlm.cli.console import fail
 
 app = typer.Typer(
