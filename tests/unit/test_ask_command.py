@@ -73,6 +73,7 @@ def test_a_limit_is_named_even_off_a_terminal(cli, serve, log):
     result = json.loads(done.stdout)
     assert (result["stopped_by"], result["citations"][0]["text"]) == ("max_calls", "started")
     assert done.returncode == 0 and "max_calls=2" in done.stderr
+    assert cli("ask", "Why?", log, "--max-calls", 0).returncode == 1
 
 
 def test_a_terminal_gets_each_step_and_no_control_codes(serve, log):

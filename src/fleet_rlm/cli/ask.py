@@ -98,7 +98,7 @@ def ask(
         progress.line("Warning: The model's answer is empty.", "yellow")
     if live:
         progress.totals(report)
-    if result.answer is None:
+    if result.answer is None or not result.trajectory:
         raise typer.Exit(1)
 
 
