@@ -4,6 +4,7 @@ from fastapi import APIRouter
 from fastapi.responses import FileResponse
 from pydantic import BaseModel
 
+from fleet_rlm.server.auth import CurrentUser
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.page import POLICY, STATIC
 from fleet_rlm.server.page.markdown import to_html
@@ -42,6 +43,6 @@ async def static(name: str) -> FileResponse:
 
 
 @router.post("/api/v1/markdown")
-def markdown(body: Markdown) -> Html:
+def markdown(user: CurrentUser, body: Markdown) -> Html:
     """A reply as HTML, without raw HTML, images, or links that are not to the web."""
     return Html(html=to_html(body.text))
