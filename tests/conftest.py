@@ -5,7 +5,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = ["fleet_rlm.testing.fixtures", "pytester", "chat_server", "collectors"]
+pytest_plugins = ["fleet_rlm.testing.fixtures", "pytester", "api_client", "chat_server", "collectors"]
 
 settings.register_profile(
     "quick",

@@ -22,7 +22,7 @@ from fleet_rlm.errors import ConfigurationError
 
 ProviderName = Literal["daytona", "daytona-v0", "offline"]
 
-_MASK = "********"
+MASK = "********"
 # DSPy will not call a server without a key, though a local one ignores it.
 PLACEHOLDER_KEY = "no-key"
 
@@ -262,10 +262,10 @@ def _origin(variable: str, arguments: Mapping[str, Any], path: Path | None) -> s
 
 def _masked(value: object) -> object:
     if isinstance(value, SecretStr):
-        return _MASK
+        return MASK
     if isinstance(value, str) and "://" in value:
         url = urlsplit(value)
-        return url._replace(netloc=re.sub(".*@", f"{_MASK}@", url.netloc), query=url.query and _MASK).geturl()
+        return url._replace(netloc=re.sub(".*@", f"{MASK}@", url.netloc), query=url.query and MASK).geturl()
     return str(value) if isinstance(value, Path) else value
 
 

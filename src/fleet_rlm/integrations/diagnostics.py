@@ -55,9 +55,10 @@ def try_models(lm: Any = None, sub_lm: Any = None) -> str:
     planner, delegate = choose_models(lm, sub_lm)
     models = [planner] if delegate is planner else [planner, delegate]
     for model in models:
+        limit = {"timeout": _MODEL_SECONDS} if isinstance(model.engine, str) else {}  # A custom engine has its own.
         try:
             with dspy.context(disable_history=True):  # From the cache, a dead server would answer too.
-                model.copy(cache=False, num_retries=0, timeout=_MODEL_SECONDS)("Reply with the one word: ready")
+                model.copy(cache=False, num_retries=0, **limit)("Reply with the one word: ready")
         except dspy.LMError as error:
             raise ModelError(
                 f"{model.model}: {explain(cleaned(error, Redactor([model.kwargs.get('api_key')])))}"

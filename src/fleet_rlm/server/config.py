@@ -64,7 +64,7 @@ class MCPRuntimeConfig(Options):
 
 class ServerRuntimeConfig(MCPRuntimeConfig):
     app_env: str = "local"
-    host: str = "127.0.0.1"
+    host: str = Field("127.0.0.1", min_length=1)  # An empty one would mean every address.
     port: int = Field(8000, ge=0, lt=2**16)
     token: SecretStr = Field(default_factory=lambda: SecretStr(secrets.token_urlsafe(32)))
     """The login in local mode. `jwt_secret` or `jwks_url` selects shared mode, which ignores it."""
@@ -78,6 +78,9 @@ class ServerRuntimeConfig(MCPRuntimeConfig):
     max_body_bytes: PositiveInt = 2**20
     """Of a request or a WebSocket message."""
     max_upload_bytes: PositiveInt = 100 * 2**20
+
+    def __init__(self, settings: Settings | None = None, **options: Any) -> None:
+        super().__init__(settings, **options)  # Type checkers would make up a signature that needs `home`.
 
     @property
     def is_shared(self) -> bool:

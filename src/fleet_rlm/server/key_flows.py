@@ -25,6 +25,8 @@ class Flow(NamedTuple):
 def refuse_new_flows(old_file: Variables, new_file: Variables, changes: Variables) -> None:
     # What the environment overrides now takes effect on the day that it no longer does.
     environments = [dict(os.environ), {name: value for name, value in os.environ.items() if name not in changes}]
+    # A bad limit hides no address, so mending it needs no key.
+    old_file = {name: value for name, value in old_file.items() if not name.endswith("_MAX_TOKENS")}
     known: set[Flow] = set()
     for environment in environments:
         with suppress(ConfigurationError):

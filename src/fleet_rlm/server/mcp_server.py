@@ -104,13 +104,13 @@ class Endpoint:
 async def serve_stdio(config: MCPRuntimeConfig) -> None:
     """Until stdin ends, or a signal ends the process. Either way the sandboxes are given back first."""
     loop = asyncio.get_running_loop()
-    stop: asyncio.Future[int] = loop.create_future()
+    stop: asyncio.Future[Any] = loop.create_future()
     for number in signal.SIGINT, signal.SIGTERM:
-        loop.add_signal_handler(number, lambda number: stop.done() or stop.set_result(number), number)
+        loop.add_signal_handler(number, lambda number: None if stop.done() else stop.set_result(number), number)
 
     async def serve(server: Server[Any]) -> None:
-        async with stdio_server() as streams:
-            await server.run(*streams, server.create_initialization_options())
+        async with stdio_server() as (reader, writer):
+            await server.run(reader, writer, server.create_initialization_options())
 
     async with (
         open_conversations(config) as conversations,

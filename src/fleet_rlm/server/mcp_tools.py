@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from mcp.types import CallToolResult, ContentBlock, ImageContent, TextContent
 from pydantic import BaseModel, ConfigDict, Field, create_model
@@ -71,7 +71,7 @@ class RunPython(Tool):
             if self.paths is not None:
                 await in_thread(lambda: interpreter.session.update_context(paths))
             interpreter.execute_timeout = self.timeout
-            interpreter.on_event = lambda event: event.kind == "cell_output" and output.append(event.text)
+            interpreter.on_event = lambda event: output.append(event.text) if event.kind == "cell_output" else None
             is_new, sandbox.has_run_code = not sandbox.has_run_code, True
             reporting = asyncio.create_task(_report_latest(output, call))
             try:
@@ -152,7 +152,7 @@ class _Module(Tool):
 
 def _module_tool(module: ReadyModule) -> type[Tool]:
     bases: Any = (_Module, module.inputs, *[_WithRepo] * module.reads_files)
-    tool: type[_Module] = create_model(module.name, __base__=bases, __doc__=module.description)
+    tool = cast(type[_Module], create_model(module.name, __base__=bases, __doc__=module.description))
     tool.module = module
     return tool
 

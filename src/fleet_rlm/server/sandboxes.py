@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
+from dspy.primitives.code_interpreter import CodeInterpreterError
+
 from fleet_rlm.errors import SandboxLost
 from fleet_rlm.integrations.providers.daytona.interpreter import DaytonaInterpreter
 from fleet_rlm.server.access import Access
@@ -39,11 +41,14 @@ class Sandboxes:
         if sandbox.idle_timer:
             sandbox.idle_timer.cancel()
         sandbox.holders += 1
+        has_started = False
         try:
             await sandbox.interpreter.astart()
+            has_started = True
             yield sandbox
-        except SandboxLost:
-            if self._open.get(user) is sandbox:
+        except CodeInterpreterError as error:
+            # One that could not start would keep the settings that it failed with.
+            if (isinstance(error, SandboxLost) or not has_started) and self._open.get(user) is sandbox:
                 self.release(user)
             raise
         finally:

@@ -13,7 +13,8 @@ from typing import Literal
 from dotenv.parser import parse_stream
 from pydantic import BaseModel
 
-from fleet_rlm.config import VARIABLES, file_variables, find_env_file, load_settings, read_env_file, settings_from
+from fleet_rlm.config import MASK, VARIABLES, file_variables, find_env_file, read_env_file, settings_from
+from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.key_flows import refuse_new_flows
 
@@ -32,16 +33,8 @@ class Setting(BaseModel):
 
 
 def show() -> list[Setting]:
-    values, in_file = load_settings().masked(), file_variables(read_env_file(find_env_file()))
-    return [
-        Setting(
-            name=name,
-            value=None if values[name] is None else str(values[name]),
-            secret=name.endswith("_KEY"),
-            source="environment" if _has(os.environ, name) else "file" if _has(in_file, name) else "default",
-        )
-        for name in WRITABLE
-    ]
+    file = file_variables(read_env_file(find_env_file()))
+    return [_shown(name, _find(os.environ, name), _find(file, name)) for name in WRITABLE]
 
 
 def change(updates: Mapping[str, str | None]) -> list[str]:
@@ -59,11 +52,24 @@ def change(updates: Mapping[str, str | None]) -> list[str]:
         refuse_new_flows(old, new, {spelling: value for name, value in values.items() for spelling in WRITABLE[name]})
         if after != before:
             _write(Path(os.path.realpath(path or ".env")), after)
-    return [name for name in values if _has(os.environ, name)]
+    return [name for name in values if _find(os.environ, name)]
 
 
-def _has(variables: Mapping[str, str], name: str) -> bool:
-    return any(map(variables.get, WRITABLE[name]))
+def _find(variables: Mapping[str, str], name: str) -> str:
+    return next(filter(None, map(variables.get, WRITABLE[name])), "")
+
+
+def _shown(name: str, exported: str, saved: str) -> Setting:
+    try:
+        value = settings_from({name: exported}, {name: saved}).masked()[name]
+    except ConfigurationError:  # It can still be mended here. The status says what is wrong with it.
+        value = MASK
+    return Setting(
+        name=name,
+        value=None if value is None else str(value),
+        secret=name.endswith("_KEY"),
+        source="environment" if exported else "file" if saved else "default",
+    )
 
 
 def _checked(name: str, value: str) -> str:
@@ -71,7 +77,7 @@ def _checked(name: str, value: str) -> str:
         raise ApiError(422, "unknown_setting", f"{name} cannot be set here. These can: {', '.join(WRITABLE)}.")
     if not value.isprintable() or "${" in value:  # That would copy another variable, such as a key, into this one.
         raise ApiError(422, "bad_setting", f"{name} must be one line of text, without ${{...}}.")
-    if "********" in value:
+    if MASK in value:
         raise ApiError(422, "bad_setting", f"{name} holds the mask. Send the whole value, or leave it out.")
     if name.endswith(("_MODEL", "_TARGET")) and "//" in value:  # Some vendors take a URL for a model's name.
         raise ApiError(422, "bad_setting", f"{name} must be a name, not an address.")

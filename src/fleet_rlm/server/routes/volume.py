@@ -18,6 +18,7 @@ from fleet_rlm.server.work import Work
 
 router = APIRouter(prefix="/runtime/volume", tags=["volume"])
 
+MAX_ENTRIES = 2000
 T = TypeVar("T")
 VolumePath = Annotated[str, Query(max_length=4096, pattern=r"^[^\x00]*$")]
 
@@ -44,13 +45,13 @@ class File(BaseModel):
 async def read_tree(
     user: CurrentUser, request: Request, path: VolumePath = ".", depth: Annotated[int, Query(ge=1, le=32)] = 4
 ) -> Tree:
-    """Up to 2,000 entries."""
-    tree = await _read(request, user, lambda volume: volume.tree(path, depth))
+    """`truncated` says that there are too many entries, not that there are deeper ones."""
+    tree = await _read(request, user, lambda volume: volume.tree(path, depth, MAX_ENTRIES))
     entries = [  # A file's name need not be UTF-8.
         Entry(path=entry.path.encode(errors="replace").decode(), kind=entry.kind, size=entry.size_bytes)
         for entry in tree.entries
     ]
-    return Tree(entries=entries, truncated=tree.truncated)
+    return Tree(entries=entries, truncated=tree.truncated and len(entries) >= MAX_ENTRIES)
 
 
 @router.get("/file")
