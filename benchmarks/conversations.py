@@ -121,8 +121,10 @@ def main() -> None:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         server = multiprocessing.Process(target=serve, args=(listener, options, home, token))
         server.start()
+        port = listener.getsockname()[1]
+        listener.close()  # Or a server that has died would still seem to listen.
         try:
-            passed = asyncio.run(measure(listener.getsockname()[1], token, options, psutil.Process(server.pid)))
+            passed = asyncio.run(measure(port, token, options, psutil.Process(server.pid)))
         finally:
             server.terminate()
             server.join()

@@ -27,6 +27,14 @@ def test_dspy_keeps_nobodys_prompts(chat_server):
     assert not server.lm.history
 
 
+def test_a_prompt_that_cannot_be_built_does_not_hold_up_other_turns(chat_server, monkeypatch):
+    server = chat_server(say("Fine"))
+    with monkeypatch.context() as patch:
+        patch.setattr(dspy.XMLAdapter, "format_field_structure", lambda *_: 1 / 0)
+        assert server.chat().turn()[-1]["kind"] == "error"
+    assert server.chat().turn()[-1]["text"] == "Fine"
+
+
 def test_the_volume_is_the_users_own(chat_server):
     server = chat_server()
     assert "result" in server.chat().create().command("write_memory", path="note.md", content="Ann's")

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -24,6 +25,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.25
+# After each system call the event loop waits this long for a busy thread to give up the GIL. The default is 5 ms.
+_SWITCH_SECONDS = 0.0002
 
 
 class Conversation(Summary):
@@ -39,10 +42,12 @@ async def open_conversations(config: MCPRuntimeConfig) -> AsyncIterator["Convers
     """At its end, running turns are saved as interrupted, and the sandboxes are given back."""
     url = config.database_url or f"sqlite:///{config.home / 'conversations.db'}"
     store = await in_thread(lambda: Store(url, config.lease_seconds), to_the_end=True)
-    service = Conversations(config, store)
+    service, interval = Conversations(config, store), sys.getswitchinterval()
+    sys.setswitchinterval(_SWITCH_SECONDS)
     try:
         yield service
     finally:
+        sys.setswitchinterval(interval)
         await service.close()
         await in_thread(store.close, to_the_end=True)
 

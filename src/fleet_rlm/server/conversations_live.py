@@ -1,6 +1,7 @@
 """One conversation in this process: its agent, its lease, and the turn that it is running."""
 
 import asyncio
+import threading
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -8,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import dspy
+from dspy.utils.callback import BaseCallback
 
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.rlm.budget import Budget
@@ -25,6 +27,18 @@ from fleet_rlm.server.storage.records import Manifest, interruption
 from fleet_rlm.server.storage.store import PAGE_EVENTS, Lease, Store
 
 _RELEASED = "The earlier sandbox was given back, and its variables and edits went with it. Your files are loaded anew."
+
+# Building an agent or a prompt is tens of milliseconds of pure Python. Doing many at once is no quicker, and the event
+# loop would wait behind them all each time that it needs the GIL.
+_BUSY = threading.RLock()
+
+
+class _OnePromptAtATime(BaseCallback):
+    def on_adapter_format_start(self, *_: Any, **__: Any) -> None:
+        _BUSY.acquire()
+
+    def on_adapter_format_end(self, *_: Any, **__: Any) -> None:
+        _BUSY.release()
 
 
 class LiveTurn:
@@ -52,7 +66,8 @@ class LiveTurn:
 
 class _Agent(DaytonaWorkbenchChatAgent):
     def __init__(self, on_run: Callable[[Run], None], **options: Any) -> None:
-        super().__init__(**options)
+        with _BUSY:
+            super().__init__(**options)
         self._on_run = on_run
 
     def _new_run(self, budget: Budget, models: tuple[Any, Any], *, watched: bool) -> Run:
@@ -200,8 +215,9 @@ class LiveConversation:
         async with self._leased() as lease:
             assert self.agent
             try:
+                callbacks = [*dspy.settings.callbacks, _OnePromptAtATime()]
                 # DSPy would keep every user's prompts in two lists of the process.
-                with dspy.context(disable_history=True, trace=None):
+                with dspy.context(disable_history=True, trace=None, callbacks=callbacks):
                     running = await in_thread(partial(start, self.agent))
             except ConfigurationError as error:
                 raise ApiError(422, refusal, str(error)) from None
