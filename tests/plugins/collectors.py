@@ -3,6 +3,7 @@
 import json
 import secrets
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -38,9 +39,10 @@ class _Handler(BaseHTTPRequestHandler):
     def _answer(self, body):
         self.server.requests.append((self.path, self.headers["Authorization"]))
         self.server.answering.wait()
-        self.send_response(200)
-        self.end_headers()
-        self.wfile.write(json.dumps(body).encode())
+        with suppress(ConnectionError):  # The client has given up.
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
 
     def log_message(self, *_):
         pass

@@ -58,11 +58,16 @@ def grow(root: Span, events: Sequence[StreamEvent], calls: Sequence[ModelCall], 
         node = call.node
         while node and not node.opened_by:
             node = node.parent
-        nodes.get(node.opened_by if node else None, root).adopt(_model(call, root.end, redactor))
-    for span, above in reversed(list(root.walk())):
-        span.end = span.end or root.end
-        if above:  # A step is announced only after the model call that plans it.
-            above.start = min(above.start, span.start)
+        nodes.get(node.opened_by if node else None, root).adopt(_model(call, redactor))
+    _fit(root, root.end)
+
+
+def _fit(span: Span, latest: float) -> None:
+    """A cancel leaves a model call running, and a step is announced only after the call that plans it."""
+    span.end = min(span.end or latest, latest)
+    for child in span.children:
+        _fit(child, span.end)
+    span.start = min(span.start, span.end, *(child.start for child in span.children))
 
 
 def _opened(event: StreamEvent) -> Span:
@@ -83,9 +88,8 @@ def _close(node: Span, event: StreamEvent) -> None:
     node.outputs |= {name: value for name in ("result", "stopped_by") if (value := event.payload.get(name)) is not None}
 
 
-def _model(call: ModelCall, run_end: float, redactor: Redactor) -> Span:
-    span = Span(call.lm.model, "CHAT_MODEL", call.started, {"messages": call.messages(redactor)})
-    span.end = min(call.ended or run_end, run_end)
+def _model(call: ModelCall, redactor: Redactor) -> Span:
+    span = Span(call.lm.model, "CHAT_MODEL", call.started, {"messages": call.messages(redactor)}, call.ended or 0)
     span.outputs = {"choices": [{"message": message} for message in call.choices(redactor)]}
     span.error = call.failure(redactor) if call.ended else "The run ended before the reply came."
     span.attributes["mlflow.llm.model"] = call.lm.model
