@@ -30,8 +30,8 @@ SUBMIT(found[0] if found else "It is not there.")
 def scripted(prompt: str) -> object:
     if "reward_value" in prompt:  # Refine asks for advice.
         return {"discussion": "The cited line does not exist.", "advice": {"planner": ADVICE}}
-    if "variables_info" not in prompt:  # GEPA asks for new instructions.
-        return {"new_instruction": NEW_INSTRUCTIONS}
+    if "new_instruction" in prompt:  # GEPA asks for new instructions.
+        return json.dumps({"new_instruction": NEW_INSTRUCTIONS})
     is_refining = "Cite it." in prompt
     limit = None if is_refining or NEW_INSTRUCTIONS in prompt else 1
     first = 10**6 if is_refining and ADVICE not in prompt else 1

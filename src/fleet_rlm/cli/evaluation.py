@@ -16,6 +16,7 @@ def evaluate(
     dataset: Annotated[
         Path | None, typer.Argument(metavar="[DATASET]", help="JSON lines or CSV, with question, paths and answer.")
     ] = None,
+    traces: Annotated[bool, typer.Option("--traces", help="Use MLflow's traces that have feedback.")] = False,
     generate: Annotated[
         list[str] | None, typer.Option(metavar="SIZE", help="Use generated tasks of this size, as in 10MB. Repeatable.")
     ] = None,
@@ -35,12 +36,13 @@ def evaluate(
     as_json: options.Json = False,
 ) -> None:
     """Score ask on a dataset, with its cost and time. Each limit is for one question."""
-    if bool(dataset) == bool(generate):
-        raise typer.BadParameter("give either a dataset or --generate.")
+    if bool(dataset) + traces + bool(generate) != 1:
+        raise typer.BadParameter("give one of DATASET, --traces and --generate.")
     sizes = [_bytes(size) for size in generate or ()]
     import fleet_rlm
     from fleet_rlm.rlm.models import choose_models
     from fleet_rlm.runtime.evaluation.dataset import read_dataset
+    from fleet_rlm.runtime.evaluation.tracking import read_traces
 
     budget = options.budget(max_calls=max_calls, max_tokens=max_tokens, max_cost=max_cost, max_seconds=max_seconds)
     quiet_libraries()
@@ -48,6 +50,8 @@ def evaluate(
         with tempfile.TemporaryDirectory(prefix="fleet-rlm-tasks-") as folder:
             if dataset:
                 questions = read_dataset(dataset.expanduser(), encoding)
+            elif traces:
+                questions = read_traces()
             else:
                 choose_models()  # Before large files are written.
                 questions = read_dataset(fleet_rlm.generate_tasks(folder, sizes, seed))

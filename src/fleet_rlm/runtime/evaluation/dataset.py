@@ -84,7 +84,7 @@ def _json_rows(dataset: Dataset, text: str) -> Iterator[Row]:
     for place, line in lines:
         with _at(dataset.name, place):
             try:
-                fields = json.loads(line.strip())
+                fields = json.loads(line.strip(), parse_constant=lambda _: None)  # NaN is an empty cell.
             except json.JSONDecodeError as error:
                 if place == lines[-1][0] != lines[0][0] and error.msg != "Extra data":
                     dataset.skip(f"{dataset.name}, {place}: this last line is torn, and was left out.")
@@ -107,9 +107,10 @@ def _csv_rows(name: str, text: str) -> Iterator[Row]:
                 _refuse_undecoded("".join(cells))
                 if number == header_row:
                     header = _names(cells)
+                    width = max(column for column, cell in enumerate(cells, 1) if cell.strip())
                 if number <= header_row or not "".join(cells).strip():
                     continue
-                if "".join(cells[len(header) :]).strip():
+                if "".join(cells[width:]).strip():
                     raise ValueError(f"it has more cells than the header. Put text with {delimiter!r} in quotes.")
                 fields = dict(zip(header, map(str.strip, cells), strict=False))
                 answer = fields.get("answer", "")

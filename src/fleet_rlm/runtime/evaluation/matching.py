@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
@@ -18,13 +18,14 @@ _NUMBER = re.compile(
 _FILE = r"[\w./\\-]{1,500}\.[A-Za-z]\w*(?:\.\d+)?"
 _LEAD_IN = r"(?:\b(?:see|sources?|citations?|at|in|from|and):?\s+)?[`*]{0,3}"
 _LINE_IN_WORDS = re.compile(r"\b(?:(?:on|at|see) )?lines? \d+(?:(?:-|\u2013| to | and )\d+)*\b(?![.,]\d)", re.I)
+_ASKS_FOR_A_LINE = re.compile(r"\b(?:which|what) line|line number", re.I)
+_SCALES = {"k": 3, "M": 6, " thousand": 3, " million": 6, " billion": 9}
+_SCALED = re.compile(rf"(?<=\d)(?:{'|'.join(_SCALES)})\b")
 _PUNCTUATION = ".,;:!?\"'`*()[]\u2018\u2019\u201c\u201d"
 
 
-def matches(answer: Any, expected: Any, *, tolerance: float = 0, question: str = "", cited: Iterable[str] = ()) -> bool:
+def matches(answer: Any, expected: Any, *, tolerance: float = 0, question: str = "", cited: Sequence[str] = ()) -> bool:
     """`question` has numbers that an answer may repeat, and `cited` the names of the files that it cites."""
-    names = [re.escape(name) for path in cited for name in (path, path.rpartition("/")[2]) if name]
-    citation = re.compile(rf"(?<!\w){_LEAD_IN}(?:{'|'.join([*names, _FILE])})[`*]*{CITED_LINES.pattern}", re.I)
 
     def same(got: Any, wanted: Any) -> bool:
         got, wanted = _as_data(got), _as_data(wanted)
@@ -35,7 +36,8 @@ def matches(answer: Any, expected: Any, *, tolerance: float = 0, question: str =
         if isinstance(wanted, list):
             return isinstance(got, list) and len(got) == len(wanted) and all(map(same, got, wanted))
         got, wanted = _as_text(got), _as_text(wanted)
-        bare = _LINE_IN_WORDS.sub(" ", citation.sub(" ", got))
+        bare = without_citations(got, cited)
+        bare = bare if _ASKS_FOR_A_LINE.search(question) else _LINE_IN_WORDS.sub("", bare)
         if not _NUMBER.fullmatch(wanted) or re.match(r"0\d", wanted):  # 007 is a code.
             return _words(wanted) in (_words(got), _words(bare))
         (number,), asked = _numbers(wanted), _numbers(question)
@@ -43,6 +45,14 @@ def matches(answer: Any, expected: Any, *, tolerance: float = 0, question: str =
         return len(given) == 1 and abs(given.pop() - number) <= abs(number) * Decimal(str(tolerance))
 
     return same(answer, expected)
+
+
+def without_citations(text: str, paths: Sequence[str]) -> str:
+    """A name with a space or no extension is known for a file's only if it is among `paths`."""
+    names = [re.escape(name) for path in paths for name in (path, path.rpartition("/")[2]) if name]
+    lines = rf"(?:{CITED_LINES.pattern}(?::\d+)?|#L\d+(?:-L?\d+)?)"
+    bare = re.sub(rf"(?i)(?<!\w){_LEAD_IN}(?:{'|'.join([*names, _FILE])})[`*]*{lines}[`*]*", "", text)
+    return bare if bare == text else re.sub(r" ?[(\[][ ,;]*[)\]]", "", bare)
 
 
 def _as_data(value: Any) -> Any:
@@ -57,6 +67,7 @@ def _as_text(value: Any) -> str:
 
 
 def _numbers(text: str) -> set[Decimal]:
+    text = _SCALED.sub(lambda scale: f"e{_SCALES[scale[0]]}", text)
     return {Decimal(number.replace(",", "")) for number in _NUMBER.findall(text)}
 
 

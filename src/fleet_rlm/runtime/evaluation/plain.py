@@ -9,6 +9,7 @@ from dspy.clients.model_metadata import model_info
 
 from fleet_rlm.driver.citations import BINARY_DOCUMENTS
 from fleet_rlm.errors import ConfigurationError, WorkspaceError
+from fleet_rlm.integrations.observability.runs import question_inputs, start_run
 from fleet_rlm.rlm.budget import TOKENS_PER_BYTE, Budget, Meter
 from fleet_rlm.rlm.run import Run
 from fleet_rlm.rlm.runlog import default_folder
@@ -60,7 +61,8 @@ def start_plain(
             raise TooLong(f"The service read {read:,} tokens, which is a full window or not the whole text.")
         return AskResult(answer, [], [], run.meter.usage, None, run.id, round(run.meter.seconds, 3), [])
 
-    return Running(run, work, command="plain", request=question)
+    inputs = question_inputs(question, paths, None, None, output)
+    return start_run(run, work, command="plain", request=question, inputs=lambda: inputs)
 
 
 def _text(paths: Sequence[str], window: int) -> str:

@@ -8,7 +8,9 @@ from typing import Any
 import dspy
 from pydantic_core import to_jsonable_python
 
-from fleet_rlm.errors import ConfigurationError, QuotaError
+from fleet_rlm.config import load_settings
+from fleet_rlm.errors import QuotaError
+from fleet_rlm.integrations.observability import extras
 from fleet_rlm.integrations.providers.daytona.runtime import DaytonaSandboxRuntime, check_type
 from fleet_rlm.rlm.budget import Budget, Usage
 from fleet_rlm.rlm.events import StreamEvent
@@ -19,6 +21,7 @@ from fleet_rlm.runtime.evaluation.module import uncached_models
 from fleet_rlm.runtime.evaluation.plain import TooLong, context_window, files_in, start_plain
 from fleet_rlm.runtime.evaluation.report import Evaluation, Outcome
 from fleet_rlm.runtime.evaluation.rewards import CitationReward, MatchReward
+from fleet_rlm.runtime.evaluation.tracking import log_evaluation
 from fleet_rlm.sandbox.files import StrPath
 
 
@@ -75,7 +78,9 @@ def evaluate(
         return record | {"status": status, "problem": result.stopped_by, "seconds": result.seconds}
 
     # The journal knows a run by these inputs, so they hold all that an answer depends on.
-    setups = {"rlm": repr([models, limits, options])} | ({"plain": repr([models, limits, window])} if compare else {})
+    model_options = [sorted(getattr(each, "kwargs", {}).items()) for each in (lm, sub_lm)]
+    setup = [models, limits, [item for items in model_options for item in items if item[0] != "api_key"]]
+    setups = {"rlm": repr([setup, options])} | ({"plain": repr([setup, window])} if compare else {})
     files = functools.cache(functools.partial(_Files, by_content=bool(journal)))
     runs = [(each, mode) for each in dataset.questions for mode in setups]
     inputs = [
@@ -84,7 +89,10 @@ def evaluate(
     ]
     records = run_batch(attempt, inputs, concurrency=concurrency, journal=journal)
     outcomes = [_score(*run, record, reward) for run, record in zip(runs, records, strict=True)]
-    return Evaluation(dataset.name, models[0], outcomes, dataset.skipped)
+    evaluation = Evaluation(dataset.name, models[0], outcomes, dataset.skipped)
+    if (settings := load_settings()).mlflow_enabled:
+        extras.attempt(lambda: log_evaluation(evaluation, settings))
+    return evaluation
 
 
 class _Files(list[tuple[str, bytes]]):
@@ -98,8 +106,6 @@ class _Files(list[tuple[str, bytes]]):
 
 
 def _score(question: Question, mode: str, record: Any, reward: MatchReward) -> Outcome:
-    if isinstance(record, ConfigurationError):
-        raise record
     if isinstance(record, _Failed):
         record = record.args[0]
     elif isinstance(record, Exception):  # It had no sandbox, and so called no model.
