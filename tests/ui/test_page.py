@@ -5,6 +5,7 @@ import re
 import shutil
 import socket
 import subprocess
+import sys
 import threading
 import time
 from contextlib import ExitStack, contextmanager
@@ -16,9 +17,11 @@ from playwright.sync_api import expect, sync_playwright
 from typer.testing import CliRunner
 
 from fleet_rlm.cli import app as cli
+from fleet_rlm.integrations.observability.mlflow_feedback import feedback_rows
 from fleet_rlm.rlm import runlog
 from fleet_rlm.rlm.events import StreamEvent
 from fleet_rlm.server import ServerRuntimeConfig, create_app
+from fleet_rlm.testing import scripted
 from fleet_rlm.testing.scripted import ScriptedLM, ScriptedServer, say, use_tool
 
 TOKEN = "the-token"
@@ -157,7 +160,25 @@ def test_child_rlms_hang_under_the_call_that_made_them(page, visit):
     unfold(page, "rlm_query_batched")
     unfold(page, "Child RLMsouth")
     unfold(page, "Shout it.")
-    expect(page.locator(".node .node .node .node .block pre")).to_have_text([child["code"], "SOUTH"])
+    expect(page.locator(".node .node .node .node .block pre:visible")).to_have_text([child["code"], "SOUTH"])
+
+
+def test_a_reply_is_markdown_while_it_streams_and_after_a_reload(page, visit, monkeypatch):
+    go_on, events = threading.Event(), scripted._events
+
+    def pausing(response):
+        for event in events(response):
+            if "pause" in str(getattr(event, "delta", "")):
+                go_on.wait(100)
+            yield event
+
+    monkeypatch.setattr(scripted, "_events", pausing)
+    visit(say("One **two** three four pause five."))
+    send(page, "Speak")
+    for step in page.reload, go_on.set:
+        expect(page.locator(".prose")).to_have_text(re.compile(r"^One two three( four)?\s*$"))
+        step()
+    expect(page.locator(".prose")).to_have_text("One two three four pause five.")
 
 
 def test_an_approval_shows_the_whole_action_and_is_obeyed(page, visit):
@@ -326,6 +347,7 @@ def test_the_volume_shows_what_the_agent_kept(page, visit):
     for name in "memory", "notes.md":
         page.locator(".volume summary", has_text=name).click()
     expect(page.locator(".volume pre")).to_have_text(MARKUP)
+    expect(page.locator(".volume .note")).to_have_count(0)
 
 
 @pytest.mark.parametrize("token", ["", "wrong", "%E2%82%AC"])
@@ -352,6 +374,24 @@ def test_at_phone_width_nothing_overflows_and_the_menu_deletes_a_conversation(pa
     expect(page.locator(".turn")).to_have_count(0)
 
 
+def test_an_export_shows_cost_and_keeps_a_childs_warning_with_the_child(page, tmp_path):
+    log, ended = runlog.RunLog(runlog.default_folder(), "run"), {"code": "ended", "usage": {"cost": 0.0123}}
+    for event in (
+        StreamEvent(kind="rlm_executing", id="child", payload={"depth": 1}),
+        StreamEvent(kind="warning", text="The child stopped.", parent_id="child", payload={"code": "stopped"}),
+        StreamEvent(kind="status", parent_id="child", payload=ended),
+        StreamEvent(kind="warning", text="The run stopped.", payload={"code": "stopped"}),
+    ):
+        log.write(event.model_dump(mode="json"))
+    no_extra = "import sys; sys.modules.update(dict.fromkeys(['fastapi', 'starlette', 'sqlalchemy', 'uvicorn', 'jwt']))"
+    command = [sys.executable, "-c", f"{no_extra}; from fleet_rlm.cli import main; main()", "runs", "show", "--html"]
+    (path := tmp_path / "run.html").write_bytes(subprocess.check_output(command))
+    page.goto(path.as_uri())
+    expect(page.locator(".notices")).to_have_text("The run stopped.")
+    unfold(page, "$0.0123")
+    expect(page.locator(".tree .note")).to_have_text("The child stopped.")
+
+
 def test_a_huge_unfinished_run_draws_only_what_is_open(page, tmp_path):
     log = runlog.RunLog(runlog.default_folder(), "huge")
     events = [StreamEvent(kind="reasoning_step", id="step", payload={"step": 1})]
@@ -371,3 +411,21 @@ def test_a_huge_unfinished_run_draws_only_what_is_open(page, tmp_path):
     expect(page.locator(".tag.tool")).to_have_count(600)
     page.get_by_role("button", name="Download").click()
     expect(page.locator(".file")).to_contain_text("Not included")
+
+
+def test_thumbs_land_on_the_trace_and_need_mlflow(traced, page, visit, monkeypatch):
+    visit(say("It is 41."))
+    send(page, "What is it?")
+    button(page, "Bad reply").click()
+    expect(button(page, "Bad reply")).to_have_attribute("aria-pressed", "true", timeout=90_000)
+    page.get_by_label("The right answer").fill("42")
+    with page.expect_response("**/traces/feedback"):
+        button(page, "Save feedback").click()
+    page.screenshot(path="/tmp/obs_page.png")
+    assert [(row["question"], row["expected"]) for row in feedback_rows()] == [("What is it?", "42")]
+
+    monkeypatch.setenv("MLFLOW_ENABLED", "0")
+    with page.expect_response("**/traces/status"):
+        page.reload()
+    expect(page.locator(".prose")).to_have_text("It is 41.")
+    expect(button(page, "Bad reply")).to_have_count(0)

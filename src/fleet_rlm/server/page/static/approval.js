@@ -1,7 +1,7 @@
 // An approval or a question that a turn waits for.
 import { fields } from "./run/blocks.js";
 import { fill, h, notice } from "./run/dom.js";
-import { visible } from "./run/format.js";
+import { asText, visible } from "./run/format.js";
 
 /** `reply({approved, answer})` is a promise. */
 export function approval({ text, payload, timestamp }, reply) {
@@ -17,12 +17,14 @@ export function approval({ text, payload, timestamp }, reply) {
     "form.approval.stack",
     { onsubmit, tabindex: -1, "aria-label": heading },
     h("div", h("div.label", heading), h("h3.verbatim", visible(text))),
-    fields(payload.args),
+    fields(payload.args, asText),
     h("label.field", asks ? "Your answer" : "If you deny it, say why (optional)", answer),
     problem,
     h(
       "div.buttons",
-      asks ? h("button.primary", "Answer") : h("button.primary", { type: "button", onclick: () => send(true) }, "Approve"),
+      asks
+        ? h("button.primary", "Answer")
+        : h("button.primary", { type: "button", onclick: () => send(true) }, "Approve"),
       h("button", { type: "button", onclick: () => send(false) }, asks ? "Skip" : "Deny"),
       h("span.note", `No reply by ${deadline.toLocaleTimeString([], { timeStyle: "short" })} is a no.`),
     ),

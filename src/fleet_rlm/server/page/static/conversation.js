@@ -28,7 +28,9 @@ export class Conversation {
     this.#keepToEnd(scroller);
     const { socket, signal } = shell;
     socket.addEventListener("open", () => this.#sync(), { signal });
-    socket.addEventListener("frame", ({ detail }) => detail.session_id === this.id && this.#receive(detail), { signal });
+    socket.addEventListener("frame", ({ detail }) => detail.session_id === this.id && this.#receive(detail), {
+      signal,
+    });
     shell.setTitle(id ? "Conversation" : "New conversation");
     if (id) this.#sync();
     else this.#welcome();
@@ -88,7 +90,8 @@ export class Conversation {
       for (const event of saved.events) if (numberOf(event) > turn.seen) this.#apply(turn, event);
       // After a crash, the last event may have the number of one that was sent but never saved.
       if (saved.status !== "running") this.#apply(turn, saved.events.at(-1));
-      if (!turn.view.ended) this.shell.socket.send({ type: "resume", session_id: this.id, after: `${turn.id}.${turn.seen}` });
+      if (!turn.view.ended)
+        this.shell.socket.send({ type: "resume", session_id: this.id, after: `${turn.id}.${turn.seen}` });
     }
     this.#welcome();
   }
@@ -111,7 +114,8 @@ export class Conversation {
 
   #turn(id, message, open) {
     if (!this.#turns.has(id)) {
-      const file = async (name) => (await request("GET", `sessions/${this.id}/artifacts/${id}/${escapePath(name)}`)).blob();
+      const file = async (name) =>
+        (await request("GET", `sessions/${this.id}/artifacts/${id}/${escapePath(name)}`)).blob();
       const view = new TurnView(message, { markdown, file, open });
       this.#turns.set(id, { id, message, view, seen: 0, cards: new Map() });
       this.column.querySelector(".welcome")?.remove();
@@ -155,7 +159,7 @@ export class Conversation {
   /** The controls of a finished turn go in `view.actions`. */
   #finish({ id, view, message }, { kind }) {
     this.composer.setRunning([...this.#turns.values()].some((turn) => !turn.view.ended));
-    const reuse = h("button.quiet", { onclick: () => this.composer.reuse(message) }, "Edit and send again");
+    const reuse = h("button", { onclick: () => this.composer.reuse(message) }, "Edit and send again");
     if (kind !== "final") view.actions.append(reuse);
     else offerFeedback(view, id);
   }

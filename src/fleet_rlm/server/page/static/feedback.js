@@ -22,15 +22,17 @@ export async function offerFeedback(view, run_id) {
   function send(good) {
     const body = { run_id, good, comment: comment.value, expected: expected.value };
     fill(outcome, h("span.note", "Saving…"));
-    sending = sending.then(() => json("POST", "traces/feedback", body)).then(
-      () => {
-        verdict = good;
-        for (const [button, value] of thumbs) button.setAttribute("aria-pressed", value === good);
-        if (!form.isConnected) details.append(form);
-        fill(outcome, h("span.note", "Feedback saved."));
-      },
-      (error) => fill(outcome, notice("bad", error.message)),
-    );
+    sending = sending
+      .then(() => json("POST", "traces/feedback", body))
+      .then(
+        () => {
+          verdict = good;
+          for (const [button, value] of thumbs) button.setAttribute("aria-pressed", value === good);
+          if (!form.isConnected) details.append(form);
+          fill(outcome, h("span.note", "Feedback saved."));
+        },
+        (error) => fill(outcome, notice("bad", error.message)),
+      );
   }
 
   const thumbs = new Map([

@@ -9,7 +9,8 @@ export function login(problem) {
   const input = h("input", { type: "password", required: true, autocomplete: "off", autofocus: true });
   const onsubmit = (event) => {
     event.preventDefault();
-    useToken(input.value.trim().split("#token=").pop());
+    const [typed, fragment] = input.value.trim().split("#");
+    useToken(new URLSearchParams(fragment).get("token") ?? typed);
   };
   return h(
     "main.login",

@@ -8,7 +8,8 @@ import { Sidebar } from "./sidebar.js";
 import { Socket } from "./socket.js";
 import { volume } from "./volume.js";
 
-const REFUSED = "That token was not accepted. It may have run out, or the server was started again and printed a new link.";
+const REFUSED =
+  "That token was not accepted. It may have run out, or the server was started again and printed a new link.";
 
 function takeToken() {
   const given = new URLSearchParams(location.hash.slice(1)).get("token");
@@ -56,7 +57,7 @@ function workbench(me) {
 takeToken();
 addEventListener("hashchange", (event) => takeToken() && (event.stopImmediatePropagation(), useToken(token())));
 addEventListener("signedout", () => token() && signOut(REFUSED));
-if (!TOKEN.test(token())) signOut(token() && REFUSED);
+if (!TOKEN.test(token())) signOut(token() && "A browser can only use a token of letters, digits and . _ ~ + -");
 else {
   json("GET", "auth/me").then(workbench, (error) => {
     const again = h("button", { onclick: () => location.reload() }, "Try again");

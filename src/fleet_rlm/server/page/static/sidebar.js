@@ -5,7 +5,7 @@ import { fill, h, icon, iconButton, notice } from "./run/dom.js";
 const PAGE = 100;
 
 export class Sidebar {
-  #sessions = [];
+  #sessions = null;
   #pages = 1;
   #reads = 0;
 
@@ -16,7 +16,11 @@ export class Sidebar {
     // A popover at phone width, and a column otherwise.
     this.element = h(
       "nav",
-      { id: "sidebar", popover: true, onclick: ({ target }) => target.closest("a") && this.element.togglePopover(false) },
+      {
+        id: "sidebar",
+        popover: true,
+        onclick: ({ target }) => target.closest("a") && this.element.togglePopover(false),
+      },
       h("div.brand", h("img", { src: "static/icon.svg", alt: "", width: 22, height: 22 }), "fleet-rlm"),
       link("#new", "plus", "New conversation"),
       h("div.label", "Conversations"),
@@ -45,8 +49,13 @@ export class Sidebar {
   draw() {
     const focused = this.list.contains(document.activeElement) && document.activeElement.hash;
     const more = h("button.quiet", { onclick: () => (this.#pages++, this.refresh()) }, "Show older");
-    const rows = this.#sessions.map((session) => this.#row(session));
-    fill(this.list, rows.length ? rows : h("li.note", "None yet."), rows.length === this.#pages * PAGE && h("li", more));
+    const rows = this.#sessions?.map((session) => this.#row(session));
+    if (rows)
+      fill(
+        this.list,
+        rows.length ? rows : h("li.note", "None yet."),
+        rows.length === this.#pages * PAGE && h("li", more),
+      );
     for (const link of this.element.querySelectorAll("a")) {
       link.ariaCurrent = link.hash === (location.hash || "#new") ? "page" : null;
       if (link.hash === focused) link.focus();

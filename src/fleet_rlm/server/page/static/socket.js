@@ -57,7 +57,11 @@ export class Socket extends EventTarget {
 
   /** Asks over HTTP first, which tells a server that is down from a token that has run out. */
   #retry() {
-    const attempt = () => request("GET", "auth/me").then(() => this.connect(), () => token() && this.#retry());
+    const attempt = () =>
+      request("GET", "auth/me").then(
+        () => this.connect(),
+        () => token() && this.#retry(),
+      );
     setTimeout(attempt, Math.min(5000, 250 * 2 ** this.#failures++));
   }
 }

@@ -1,6 +1,6 @@
 // Code, output and named values.
 import { h } from "./dom.js";
-import { asText, visible } from "./format.js";
+import { outline, visible } from "./format.js";
 
 const KEYWORDS =
   "and|as|assert|async|await|break|class|continue|def|del|elif|else|except|finally|for|from|global|if|import|in|is|" +
@@ -18,11 +18,15 @@ function highlighted(code) {
 
 export function block(label, text, kind = "plain") {
   const shown = visible(text.trimEnd());
-  return h(`div.block.${kind}`, h("div.label", visible(label)), h("pre", kind === "python" ? highlighted(shown) : shown));
+  return h(
+    `div.block.${kind}`,
+    h("div.label", visible(label)),
+    h("pre", kind === "python" ? highlighted(shown) : shown),
+  );
 }
 
 /** A block for each field. A cell's positional arguments are named "0", "1" and so on. */
-export function fields(values) {
+export function fields(values, asText = outline) {
   return Object.entries(values ?? {}).map(([name, value]) =>
     block(/^\d+$/.test(name) ? `argument ${+name + 1}` : name, asText(value), name === "code" ? "python" : "plain"),
   );

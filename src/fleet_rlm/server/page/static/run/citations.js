@@ -31,8 +31,11 @@ function reference(label, citation, target) {
     target.firstChild.focus({ preventScroll: true });
     target.scrollIntoView({ block: "nearest" });
   };
-  if (citation.verified) return h("button.cite", { onclick }, label);
-  return h("button.cite.bad", { onclick, "aria-label": `${label}, not verified` }, icon("alert"), label);
+  // Not a <button>, which a line may break before, leaving its bracket behind.
+  const onkeydown = (event) => ["Enter", " "].includes(event.key) && (event.preventDefault(), onclick());
+  const button = { role: "button", tabindex: 0, onclick, onkeydown };
+  if (citation.verified) return h("span.cite", button, label);
+  return h("span.cite.bad", { ...button, "aria-label": `${label}, not verified` }, label, icon("alert"));
 }
 
 /** The list, and a function that links the mentions in an element to it. */
@@ -42,7 +45,8 @@ export function sources(all) {
   const link = (prose) => {
     const walker = document.createTreeWalker(prose, NodeFilter.SHOW_TEXT);
     const texts = [];
-    while (walker.nextNode()) if (!walker.currentNode.parentElement.closest("pre, a[href]")) texts.push(walker.currentNode);
+    while (walker.nextNode())
+      if (!walker.currentNode.parentElement.closest("pre, a[href]")) texts.push(walker.currentNode);
     for (const text of texts) {
       for (const { 0: label, 1: name, 2: first, 3: last, index } of [...text.data.matchAll(PLACE)].reverse()) {
         const here = (each) => each.line === +first && each.end_line === +(last ?? first);
@@ -56,5 +60,8 @@ export function sources(all) {
       }
     }
   };
-  return [rows.length > 0 && h("div.sources", { role: "group", "aria-label": "Sources" }, h("div.label", "Sources"), rows), link];
+  return [
+    rows.length > 0 && h("div.sources", { role: "group", "aria-label": "Sources" }, h("div.label", "Sources"), rows),
+    link,
+  ];
 }

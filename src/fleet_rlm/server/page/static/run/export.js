@@ -15,4 +15,6 @@ for (const event of run.events) view.add(event);
 view.cutShort("The log ends here. The run was still going, or its process was stopped.");
 
 const facts = [run.timestamp && new Date(run.timestamp).toLocaleString(), run.model, run.id].filter(Boolean);
-document.querySelector("main").append(h("header", h("h1", "fleet-rlm run"), h("p.muted", facts.join(" · "))), view.element);
+document
+  .querySelector("main")
+  .append(h("header", h("h1", "fleet-rlm run"), h("p.muted", facts.join(" · "))), view.element);

@@ -14,7 +14,13 @@ export function save(blob, name) {
 /** `load` gives a promise of the file's blob. */
 export function fileView(name, bytes, load) {
   const problem = h("span.note", { role: "status" });
-  const attempt = (use) => load().then(use).then(() => fill(problem), (error) => fill(problem, error.message));
+  const attempt = (use) =>
+    load()
+      .then(use)
+      .then(
+        () => fill(problem),
+        (error) => fill(problem, error.message),
+      );
   const onclick = () => attempt((blob) => save(blob, name));
   const button = h("button.chip", { onclick, "aria-label": `Download ${name}` }, icon("download"), name);
   button.append(h("span.muted", fileSize(bytes)));

@@ -24,7 +24,20 @@ export function spent({ seconds, usage }) {
 
 export const asText = (value) => (typeof value === "string" ? value : (JSON.stringify(value, null, 2) ?? ""));
 
-export const oneLine = (value) => asText(value).slice(0, 400).replace(/\s+/g, " ").trim();
+/** Easier to read than JSON, and less exact. */
+export function outline(value) {
+  if (!isNested(value)) return asText(value);
+  const line = ([key, item]) => {
+    const text = outline(item).replaceAll("\n", "\n  ");
+    if (Array.isArray(value)) return `- ${text}`;
+    return isNested(item) || text.includes("\n") ? `${key}:\n  ${text}` : `${key}: ${text}`;
+  };
+  return Object.entries(value).map(line).join("\n");
+}
+
+const isNested = (value) => typeof value === "object" && Object.keys(value ?? {}).length > 0;
+
+export const oneLine = (value) => [value].flat().map(outline).join(", ").slice(0, 400).replace(/\s+/g, " ").trim();
 
 /** Characters that hide or reorder text are spelled out, so that code reads as it runs. */
 export function visible(text) {

@@ -1,16 +1,19 @@
 // A run's steps, tool calls and child RLMs. Events only change the model; what is open is drawn once a frame.
 import { block, fields } from "./blocks.js";
 import { fill, h, icon } from "./dom.js";
-import { asText, count, oneLine, spent, withoutColours } from "./format.js";
+import { count, oneLine, outline, spent, withoutColours } from "./format.js";
 
 const ROWS = 100;
 const NODE_KINDS = ["rlm_executing", "reasoning_step", "tool_call"];
+const PREPARING = ["fetching", "starting", "sandbox_starting"];
+const STOPS = ["Cancelled", "Stopped"];
 
 class Branch {
   items = []; // Branches, and the text of notes.
   output = "";
   end = null; // The payload that closed it.
   running = 0; // How many of its children are open.
+  waits = false; // For the user, who is shown the action in a card.
   chosen = null; // Whether the reader opened it; null leaves that to `opensItself`.
   #drawn = 0;
   #room = ROWS;
@@ -18,18 +21,20 @@ class Branch {
   constructor(event, parent) {
     Object.assign(this, { event, parent });
     this.leads = !parent?.running; // Of children that run at once, only the first unfolds.
+    this.inChild = event.payload.depth > 0 || parent?.inChild;
   }
 
   get opensItself() {
     const { kind, payload } = this.event;
     const onlyGroups = kind === "reasoning_step" ? !payload.source : payload.depth === 0;
-    return (onlyGroups && this.items.length > 0) || (!this.end && this.leads);
+    return onlyGroups || (!this.end && this.leads && !this.waits);
   }
 
   heading() {
     const { kind, text, payload } = this.event;
     if (kind === "reasoning_step") return [h("span.tag", `Step ${payload.step}`), h("span.title", text.trim())];
-    if (kind === "rlm_executing") return [h("span.tag.rlm", payload.depth ? "Child RLM" : "RLM"), h("span.title", text)];
+    if (kind === "rlm_executing")
+      return [h("span.tag.rlm", payload.depth ? "Child RLM" : "RLM"), h("span.title", text)];
     return [h("span.tag.tool", text), h("span.title.mono", oneLine(Object.values(payload.args ?? {})[0] ?? ""))];
   }
 
@@ -46,10 +51,11 @@ class Branch {
   }
 
   status() {
+    if (!this.end && this.waits) return h("span.flag.warn", "Waiting for you");
     if (!this.end) return h("span.spinner", { role: "img", "aria-label": "Running" });
     const { error, result, stopped_by, cut } = this.end;
     const exit = result?.exit_code && `Exit ${result.exit_code}`;
-    const flag = cut || error === "Cancelled" || error === "Stopped" || stopped_by ? "Stopped" : error ? "Failed" : exit;
+    const flag = cut || STOPS.includes(error) || stopped_by ? "Stopped" : error ? "Failed" : exit;
     return [flag && h(`span.flag.${flag === "Stopped" ? "warn" : "bad"}`, flag), spent(this.end)];
   }
 
@@ -76,14 +82,20 @@ class Branch {
 
   drawOutcome() {
     const { result, error } = this.end ?? {};
-    // A tool that runs code returns what it printed, which is shown already.
-    const printed = this.output || result?.output;
-    const returned = this.event.kind === "rlm_executing" ? fields(result) : block("result", asText(result));
+    // A tool that runs code returns what it printed. Its exit code is in the heading, and its files are in the turn.
+    const ranCode = typeof result?.output === "string" && "exit_code" in result;
+    const { output, exit_code, artifacts, ...rest } = ranCode ? result : {};
+    const printed = this.output || output;
+    const returned = ranCode
+      ? fields(rest)
+      : this.event.kind === "rlm_executing"
+        ? fields(result)
+        : block("result", outline(result));
     fill(
       this.outcome,
-      printed ? block("output", withoutColours(asText(printed))) : null,
-      result != null && result.output == null && returned,
-      error && block("error", withoutColours(asText(error)), "bad"),
+      printed && block("output", withoutColours(printed)),
+      result != null && returned,
+      error && !STOPS.includes(error) && block("error", withoutColours(outline(error)), "bad"),
     );
     if (!this.end) for (const pre of this.outcome.querySelectorAll("pre")) pre.scrollTop = pre.scrollHeight;
   }
@@ -94,6 +106,7 @@ export class RunTree extends Branch {
   #changed = new Set();
   #steps = 0;
   #children = 0;
+  #doing = "Working";
 
   constructor(open) {
     super({ payload: {} });
@@ -105,9 +118,15 @@ export class RunTree extends Branch {
     return (this.title = h("span.title", "Working"));
   }
 
+  parentOf(event) {
+    return this.#branches.get(event.parent_id) ?? this;
+  }
+
   add(event) {
     const { kind, text, payload } = event;
-    const parent = this.#branches.get(event.parent_id) ?? this;
+    const parent = this.parentOf(event);
+    parent.waits = kind === "hitl_request";
+    this.#doing = PREPARING.includes(payload.code) ? text : "Working";
     if (NODE_KINDS.includes(kind)) {
       const branch = new Branch(event, parent);
       this.#branches.set(event.id, branch);
@@ -122,7 +141,7 @@ export class RunTree extends Branch {
     } else if (kind === "cell_output") parent.output += text;
     else if (kind === "hitl_resolved") parent.items.push(decision(event));
     else if (kind === "memory_update") parent.items.push(`Updated its ${payload.block} notes.`);
-    else if (text) parent.items.push(text);
+    else if (text && !PREPARING.includes(payload.code)) parent.items.push(text);
     this.#touch(parent);
   }
 
@@ -142,7 +161,8 @@ export class RunTree extends Branch {
 
   #flush() {
     const counts = [count(this.#steps, "step"), this.#children && count(this.#children, "child RLM")];
-    this.title.textContent = [!this.end && "Working", ...(this.#steps ? counts : [])].filter(Boolean).join(" · ") || "Run";
+    this.title.textContent =
+      [!this.end && this.#doing, ...(this.#steps ? counts : [])].filter(Boolean).join(" · ") || "Run";
     this.element.hidden = this.end && !this.items.length;
     for (const branch of this.#changed) branch.draw();
     this.#changed.clear();

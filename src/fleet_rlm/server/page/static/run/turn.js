@@ -42,7 +42,7 @@ export class TurnView {
       this.#end(payload, notice("bad", h("strong", "Not saved. "), text));
     } else if (kind === "error") this.#end(payload, notice("bad", h("strong", "This turn failed. "), text));
     else if (kind === "cancelled") this.#end(payload, notice("warn", "Cancelled. What it had done stays done."));
-    else if (kind === "warning" && !PASSING.includes(payload.code)) this.notices.append(notice("warn", text));
+    else if (kind === "warning" && this.#concernsReply(event)) this.notices.append(notice("warn", text));
     else if (payload.code === "artifact") this.#addFile(payload);
     else {
       this.#stale ||= kind === "reasoning_step" || kind === "warning";
@@ -53,6 +53,10 @@ export class TurnView {
   /** For a turn that has no last event. */
   cutShort(why) {
     if (!this.ended) this.#end({}, notice("warn", h("strong", "Cut short. "), why));
+  }
+
+  #concernsReply(warning) {
+    return !PASSING.includes(warning.payload.code) && !this.tree.parentOf(warning).inChild;
   }
 
   #end(totals, content) {
@@ -81,7 +85,7 @@ export class TurnView {
     if (this.#drawing) return;
     this.#drawing = true;
     await null; // A saved turn's events come all at once.
-    for (let text, link; text !== this.#reply || link !== this.#link; ) {
+    for (let text, link; text !== this.#reply || link !== this.#link;) {
       [text, link] = [this.#reply, this.#link];
       const html = await this.markdown(text).catch(() => null);
       if (html === null) fill(this.prose, h("p.verbatim", text));
