@@ -156,7 +156,7 @@ export class Conversation {
     card?.remove();
   }
 
-  /** The controls of a finished turn go in `view.actions`. */
+  /** The controls of a finished turn go in `view.actions`; feedback on it would be added here. */
   #finish({ id, view, message }, { kind }) {
     this.composer.setRunning([...this.#turns.values()].some((turn) => !turn.view.ended));
     const reuse = h("button", { onclick: () => this.composer.reuse(message) }, "Edit and send again");
