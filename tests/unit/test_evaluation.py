@@ -35,7 +35,8 @@ def write(tmp_path):
     [
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
-        'sep=;\n Question ;PATHS;Answer ;Notes;;\n;;\n"Errors, in\ncafé?";logs\\a.log; 2 ;x\n\nAnd?;"logs/a.log\nlogs";none',
+        'sep=;\n Question ;PATHS;Answer ;Notes;;\n;;\n"Errors, in\ncafé?";logs\\a.log; 2 ;x\n\n'
+        'And?;"logs/a.log\nlogs";none',
         'My questions\n\nanswer\tfile\tquestion\n2\tlogs/a.log\t"Errors, in\ncafé?"\nnone\tlogs/a.log | logs\tAnd?\n',
         '\ufeff{"Question": "Errors, in\\ncafé?", "paths": ["logs/a.log"], "answer": "2"}\r\n\r\n'
         '{"question": "And?", "paths": ["logs/a.log", "logs"], "answer": "none", "output": null}',
@@ -73,6 +74,7 @@ def test_another_encoding_is_refused_until_it_is_named(write, encoding, row):
         ("question,paths,answer,output\nWhy?,logs,1,n: integer\n", "row 2: Bad output"),
         (ROW + ROW[:20] + "\n" + ROW, "line 2: it is not one JSON object"),
         (ROW + ROW.strip() + ROW, "line 2: it is not one JSON object"),
+        (ROW + ROW.replace("}", ",}"), "line 2: it is not one JSON object"),
         (ROW + "[1]\n", "line 2: it is not one JSON object"),
         (ROW + ROW.replace('"logs/a.log"', "[3]"), "line 2: paths must be"),
         (ROW + ROW.replace("2}", "NaN}"), "line 2: it has no answer"),

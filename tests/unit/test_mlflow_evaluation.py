@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from fleet_rlm import ConfigurationError, ask, evaluate
+from fleet_rlm import ask, evaluate
 from fleet_rlm.integrations.observability.extras import load_mlflow, warn_once
 from fleet_rlm.integrations.observability.mlflow_feedback import find_trace, log_feedback
 from fleet_rlm.integrations.observability.mlflow_store import experiment
@@ -27,8 +27,6 @@ def log(tmp_path, monkeypatch):
 
 
 def test_feedback_becomes_a_dataset_whose_scores_go_back_to_mlflow(log, tmp_path):
-    with pytest.raises(ConfigurationError, match="has no questions"):
-        read_traces()
     (gone := tmp_path / "gone.log").write_text("x")
     good, corrected, bad, lost = (
         ask("How many?", path, lm=saying("2 (a.log:1)")).run_id for path in [log] * 3 + [gone]
@@ -54,6 +52,11 @@ def test_feedback_becomes_a_dataset_whose_scores_go_back_to_mlflow(log, tmp_path
     saved = json.loads(Path(client.download_artifacts(info.run_id, "report.json")).read_text())["outcomes"]
     assert [row["trace_id"] for row in saved] == [find_trace(row["run_id"]).info.trace_id for row in saved]
     assert [path.name for path in tmp_path.iterdir()] == ["a.log"]
+
+
+def test_the_command_says_when_no_trace_has_feedback(log, cli):
+    done = cli("eval", "--traces")
+    assert (done.returncode, done.stderr) == (1, "Error: MLflow feedback has no questions.\n")
 
 
 def test_a_server_that_is_down_costs_a_warning_and_not_the_report(log, monkeypatch, closed_url, caplog):

@@ -86,7 +86,8 @@ def _json_rows(dataset: Dataset, text: str) -> Iterator[Row]:
             try:
                 fields = json.loads(line.strip(), parse_constant=lambda _: None)  # NaN is an empty cell.
             except json.JSONDecodeError as error:
-                if place == lines[-1][0] != lines[0][0] and error.msg != "Extra data":
+                is_closed = line.rstrip().endswith("}") and line.count("{") == line.count("}")
+                if place == lines[-1][0] != lines[0][0] and not is_closed and error.msg != "Extra data":
                     dataset.skip(f"{dataset.name}, {place}: this last line is torn, and was left out.")
                     return
                 _refuse_undecoded(line)

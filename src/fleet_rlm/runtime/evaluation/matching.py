@@ -32,7 +32,7 @@ def matches(answer: Any, expected: Any, *, tolerance: float = 0, question: str =
         if isinstance(wanted, dict):
             return isinstance(got, dict) and all(key in got and same(got[key], wanted[key]) for key in wanted)
         if isinstance(got, dict):
-            return len(got) == 1 and same(*got.values(), wanted)
+            return len(got) == 1 and same(next(iter(got.values())), wanted)
         if isinstance(wanted, list):
             return isinstance(got, list) and len(got) == len(wanted) and all(map(same, got, wanted))
         got, wanted = _as_text(got), _as_text(wanted)

@@ -21,16 +21,16 @@ class AskModule(dspy.Module):
     """
 
     def __init__(self, *, lm: Any = None, instructions: str | None = None, **options: Any) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         inspect.signature(ask).bind("question", **options)  # DSPy would score a misspelt keyword as a failed run.
-        self.planner = dspy.Predict(Ask.with_instructions(instructions or Ask.instructions))
+        self.planner = dspy.Predict(Ask.with_instructions(instructions) if instructions else Ask)
         self.planner.lm = lm
         self.options = options
 
     def forward(self, question: str, paths: StrPath | Sequence[StrPath] = ()) -> dspy.Prediction:
         files = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
         lm, sub_lm = uncached_models(self.planner.lm, self.options.get("sub_lm"))
-        options = self.options | {"lm": lm, "sub_lm": sub_lm, "instructions": self._instructions()}
+        options: dict[str, Any] = self.options | {"lm": lm, "sub_lm": sub_lm, "instructions": self._instructions()}
         with dspy.context(trace=None):  # Refine fails on a predictor that is not one of the module's.
             result = ask(question, *files, **options)
         if dspy.settings.trace is not None and dspy.settings.max_trace_size:

@@ -17,7 +17,7 @@ from fleet_rlm.runtime.evaluation.report import Evaluation
 
 def read_traces() -> Dataset:
     """The user cannot mend a trace, so one that cannot be asked again is left out and not refused."""
-    dataset, rows = Dataset("MLflow's traces with feedback"), []
+    dataset, rows = Dataset("MLflow feedback"), []
     for row in feedback_rows():
         place, paths, answer = f"run {row['run_id']}", row["paths"], row["expected"]
         if row["repo_url"] or not paths or not all(map(os.path.exists, paths)):
