@@ -34,13 +34,13 @@ class _Handler(BaseHTTPRequestHandler):
         self._answer({"results": {event["uuid"]: {"result": "ok"} for event in batch}})
 
     def do_GET(self):
-        self._answer({})
+        self._answer({}, 503)  # It is no MLflow server.
 
-    def _answer(self, body):
+    def _answer(self, body, status=200):
         self.server.requests.append((self.path, self.headers["Authorization"]))
         self.server.answering.wait()
         with suppress(ConnectionError):  # The client has given up.
-            self.send_response(200)
+            self.send_response(status)
             self.end_headers()
             self.wfile.write(json.dumps(body).encode())
 

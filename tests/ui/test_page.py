@@ -421,7 +421,6 @@ def test_thumbs_land_on_the_trace_and_need_mlflow(traced, page, visit, monkeypat
     page.get_by_label("The right answer").fill("42")
     with page.expect_response("**/traces/feedback"):
         button(page, "Save feedback").click()
-    page.screenshot(path="/tmp/obs_page.png")
     assert [(row["question"], row["expected"]) for row in feedback_rows()] == [("What is it?", "42")]
 
     monkeypatch.setenv("MLFLOW_ENABLED", "0")

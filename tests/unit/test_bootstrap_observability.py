@@ -7,7 +7,6 @@ import sys
 import pytest
 
 from fleet_rlm.integrations.observability.mlflow_feedback import find_trace
-from fleet_rlm.integrations.observability.mlflow_store import experiment
 from fleet_rlm.integrations.observability.mlflow_tracing import flush
 from fleet_rlm.testing.scripted import ScriptedServer, say
 
@@ -34,8 +33,8 @@ def test_with_neither_on_nothing_is_sent_or_imported(collector, monkeypatch):
 
 
 def test_a_command_reports_to_both_and_exits_though_posthog_never_answers(traced, collector, cli, monkeypatch):
-    with experiment():  # Made here, where MLflow is loaded already.
-        collector.answering.clear()
+    find_trace("none")  # The store is made here, where other tests use it too.
+    collector.answering.clear()
     with ScriptedServer.cells("SUBMIT(answer='forty-two')") as model:
         for name, value in model.environment.items():
             monkeypatch.setenv(name, value)

@@ -80,7 +80,7 @@ def test_a_server_that_runs_already_is_left_alone(collector, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", collector.url)
     with local_server(load_settings()) as process:
         assert process is None
-    assert httpx.get(collector.url).is_success
+    assert httpx.get(collector.url).json() == {}
 
 
 def test_one_that_dies_names_its_log_and_holds_up_no_trace(caplog, eventually):

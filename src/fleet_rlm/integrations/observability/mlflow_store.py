@@ -95,7 +95,7 @@ def _open(settings: Settings) -> Experiment:
     uri, name = settings.mlflow_tracking_uri or local_uri(settings), settings.mlflow_experiment
     if served := uri.startswith(("http://", "https://")):  # MLflow would retry a server that is down for minutes.
         credentials = TracingClient(uri).store.get_host_creds()
-        http_request(credentials, "/health", "GET", max_retries=0, timeout=_PROBE_SECONDS)
+        http_request(credentials, "/health", "GET", max_retries=0, timeout=_PROBE_SECONDS)  # type: ignore[no-untyped-call]
     logging.getLogger("mlflow.store.db.utils").setLevel(logging.WARNING)
     folder = local_folder(settings)
     with closing(sqlite3.connect(folder / "lock", _LOCK_SECONDS)) as lock:

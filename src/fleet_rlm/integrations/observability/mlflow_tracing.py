@@ -49,13 +49,14 @@ class RunTracer(ModelCallback):
     def _write(self, command: str, request: str, inputs: Mapping[str, Any]) -> None:
         events, redactor = list(self._run.events.follow()), self._run.events.redactor
         calls = [*self._calls, *self.in_flight.copy().values()]
-        try:
-            root = Span(command, "AGENT", self._started, redactor.data(inputs, _INPUT_CHARACTERS))
-            grow(root, events, calls, redactor)
-            with writing, experiment(self._settings) as store:
-                store.write(self._run.id, redactor.text(request, _INPUT_CHARACTERS), root)
-        except Exception as error:
-            warn_once(f"A trace was not saved. {error}")
+        with writing:
+            try:
+                root = Span(command, "AGENT", self._started, redactor.data(inputs, _INPUT_CHARACTERS))
+                grow(root, events, calls, redactor)
+                with experiment(self._settings) as store:
+                    store.write(self._run.id, redactor.text(request, _INPUT_CHARACTERS), root)
+            except Exception as error:
+                warn_once(f"A trace was not saved. {error}")
 
 
 @atexit.register
