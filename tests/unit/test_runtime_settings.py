@@ -28,7 +28,8 @@ def test_settings_are_shown_masked_with_their_source(env_file, monkeypatch):
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_change_keeps_the_other_lines(env_file, newline):
-    before = '# Mine\nOTHER="two\nDSPY_LM_MODEL=lines"\n\nexport DSPY_LM_MODEL=openai/a\nDSPY_LM_API_KEY=old\nDSPY_LM_MODEL=openai/c\nZ=1'
+    before = '# Mine\nOTHER="two\nDSPY_LM_MODEL=lines"\n\nexport DSPY_LM_MODEL=openai/a\n'
+    before += "DSPY_LM_API_KEY=old\nDSPY_LM_MODEL=openai/c\nZ=1"
     env_file.write_bytes(before.replace("\n", newline).encode())
     env_file.chmod(0o640)
     assert change({"DSPY_LM_MODEL": " openai/b ", "DSPY_LLM_API_KEY": None, "DSPY_LM_MAX_TOKENS": "5"}) == []

@@ -46,6 +46,8 @@ class MCPRuntimeConfig(Options):
 
     def __init__(self, settings: Settings | None = None, **options: Any) -> None:
         inherited = {name: value for name, value in settings or load_settings() if name in type(self).model_fields}
+        if not settings:
+            del inherited["provider"]  # Left as `auto`, it follows a change.
         super().__init__(**{name: value for name, value in (*inherited.items(), *options.items()) if value is not None})
 
     @property

@@ -97,7 +97,7 @@ def test_a_sandbox_that_could_not_start_is_tried_with_the_new_settings(api, emul
     monkeypatch.setenv("DAYTONA_API_KEY", "wrong")
     assert client.get("runtime/volume/tree").json()["code"] == "sandbox_failed"
     monkeypatch.setenv("FLEET_RLM_PROVIDER", "offline")
-    assert client.get("runtime/volume/tree").status_code == 200
+    assert client.get("runtime/volume/tree").json().get("message") is None
 
 
 def test_the_volume_is_read_after_its_sandbox_is_lost(api, tmp_path):
