@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import sys
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -17,6 +16,7 @@ from fleet_rlm.server.config import MCPRuntimeConfig
 from fleet_rlm.server.conversations_files import ConversationFiles
 from fleet_rlm.server.conversations_live import LiveConversation, LiveTurn
 from fleet_rlm.server.errors import ApiError
+from fleet_rlm.server.pacing import quick_switching
 from fleet_rlm.server.storage.records import Artifact, SavedTurn, Summary, Upload
 from fleet_rlm.server.storage.store import Store, running_elsewhere
 
@@ -25,8 +25,6 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.25
-# After each system call the event loop waits this long for a busy thread to give up the GIL. The default is 5 ms.
-_SWITCH_SECONDS = 0.0002
 
 
 class Conversation(Summary):
@@ -42,12 +40,11 @@ async def open_conversations(config: MCPRuntimeConfig) -> AsyncIterator["Convers
     """At its end, running turns are saved as interrupted, and the sandboxes are given back."""
     url = config.database_url or f"sqlite:///{config.home / 'conversations.db'}"
     store = await in_thread(lambda: Store(url, config.lease_seconds), to_the_end=True)
-    service, interval = Conversations(config, store), sys.getswitchinterval()
-    sys.setswitchinterval(_SWITCH_SECONDS)
+    service = Conversations(config, store)
     try:
-        yield service
+        with quick_switching():
+            yield service
     finally:
-        sys.setswitchinterval(interval)
         await service.close()
         await in_thread(store.close, to_the_end=True)
 

@@ -1,7 +1,6 @@
 """One conversation in this process: its agent, its lease, and the turn that it is running."""
 
 import asyncio
-import threading
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -9,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import dspy
-from dspy.utils.callback import BaseCallback
 
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.rlm.budget import Budget
@@ -23,22 +21,11 @@ from fleet_rlm.sandbox.threads import in_thread, spawn
 from fleet_rlm.server.access import Access
 from fleet_rlm.server.conversations_files import ConversationFiles
 from fleet_rlm.server.errors import ApiError
+from fleet_rlm.server.pacing import PACE
 from fleet_rlm.server.storage.records import Manifest, interruption
 from fleet_rlm.server.storage.store import PAGE_EVENTS, Lease, Store
 
 _RELEASED = "The earlier sandbox was given back, and its variables and edits went with it. Your files are loaded anew."
-
-# Building an agent or a prompt is tens of milliseconds of pure Python. Doing many at once is no quicker, and the event
-# loop would wait behind them all each time that it needs the GIL.
-_BUSY = threading.RLock()
-
-
-class _OnePromptAtATime(BaseCallback):
-    def on_adapter_format_start(self, *_: Any, **__: Any) -> None:
-        _BUSY.acquire()
-
-    def on_adapter_format_end(self, *_: Any, **__: Any) -> None:
-        _BUSY.release()
 
 
 class LiveTurn:
@@ -66,7 +53,7 @@ class LiveTurn:
 
 class _Agent(DaytonaWorkbenchChatAgent):
     def __init__(self, on_run: Callable[[Run], None], **options: Any) -> None:
-        with _BUSY:
+        with PACE:
             super().__init__(**options)
         self._on_run = on_run
 
@@ -215,9 +202,8 @@ class LiveConversation:
         async with self._leased() as lease:
             assert self.agent
             try:
-                callbacks = [*dspy.settings.callbacks, _OnePromptAtATime()]
                 # DSPy would keep every user's prompts in two lists of the process.
-                with dspy.context(disable_history=True, trace=None, callbacks=callbacks):
+                with dspy.context(disable_history=True, trace=None, callbacks=[*dspy.settings.callbacks, PACE]):
                     running = await in_thread(partial(start, self.agent))
             except ConfigurationError as error:
                 raise ApiError(422, refusal, str(error)) from None
