@@ -1,6 +1,7 @@
 """The interpreter on Daytona while the network and the service misbehave."""
 
 import gc
+import os
 import random
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 from dspy.primitives.code_interpreter import CodeInterpreterError
 
 from fleet_rlm import DaytonaInterpreter, ExecutionTimeout, ImageError, Limits, SandboxLost, SandboxSpec
+from fleet_rlm.testing import Emulator
 
 WRITE, STREAM = "POST .*/(stdin|input)$", "GET .*/logs"
 
@@ -167,6 +169,22 @@ def test_an_image_that_cannot_run_the_driver_says_why(emulator, image, cause):
     with pytest.raises(ImageError, match=cause):
         DaytonaInterpreter(sandbox_spec=SandboxSpec(snapshot=image), limits=Limits(outage_seconds=1)).start()
     assert emulator.created == 1
+
+
+def test_one_silent_start_does_not_replace_the_default_image(monkeypatch):
+    with Emulator(default_image="mute") as cloud:
+        for name, value in cloud.environment[os.environ["FLEET_RLM_PROVIDER"]].items():
+            monkeypatch.setenv(name, value)
+        with pytest.raises(ImageError, match="never answered"):
+            DaytonaInterpreter(limits=Limits(outage_seconds=1)).start()
+        assert (cloud.created, cloud.sandboxes) == (1, [])
+
+
+def test_a_deletion_that_hangs_is_tried_again(emulator, monkeypatch):
+    monkeypatch.setattr("fleet_rlm.integrations.providers.daytona.sandbox.DELETE_SECONDS", 3)
+    with DaytonaInterpreter():
+        emulator.faults.hang("DELETE /sandbox")
+    assert emulator.sandboxes == []
 
 
 def test_opening_and_closing_leaks_no_connection(emulator):

@@ -16,7 +16,7 @@ from fleet_rlm.errors import ImageError, SandboxError, SandboxLost
 from fleet_rlm.integrations.providers.daytona.channel import Reader, Writer
 from fleet_rlm.integrations.providers.daytona.machine import Machine
 from fleet_rlm.integrations.providers.daytona.retries import Patience, account_patience
-from fleet_rlm.integrations.providers.daytona.shipping import Shipment, packed_driver, unusable_python
+from fleet_rlm.integrations.providers.daytona.shipping import NoAnswer, Shipment, packed_driver, unusable_python
 from fleet_rlm.sandbox.provider import Receiver
 from fleet_rlm.sandbox.threads import shared_loop, wait_for
 
@@ -175,7 +175,7 @@ class DaytonaSandbox:
                 raise _as_lost(failure) from failure
             if self._reader.alive.is_set():
                 raise _timed_out("sending the driver") from None
-            raise unusable_python(f"it never answered in {seconds:.3g} s{self._reader.last_words}") from None
+            raise unusable_python(f"it never answered in {seconds:.3g} s{self._reader.last_words}", NoAnswer) from None
 
     async def _keep_lease(self) -> NoReturn:
         patience = Patience(outage_seconds=self._lease_seconds)
@@ -263,7 +263,8 @@ class DaytonaSandbox:
             await asyncio.wait(cancelled, timeout=1)
         try:
             async with asyncio.timeout(DELETE_SECONDS):
-                await self._machine.delete(account_patience(DELETE_SECONDS, self._patience.outage_seconds))
+                outage_seconds = min(self._patience.outage_seconds, DELETE_SECONDS)  # leaves time to retry a hang
+                await self._machine.delete(account_patience(DELETE_SECONDS, outage_seconds))
         except (SandboxError, TimeoutError) as error:
             cause = str(error) or "no answer"
             raise SandboxError(

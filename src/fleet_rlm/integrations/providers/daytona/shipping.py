@@ -28,5 +28,9 @@ def packed_driver() -> Shipment:
     return pack({module.name: module.read_text("utf-8") for module in modules})
 
 
-def unusable_python(problem: str) -> ImageError:
-    return ImageError(f"The sandbox's image needs Python 3.10 or newer as `python3` on its PATH, but {problem}")
+class NoAnswer(ImageError):
+    """The machine may only have been slow, so this is no reason to give up on its image."""
+
+
+def unusable_python(problem: str, kind: type[ImageError] = ImageError) -> ImageError:
+    return kind(f"The sandbox's image needs Python 3.10 or newer as `python3` on its PATH, but {problem}")

@@ -13,6 +13,7 @@ from fleet_rlm.errors import AuthenticationError, ConfigurationError, ImageError
 from fleet_rlm.integrations.providers.daytona.clients import ClientPool
 from fleet_rlm.integrations.providers.daytona.retries import Patience, account_patience
 from fleet_rlm.integrations.providers.daytona.sandbox import DaytonaSandbox
+from fleet_rlm.integrations.providers.daytona.shipping import NoAnswer
 from fleet_rlm.integrations.providers.daytona.snapshots import wait_for_build
 from fleet_rlm.integrations.providers.daytona.v0 import sandboxes, snapshots, volumes
 from fleet_rlm.integrations.providers.daytona.v0.client import Client
@@ -63,8 +64,8 @@ class DaytonaV0Provider:
                 return start(snapshot=ours.name)
         try:
             return start()
-        except ImageError:
-            if patience.remaining <= 0:
+        except ImageError as error:
+            if patience.remaining <= 0 or isinstance(error, NoAnswer):
                 raise
         return start(image=DEFAULT_BASE_IMAGE)
 

@@ -13,6 +13,7 @@ from daytona.v2 import errors as sdk
 from fleet_rlm.errors import AuthenticationError, ConfigurationError, ImageError, SandboxError
 from fleet_rlm.integrations.providers.daytona.retries import Patience, account_patience
 from fleet_rlm.integrations.providers.daytona.sandbox import DaytonaSandbox
+from fleet_rlm.integrations.providers.daytona.shipping import NoAnswer
 from fleet_rlm.integrations.providers.daytona.snapshots import wait_for_build
 from fleet_rlm.integrations.providers.daytona.v2 import volumes
 from fleet_rlm.integrations.providers.daytona.v2.account import Account, shared_account
@@ -62,8 +63,8 @@ class DaytonaProvider:
         def start_if_usable(**source: str) -> Sandbox | None:
             try:
                 return start(**source)
-            except ImageError:
-                if patience.remaining <= 0:
+            except ImageError as error:
+                if patience.remaining <= 0 or isinstance(error, NoAnswer):
                     raise
                 return None
 
