@@ -73,6 +73,7 @@ def test_it_is_off_by_default_and_kept_by_folder_scope_and_type(desk, tmp_path):
     desk.prove()
     for other in (None, Skills(tmp_path / "skills", "other"), Skills(tmp_path / "another user", "logs")):
         assert desk.ask(7, "SUBMIT('the model')", skills=other).answer == "the model"
+    assert desk.ask(7, "SUBMIT('the model')", instructions="Leave out the host web.").answer == "the model"
     assert desk.ask(7, "SUBMIT({'count': 1})", output="count: int").replayed_skills == []
 
 
@@ -128,6 +129,44 @@ def test_a_replay_keeps_to_the_budget(desk):
     sub_lm.requests.clear()
     result = desk.ask(30, "SUBMIT('the model')", sub_lm=sub_lm, budget=Budget(max_calls=4))
     assert (result.replayed_skills, sub_lm.requests) == ([], [])
+
+
+def test_testing_a_skill_takes_no_budget_from_the_answer(desk):
+    cell = "SUBMIT(str(len(llm_query_batched([l for l in text.splitlines() if 'ERROR' in l]))))"
+    desk.ask(2, LOOK, cell, sub_lm=ScriptedLM(str.lower))
+    result = desk.ask(30, "SUBMIT('30')", sub_lm=ScriptedLM(str.lower), budget=Budget(max_calls=4))
+    assert (result.answer, result.stopped_by, desk.events) == ("30", None, ["learn"])
+
+
+@pytest.mark.parametrize("damage", ["a file", "a folder", "a newer format"])
+def test_a_damaged_folder_loses_no_answer(desk, damage):
+    folder = desk.skills.store.folder
+    if damage == "a file":
+        folder.write_text("")
+    elif damage == "a folder":
+        (folder / "skill_events.jsonl").mkdir(parents=True)
+    else:
+        desk.skills.store.append("skill_events.jsonl", "logs", "a", version=2)
+    assert (desk.ask(2, LOOK, COUNT).answer, desk.skills.trusted()) == ("There are 2 errors.", [])
+
+
+def test_code_too_deep_to_read_loses_no_answer(desk):
+    assert desk.ask(2, LOOK, "n = len(text)" + " + 1" * 600, "SUBMIT(str(n > 0))").answer == "True"
+
+
+def test_a_quiet_day_does_not_quarantine_a_skill_for_good(desk):
+    for errors in (2, 0, 3):
+        desk.ask(errors, LOOK, COUNT)
+    assert (desk.events, desk.ask(5).answer) == (["learn", "quarantine", "edit", "promote"], "There are 5 errors.")
+
+
+def test_a_part_that_does_not_fit_fails_the_whole_even_if_its_error_is_caught(desk):
+    cell = f"try:\n    found = use_skill({desk.prove().id!r})\nexcept Exception:\n    found = ''\nSUBMIT(found)"
+    desk.prove(cell, question="Tell me.")
+    assert (
+        desk.ask(log_text(4).replace("ERROR", "FATAL"), "SUBMIT('the model')", question="Tell me.").answer
+        == "the model"
+    )
 
 
 def test_composition_and_invalidation(desk):

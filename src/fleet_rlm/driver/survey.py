@@ -11,6 +11,7 @@ _BLOCK_BYTES = 2**22
 _OVERLAP_BYTES = 400
 _SAMPLE_BYTES = 16_384
 _SAMPLED_FILES = 8
+_MARKS = {"BOM": b"\xef\xbb\xbf", "CRLF": b"\r\n"}
 
 
 def survey(paths: list[str], words: list[str]) -> dict[str, object]:
@@ -30,19 +31,27 @@ def survey(paths: list[str], words: list[str]) -> dict[str, object]:
         digests.append(digest.digest())
     half = _SAMPLED_FILES // 2
     sampled = files[:half] + files[half:][-half:]
+    samples = [_windows(file) for file in sampled]
     return {
         "digest": hashlib.sha256(b"".join(sorted(digests))).hexdigest(),
         "names": [os.path.basename(file) for file in files[:1000]],
-        "samples": [_ends(file) for file in sampled],
+        "samples": [_lines(*windows) for windows in samples],
+        "inputs": len(paths),
+        "marks": [name for name, mark in _MARKS.items() if any(mark in head for head, _, _ in samples)],
         "found": [word for word in words if word.encode() not in missing],
     }
 
 
-def _ends(path: str) -> list[list[str]]:
-    """The first and the last lines of a file."""
+def _windows(path: str) -> list[bytes]:
+    """The start, the middle and the end of a file."""
+    last = max(0, os.path.getsize(path) - _SAMPLE_BYTES)
     with open(path, "rb") as file:
-        head = file.read(_SAMPLE_BYTES)
-        file.seek(max(0, os.path.getsize(path) - _SAMPLE_BYTES))
-        tail = file.read(_SAMPLE_BYTES)
-    first, last = (part.decode("utf-8-sig", "replace").splitlines() for part in (head, tail))
-    return [first, last[-20:]] if len(head) < _SAMPLE_BYTES else [first[:-1] or first, last[1:][-20:]]
+        return [os.pread(file.fileno(), _SAMPLE_BYTES, at) for at in (0, last // 2, last)]
+
+
+def _lines(*windows: bytes) -> list[list[str]]:
+    """Without those that a window cuts in two."""
+    first, middle, last = (window.decode("utf-8-sig", "replace").splitlines() for window in windows)
+    if len(windows[0]) < _SAMPLE_BYTES:
+        return [first, last[-20:]]
+    return [first[:-1] or first, middle[1:-1], last[1:][-20:]]

@@ -147,7 +147,8 @@ def start_ask(
                 run.call(lambda: session.adopt_checkout(checkout, commit))
             factory = DaytonaInterpreter.factory(session=session, on_event=relay)
             files = [session.workspace_path] * bool(commit) + session.context_paths
-            prediction = solve(Task(run, session, factory, signature, question, files, max_iters=max_iters), skills)
+            task = Task(run, session, factory, signature, question, files, {}, 0, max_iters, instructions)
+            prediction = solve(task, skills)
         citations = inputs.check(session, "\n".join(_strings(prediction.answer)))
         answer = _map_strings(prediction.answer, functools.partial(without_sandbox_paths, session))
         return result(answer, citations, prediction.trajectory, prediction.stopped_by)

@@ -1,31 +1,12 @@
-"""Reading a run's code, without running it: what it spells out, and whether what it submits comes from the input."""
+"""Whether what a run submits comes from the input."""
 
 import ast
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable
 
-from fleet_rlm.runtime.skills.words import words
+from fleet_rlm.runtime.skills.code import called, literals, names, nodes
 
 _READERS = {"open", "run", "use_skill", "search_files", "find_files", "list_files", "check_output", "Popen", "popen"}
 _READERS |= {"walk", "listdir", "scandir", "glob", "rglob", "iterdir", "getsize", "stat", "connect", "loadtxt"}
-
-
-def statements(code: str) -> list[ast.stmt]:
-    """Those of a cell that do more than print. A cell that does not compile has none."""
-    with suppress(SyntaxError, ValueError, RecursionError):
-        return [statement for statement in ast.parse(code).body if not _only_shows(statement)]
-    return []
-
-
-def literals(body: Iterable[ast.AST]) -> list[str]:
-    """The words of the strings and numbers that are written in it."""
-    values = (node.value for node in _nodes(body) if isinstance(node, ast.Constant))
-    texts = (value.decode(errors="replace") if isinstance(value, bytes) else value for value in values)
-    return [word for text in texts if type(text) in (str, int, float) for word in words(str(text))]
-
-
-def names(body: Iterable[ast.AST]) -> set[str]:
-    return {node.id for node in _nodes(body) if isinstance(node, ast.Name)}
 
 
 class Flow:
@@ -45,9 +26,6 @@ class Flow:
     def _follow(self, body: Iterable[ast.stmt]) -> None:
         for statement in body:
             match statement:
-                case ast.With(items=items, body=inner):
-                    self._spread(*items)
-                    self._follow(inner)
                 case ast.Try():
                     self._follow(statement.body + statement.orelse + statement.finalbody)
                 case (
@@ -67,7 +45,7 @@ class Flow:
         """All that compound code assigns or changes depends on all that it reads."""
         if not any(map(self._is_computed, code)):
             return
-        for node in _nodes(code):
+        for node in nodes(code):
             match node:
                 case ast.Name(id=name, ctx=ast.Store()) | ast.FunctionDef(name=name) | ast.ClassDef(name=name):
                     self._computed.add(name)
@@ -83,21 +61,5 @@ class Flow:
         return all(map(self._is_all_computed, parts)) if parts else self._is_computed(value)
 
     def _is_computed(self, code: ast.AST) -> bool:
-        called = (node.func for node in _nodes([code]) if isinstance(node, ast.Call))
-        functions = (getattr(function, "id", None) or getattr(function, "attr", "") for function in called)
+        functions = (called(node) for node in nodes([code]) if isinstance(node, ast.Call))
         return bool(names([code]) & self._computed) or any(f in _READERS or f.startswith("read") for f in functions)
-
-
-def _only_shows(node: ast.AST) -> bool:
-    match node:
-        case ast.Expr(value=ast.Call(func=ast.Name(id="print"), keywords=keywords)):
-            return all(keyword.arg != "file" for keyword in keywords)
-    return isinstance(node, ast.Expr) and not isinstance(node.value, ast.Call)
-
-
-def _nodes(code: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    waiting = list(code)
-    while waiting:
-        if not _only_shows(node := waiting.pop()):
-            yield node
-            waiting.extend(ast.iter_child_nodes(node))

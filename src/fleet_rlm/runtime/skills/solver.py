@@ -1,5 +1,6 @@
 """Answering with skills: replay a trusted one, test one on probation against the model, and learn from the model."""
 
+import ast
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,28 +11,39 @@ import dspy
 import pydantic
 
 from fleet_rlm.driver.cells import clip
+from fleet_rlm.errors import ConfigurationError, SandboxError
 from fleet_rlm.rlm.budget import BudgetExceeded
-from fleet_rlm.runtime.skills.dataflow import literals, statements
+from fleet_rlm.runtime.skills.code import literals, live, roles
 from fleet_rlm.runtime.skills.layout import Layout, Survey
 from fleet_rlm.runtime.skills.replay import ReplayFailed, ReplayRLM, has_failed
 from fleet_rlm.runtime.skills.store import PLAYBOOK, TASKS, Cell, Recipe, Skill, Skills, digest
 from fleet_rlm.runtime.skills.task import Task
-from fleet_rlm.runtime.skills.vetting import FILLER, objection
-from fleet_rlm.runtime.skills.words import agree, claims
+from fleet_rlm.runtime.skills.vetting import NEUTRAL, objection
+from fleet_rlm.runtime.skills.words import agree, claims, stem
 
 logger = logging.getLogger(__name__)
 
 _ADVICE = (
     "Your code may be run again on tomorrow's files. So take paths from `files`, compute the answer in code, and "
-    "never retype a number, name or position that you saw printed."
+    "never retype a number, name or position that you saw printed. Submit only what was asked, in the question's "
+    "own words, and let code choose any verdict."
 )
 _OFFERED = 10
-_ANCHORS = 50
+_ANCHORS = 30
 _NOTE_CHARACTERS = 1000
 
 
 def solve(task: Task, skills: Skills | None) -> dspy.Prediction:
-    return _Attempt(task, skills).solve() if skills else task.explore()
+    try:
+        attempt = _Attempt(task, skills) if skills else None
+    except (OSError, ConfigurationError, SandboxError) as error:
+        task.run.emit("warning", f"Skills are off for this question: {error}", code="skills_off")
+        attempt = None
+    return attempt.solve() if attempt else task.explore()
+
+
+def _statements(cells: Sequence[Cell]) -> list[ast.stmt]:
+    return [statement for body in live(cell.code for cell in cells) for statement in body]
 
 
 class _Attempt:
@@ -40,7 +52,7 @@ class _Attempt:
         answer_type = task.signature.output_fields["answer"].annotation
         schema = pydantic.TypeAdapter(answer_type).json_schema()
         self.fields = " ".join(schema.get("properties", ()))
-        self.task_sig = digest(task.question.split(), schema)
+        self.task_sig = digest(task.question.split(), schema, *filter(None, [task.instructions]))
         known = [skill for skill in self.store.skills() if skill.scope == self.scope]
         self.skill = next((skill for skill in known if skill.task_sig == self.task_sig), None)
         parts = [
@@ -49,48 +61,67 @@ class _Attempt:
         self.offered = {skill.id: skill.recipe for skill in parts[-_OFFERED:] if skill is not self.skill}
         self.used: dict[str, Recipe] = {}
         self.row: dict[str, Any] = {"path": "llm", "status": "failed", "turns": 0, "playbook_seeded": False}
+        self.notes = self.store.playbook(self.scope)
         self.started = monotonic()
+        self.before = self._survey(self.skill.recipe.layout.anchors if self.skill else [])
 
     def solve(self) -> dspy.Prediction:
         try:
-            prediction = self._solve()
+            prediction = self._replay_trusted() or self._explore()
             self.row["status"] = "stopped" if prediction.stopped_by else "completed"
+            self._stop_clock()  # Testing is the price of learning, and must not make the model look slow.
+            if self.row["path"] != "replay" and not prediction.stopped_by:
+                # The answer comes first: it has had the budget, and nothing from here on may lose it.
+                with suppress(BudgetExceeded, SandboxError, RecursionError):
+                    self._test(prediction.answer)
+                    self._learn(prediction)
             return prediction
         finally:
-            total_ms = round(1000 * (monotonic() - self.started))
-            self._save(
-                self.store.append, TASKS, self.scope, self.task_sig, **self.row, total_ms=total_ms, run_id=self.run.id
-            )
+            self._stop_clock()
+            self._save(self.store.append, TASKS, self.scope, self.task_sig, **self.row, run_id=self.run.id)
 
-    def _solve(self) -> dspy.Prediction:
-        skill = self.skill
-        before = self._survey(skill.recipe.layout.anchors if skill else [])
-        tested = bool(skill and skill.status == "probation" and before.digest != skill.recipe.input_digest)
-        replayed, failure = None, None
-        if skill and (tested or skill.status == "trusted"):
-            purpose = "Testing" if tested else "Replaying"
-            self.run.emit("status", f"{purpose} the skill {skill.id}", code="skill_start", skill=skill.id)
-            try:
-                replayed = self._replay(skill.recipe, self.task.signature, before)
-            except ReplayFailed as error:
-                failure = str(error)
-            except BudgetExceeded:
-                tested = False
-            if replayed and not tested:
-                self.row["path"] = "replay"
-                self._announce(skill.id)
-                return replayed
-            if failure:
-                self._fail(skill, failure)
-        if tested:  # The test is the price of learning, and must not make the model look slow.
-            self.started = monotonic()
-        prediction = self._explore()
-        if not prediction.stopped_by:
-            if skill and replayed and tested:
-                self._judge(skill, replayed.answer, prediction.answer)
+    def _stop_clock(self) -> None:
+        self.row.setdefault("total_ms", round(1000 * (monotonic() - self.started)))
+
+    def _replay_trusted(self) -> dspy.Prediction | None:
+        if (skill := self.skill) and skill.status == "trusted":
             with suppress(BudgetExceeded):
-                self._learn(prediction, before)
-        return prediction
+                if replayed := self._try(skill, "Replaying"):
+                    self.row["path"] = "replay"
+                    self._announce(skill.id, "Answered")
+                    return replayed
+        return None
+
+    def _test(self, own: Any) -> None:
+        skill = self.skill
+        if not skill or skill.status != "probation" or self.before.digest == skill.recipe.input_digest:
+            return
+        if not (replayed := self._try(skill, "Testing")):
+            return
+        if not agree(replayed.answer, own, literals(_statements(skill.recipe.cells))):
+            self._fail(skill, "its answer differs from the model's")
+        elif digest(claims(replayed.answer)) != skill.recipe.answer_digest:  # The old answer would prove nothing.
+            # If it was learnt on a day without errors, this is the first sight of the word that it looks for.
+            anchors = sorted({*skill.recipe.layout.anchors, *self._survey_for(skill.recipe.cells).found})
+            self._record("promote", skill, "it agreed with the model on new input", anchors=anchors)
+
+    def _try(self, skill: Skill, purpose: str) -> dspy.Prediction | None:
+        self.run.emit("status", f"{purpose} the skill {skill.id}", code="skill_start", skill=skill.id)
+        try:
+            return self._replay(skill.recipe, self.task.signature, self.before)
+        except ReplayFailed as error:
+            self._fail(skill, str(error))
+            return None
+
+    def _survey_for(self, cells: Sequence[Cell]) -> Survey:
+        """Look for the words that the code names, in any case: it may search without regard to that."""
+        named = {word for word, role, _ in roles(_statements(cells)) if role != "chosen"}
+        named = {word for word in named if len(word) > 1 and stem(word) not in NEUTRAL}
+        longest = sorted(named, key=lambda word: (-len(word), word))[:_ANCHORS]
+        spellings = [[word, word.upper(), word.title(), word.lower()] for word in longest]
+        survey = self._survey(list({each for ways in spellings for each in ways}))
+        survey.found = [found[0] for ways in spellings if (found := [each for each in ways if each in survey.found])]
+        return survey
 
     def _survey(self, anchors: Sequence[str]) -> Survey:
         return self.run.call(lambda: Survey.of(self.task.session, self.task.paths, anchors))
@@ -98,20 +129,29 @@ class _Attempt:
     def _replay(self, recipe: Recipe, signature: Any, survey: Survey) -> dspy.Prediction:
         if change := recipe.layout.change_in(survey):
             raise ReplayFailed(change)
-        task, tools = self.task, [self._tool(recipe.parts)] if recipe.parts else []
+        task, misfits = self.task, list[ReplayFailed]()
+        tools = [self._tool(recipe.parts, misfits)] if recipe.parts else []
         rlm = ReplayRLM(recipe.cells, signature, self.run, task.factory, depth=task.depth, tools=tools)
         prediction: dspy.Prediction = rlm(**task.inputs(recipe.question))
         if refusal := self.run.meter.refusal:  # Some of its queries were refused, so its answer is not whole.
             raise refusal
+        if misfits:  # Its code caught the error, and went on without that part.
+            raise misfits[0]
         return prediction
 
-    def _tool(self, recipes: dict[str, Recipe], on_use: Callable[[str], None] = lambda _: None) -> Callable[..., Any]:
+    def _tool(
+        self, recipes: dict[str, Recipe], misfits: list[ReplayFailed], on_use: Callable[[str], None] = lambda _: None
+    ) -> Callable[..., Any]:
         def use_skill(skill_id: str) -> Any:
             """Run a proven skill on these files, with no model. Returns its answer."""
             if not (recipe := recipes.get(skill_id)):
                 raise ValueError(f"The skills are {', '.join(recipes)}.")
             signature = self.task.signature.with_updated_fields("answer", Any)
-            answer = self._replay(recipe, signature, self._survey(recipe.layout.anchors)).answer
+            try:
+                answer = self._replay(recipe, signature, self._survey(recipe.layout.anchors)).answer
+            except ReplayFailed as error:
+                misfits.append(error)
+                raise
             on_use(skill_id)
             return answer
 
@@ -119,25 +159,26 @@ class _Attempt:
 
     def _explore(self) -> dspy.Prediction:
         # The model that a skill is tested against must not have been shown that skill's code.
-        notes = [note for sig, note in self.store.playbook(self.scope).items() if sig != self.task_sig]
+        notes = [note for sig, note in self.notes.items() if sig != self.task_sig]
         guidance = [_ADVICE, *(["What has worked here before, on other files:", *notes] if notes else [])]
         guidance += [f"use_skill({name!r}) answers: {clip(part.question, 300)}" for name, part in self.offered.items()]
 
         def on_use(skill_id: str) -> None:
             self.used[skill_id] = self.offered[skill_id]
-            self._announce(skill_id)
+            self._announce(skill_id, "A part was answered")
 
         self.row["playbook_seeded"] = bool(notes)
         prediction = self.task.explore(
-            "\n\n".join(guidance), [self._tool(self.offered, on_use)] if self.offered else []
+            "\n\n".join(guidance), [self._tool(self.offered, [], on_use)] if self.offered else []
         )
         self.row["turns"] = len(prediction.trajectory)
         return prediction
 
-    def _announce(self, skill_id: str) -> None:
+    def _announce(self, skill_id: str, what: str) -> None:
+        """As a warning, which every front end shows even when it hides the steps."""
         self.run.replayed_skills.append(skill_id)
-        text = f"Answered by replaying the skill {skill_id}, with no model to plan it."
-        self.run.emit("status", text, code="skill_replay", skill=skill_id)
+        text = f"{what} by replaying the skill {skill_id}, with no model to plan it."
+        self.run.emit("warning", text, code="skill_replay", skill=skill_id)
 
     def _fail(self, skill: Skill, why: str) -> None:
         if skill.status == "trusted":
@@ -149,21 +190,13 @@ class _Attempt:
             self._record("quarantine", skill, why)
             skill.status = "quarantined"
 
-    def _judge(self, skill: Skill, replayed: Any, own: Any) -> None:
-        wording = [word for cell in skill.recipe.cells for word in literals(statements(cell.code))]
-        if not agree(replayed, own, wording):
-            self._fail(skill, "its answer differs from the model's")
-        elif digest(claims(replayed)) != skill.recipe.answer_digest:  # The old answer again would prove nothing.
-            self._record("promote", skill, "it agreed with the model on new input")
-
-    def _learn(self, prediction: dspy.Prediction, before: Survey) -> None:
+    def _learn(self, prediction: dspy.Prediction) -> None:
         if self.skill and self.skill.status in ("probation", "trusted"):
             return
         steps = prediction.trajectory
         cells = [Cell(code=step["code"], failed=has_failed(step["output"])) for step in steps]
-        named = {word for cell in cells for word in literals(statements(cell.code)) if len(word) > 1} - FILLER
-        after = self._survey(sorted(named, key=lambda word: (-len(word), word))[:_ANCHORS])
-        task = " ".join([self.task.question, self.fields, *self.used])
+        before, after = self.before, self._survey_for(cells)
+        task = " ".join([self.task.question, self.task.instructions or "", self.fields, *self.used])
         why_not = objection(task, steps, prediction.answer, before)
         why_not = "it changed its input" if after.digest != before.digest else why_not
         self._note([cell.code for cell in cells if not cell.failed and not (why_not and "SUBMIT" in cell.code)])
@@ -174,19 +207,20 @@ class _Attempt:
         recipe = Recipe(
             question=self.task.question,
             cells=cells,
-            layout=Layout.of(after),
+            layout=Layout.of(after, "\n".join(map(ast.unparse, _statements(cells)))),
             input_digest=before.digest,
             answer_digest=digest(claims(prediction.answer)),
             parts=self.used,
         )
-        if not self.skill or recipe.revision != self.skill.recipe.revision:
+        old = self.skill
+        if not old or old.recipe.cells != cells or (old.status != "deprecated" and old.recipe.layout.change_in(before)):
             learnt = Skill(self.scope, self.task_sig, recipe)
             self._record("edit" if self.skill else "learn", learnt, "it is on probation", recipe=recipe.model_dump())
             if self.used:
                 self._record("compose", learnt, f"it builds on {', '.join(self.used)}", parts=list(self.used))
 
     def _note(self, codes: list[str]) -> None:
-        if codes and self.task_sig not in self.store.playbook(self.scope):
+        if codes and self.task_sig not in self.notes:
             note = f"For {clip(self.task.question, 300)!r}:\n{clip(chr(10).join(codes), _NOTE_CHARACTERS)}"
             self._save(self.store.append, PLAYBOOK, self.scope, self.task_sig, note=note)
 

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -55,7 +56,7 @@ class Recipe(BaseModel):
 
     @property
     def revision(self) -> str:
-        return digest([cell.code for cell in self.cells], self.layout.header, self.layout.labels)
+        return digest([cell.code for cell in self.cells], self.input_digest)
 
     def builds_on(self, skill_id: str) -> bool:
         return skill_id in self.parts or any(part.builds_on(skill_id) for part in self.parts.values())
@@ -111,6 +112,8 @@ class Store:
             elif (skill := found.get(key)) and row.get("revision") in (None, skill.recipe.revision):
                 if skill.status != "deprecated":
                     skill.status = _STATUS_AFTER.get(kind, skill.status)
+                if kind == "promote" and isinstance(found_too := row.get("anchors"), list):
+                    skill.recipe.layout.anchors = list(map(str, found_too))
                 skill.failures = 0 if kind == "promote" else skill.failures + (kind == "failure")
         return list(found.values())
 
@@ -147,4 +150,6 @@ class Skills:
         self.scope = scope or os.getcwd()
 
     def trusted(self) -> list[Skill]:
-        return [skill for skill in self.store.skills() if (skill.scope, skill.status) == (self.scope, "trusted")]
+        with suppress(OSError, ConfigurationError):  # The run that would use them says so.
+            return [skill for skill in self.store.skills() if (skill.scope, skill.status) == (self.scope, "trusted")]
+        return []

@@ -23,6 +23,8 @@ class Task:
     other_inputs: dict[str, str] = field(default_factory=dict)
     depth: int = 0
     max_iters: int = 20
+    instructions: str | None = None
+    """The user's own, which may change what the question means."""
 
     def inputs(self, question: str) -> dict[str, Any]:
         first, *_ = self.signature.input_fields

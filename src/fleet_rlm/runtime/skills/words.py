@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from fleet_rlm.driver.citations import check
-
 _WORD = re.compile(r"\d+(?:[:./-]\d+)+|\w+(?:-\w+)*")
 _ESCAPE = re.compile(r"\\[A-Za-z]")
+_ENDING = re.compile(r"(?<=...)(ing|ed|ure|e)?s?$")
+_CITATION = re.compile(r"(?<![\w./-])[\w./-]+\.[A-Za-z]\w*:\d+(?:[-,]\d+)*")
 _THOUSANDS = re.compile(r"(?<![\w,.])\d{1,3}(?:,\d{3})+(?![\w,])")
 
 
@@ -19,7 +19,7 @@ def words(text: str) -> list[str]:
 
 def stem(word: str) -> str:
     """So that a question about warnings accounts for WARN."""
-    return word.lower()[:4] if word.isalpha() else word.lower()
+    return _ENDING.sub("", word.lower())
 
 
 def stems(some: Iterable[str]) -> set[str]:
@@ -36,9 +36,7 @@ def as_text(answer: Any) -> str:
 
 def claims(answer: Any) -> list[str]:
     """An answer's words, without its citations: two right answers may well cite different lines."""
-    text = as_text(answer)
-    for path in {citation["path"] for citation in check(text, (), ())}:
-        text = re.sub(rf"{re.escape(path)}:\d+(?:[-,]\d+)*", " ", text)
+    text = _CITATION.sub(" ", as_text(answer))
     return [word.lower() for word in words(re.sub(r"(?<![\w-])-(?=\d)", "minus_", text))]
 
 
