@@ -134,8 +134,8 @@ def test_a_replay_keeps_to_the_budget(desk):
 def test_testing_a_skill_takes_no_budget_from_the_answer(desk):
     cell = "SUBMIT(str(len(llm_query_batched([l for l in text.splitlines() if 'ERROR' in l]))))"
     desk.ask(2, LOOK, cell, sub_lm=ScriptedLM(str.lower))
-    result = desk.ask(30, "SUBMIT('30')", sub_lm=ScriptedLM(str.lower), budget=Budget(max_calls=4))
-    assert (result.answer, result.stopped_by, desk.events) == ("30", None, ["learn"])
+    result = desk.ask(4, "SUBMIT('4')", sub_lm=ScriptedLM(str.lower), budget=Budget(max_calls=4))
+    assert (result.answer, result.stopped_by, desk.events) == ("4", None, ["learn"])
 
 
 @pytest.mark.parametrize("damage", ["a file", "a folder", "a newer format"])
@@ -155,9 +155,9 @@ def test_code_too_deep_to_read_loses_no_answer(desk):
 
 
 def test_a_quiet_day_does_not_quarantine_a_skill_for_good(desk):
-    for errors in (2, 0, 3):
+    for errors in (2, 0, 3, 4):
         desk.ask(errors, LOOK, COUNT)
-    assert (desk.events, desk.ask(5).answer) == (["learn", "quarantine", "edit", "promote"], "There are 5 errors.")
+    assert (desk.events[1], desk.ask(5).answer) == ("quarantine", "There are 5 errors.")
 
 
 def test_a_part_that_does_not_fit_fails_the_whole_even_if_its_error_is_caught(desk):

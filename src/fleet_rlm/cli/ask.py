@@ -60,7 +60,7 @@ def ask(
     spinner = progress.console.status("Working. Ctrl-C cancels.")
 
     def show(event: fleet_rlm.StreamEvent) -> None:
-        if event.kind == "warning" or event.payload.get("code") == "skill_replay" or (live and not event.is_terminal):
+        if event.kind == "warning" or (live and not event.is_terminal):
             progress(event)
         if live and event.kind == "rlm_executing":  # Not earlier, when the upload has its own bar.
             spinner.start()

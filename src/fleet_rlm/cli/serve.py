@@ -20,18 +20,28 @@ Roots = Annotated[list[Path] | None, typer.Option("--root", help="A folder that 
 
 
 def serve_api(
-    host: Host = "127.0.0.1", port: Port = 8000, roots: Roots = None, provider: options.Provider = _AUTO
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    roots: Roots = None,
+    provider: options.Provider = _AUTO,
+    skills: options.UseSkills = False,
 ) -> None:
     """Serve the web page, the API and MCP over HTTP."""
-    _serve(host, port, roots, provider, opens_browser=False)
+    _serve(host, port, roots, provider, skills, opens_browser=False)
 
 
-def web(host: Host = "127.0.0.1", port: Port = 8000, roots: Roots = None, provider: options.Provider = _AUTO) -> None:
+def web(
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    roots: Roots = None,
+    provider: options.Provider = _AUTO,
+    skills: options.UseSkills = False,
+) -> None:
     """Start the server, and open its page in the browser."""
-    _serve(host, port, roots, provider, opens_browser=True)
+    _serve(host, port, roots, provider, skills, opens_browser=True)
 
 
-def serve_mcp(roots: Roots = None, provider: options.Provider = _AUTO) -> None:
+def serve_mcp(roots: Roots = None, provider: options.Provider = _AUTO, skills: options.UseSkills = False) -> None:
     """Serve MCP on stdin and stdout. Over HTTP, serve-api has it at /mcp."""
     _need("mcp", "mcp", *_SERVER_MODULES)
     import asyncio
@@ -40,10 +50,12 @@ def serve_mcp(roots: Roots = None, provider: options.Provider = _AUTO) -> None:
     from fleet_rlm.server.mcp_server import serve_stdio
 
     _log_problems()
-    asyncio.run(serve_stdio(MCPRuntimeConfig(roots=roots, provider=_checked(provider))))
+    asyncio.run(serve_stdio(MCPRuntimeConfig(roots=roots, provider=_checked(provider), skills=skills)))
 
 
-def _serve(host: str, port: int, roots: Roots, provider: options.ProviderChoice, *, opens_browser: bool) -> None:
+def _serve(
+    host: str, port: int, roots: Roots, provider: options.ProviderChoice, skills: bool, *, opens_browser: bool
+) -> None:
     _need("server", *_SERVER_MODULES)
     import threading
     import webbrowser
@@ -59,7 +71,7 @@ def _serve(host: str, port: int, roots: Roots, provider: options.ProviderChoice,
             threading.Thread(target=webbrowser.open, args=[link], daemon=True).start()
 
     _log_problems()
-    serve(ServerRuntimeConfig(host=host, port=port, roots=roots, provider=_checked(provider)), started)
+    serve(ServerRuntimeConfig(host=host, port=port, roots=roots, provider=_checked(provider), skills=skills), started)
 
 
 def _need(extra: str, *modules: str) -> None:

@@ -10,6 +10,7 @@ from urllib.parse import unquote
 
 from fleet_rlm.errors import WorkspaceError
 from fleet_rlm.runtime.agent.sources import permitted
+from fleet_rlm.runtime.skills.store import Skills
 from fleet_rlm.server.auth import Identity
 from fleet_rlm.server.config import MCPRuntimeConfig
 from fleet_rlm.server.errors import ApiError
@@ -37,6 +38,10 @@ class Access:
     def runs_folder(self) -> Path:
         """The owner's runs go where `fleet-rlm runs` looks."""
         return (self.folder if self.config.is_shared else self.config.home) / "runs"
+
+    @property
+    def skills(self) -> Skills | None:
+        return Skills(self.folder / "skills", "server") if self.config.skills else None
 
     @property
     def volume_name(self) -> str:

@@ -34,6 +34,8 @@ class MCPRuntimeConfig(Options):
     sandbox_spec: SandboxSpec | None = None
     budget: Budget = Budget()
     """Of each turn or run."""
+    skills: bool = False
+    """Whether chat and MCP's `ask` learn and replay skills. Each user has their own."""
     idle_seconds: PositiveFloat = 600
     """After this long without use, a sandbox is given back."""
     max_turns_per_user: PositiveInt = 8

@@ -98,7 +98,7 @@ class Ask(_WithRepo):
     async def run(self, call: Call) -> CallToolResult:
         def start() -> Running[Any]:
             paths, options = map(call.access.path, self.paths), self.repo(call.access) | call.run_options()
-            return start_ask(self.question, *paths, output=self.output, **options)
+            return start_ask(self.question, *paths, output=self.output, skills=call.access.skills, **options)
 
         return await _run(start, call)
 
