@@ -16,7 +16,7 @@ from fleet_rlm.server.config import MCPRuntimeConfig
 from fleet_rlm.server.conversations_files import ConversationFiles
 from fleet_rlm.server.conversations_live import LiveConversation, LiveTurn
 from fleet_rlm.server.errors import ApiError
-from fleet_rlm.server.pacing import quick_switching
+from fleet_rlm.server.pacing import short_pauses
 from fleet_rlm.server.storage.records import Artifact, SavedTurn, Summary, Upload
 from fleet_rlm.server.storage.store import Store, running_elsewhere
 
@@ -42,7 +42,7 @@ async def open_conversations(config: MCPRuntimeConfig) -> AsyncIterator["Convers
     store = await in_thread(lambda: Store(url, config.lease_seconds), to_the_end=True)
     service = Conversations(config, store)
     try:
-        with quick_switching():
+        with short_pauses():
             yield service
     finally:
         await service.close()

@@ -25,6 +25,8 @@ from fleet_rlm.server.pacing import PACE
 from fleet_rlm.server.storage.records import Manifest, interruption
 from fleet_rlm.server.storage.store import PAGE_EVENTS, Lease, Store
 
+_GATHER_SECONDS = 0.05
+"""Between two saves of a turn, so that a streaming reply does not cost a commit a word."""
 _RELEASED = "The earlier sandbox was given back, and its variables and edits went with it. Your files are loaded anew."
 
 
@@ -184,6 +186,7 @@ class LiveConversation:
             sandbox_spec=config.sandbox_spec,
             volume_name=access.volume_name,
             runs_folder=access.runs_folder,
+            skills=access.skills,
         )
         if manifest.state and manifest.revision != self._manifest.revision:  # It was saved by another.
             self.agent.import_state(manifest.state)
@@ -226,6 +229,7 @@ class LiveConversation:
                 await self._store.save(lease, unsaved)
                 unsaved = []
             await turn.publish(batch)
+            await asyncio.sleep(_GATHER_SECONDS)
         if last.kind == "cancelled" and self._stopped and self._stopped.status == 404:
             return batch
         if last.kind == "cancelled" and self._stopped:

@@ -1,10 +1,11 @@
 """Keeping the event loop answering while many turns want the GIL.
 
 Building an agent or a prompt is tens of milliseconds of pure Python. Doing many at once is no quicker, and the loop
-would wait behind them all after each system call. So they go one at a time, and for at most half of the time: the
-replies that are streaming need the rest, and would pile up without it.
+would wait behind them all after each system call. So they go one at a time, and each waits for a lull, or the
+replies that are streaming would pile up.
 """
 
+import gc
 import sys
 import threading
 import time
@@ -15,7 +16,9 @@ from typing import Any
 from dspy.utils.callback import BaseCallback
 
 _SWITCH_SECONDS = 0.0005
-_LONGEST_REST_SECONDS = 0.25
+_YOUNG_OBJECTS = 10_000
+_LULL_SECONDS = 0.01
+_LONGEST_WAIT_SECONDS = 0.25
 
 
 class _Pace(BaseCallback):
@@ -23,16 +26,17 @@ class _Pace(BaseCallback):
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._started = self._rested = 0.0
 
     def __enter__(self, *_: Any, **__: Any) -> None:
         self._lock.acquire()
-        time.sleep(max(0, self._rested - time.monotonic()))
-        self._started = time.monotonic()
+        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+        while time.monotonic() < deadline:
+            used = time.process_time()
+            time.sleep(_LULL_SECONDS)
+            if time.process_time() - used < _LULL_SECONDS / 4:
+                break
 
     def __exit__(self, *_: Any, **__: Any) -> None:
-        now = time.monotonic()
-        self._rested = now + min(now - self._started, _LONGEST_REST_SECONDS)
         self._lock.release()
 
     on_adapter_format_start, on_adapter_format_end = __enter__, __exit__
@@ -42,11 +46,13 @@ PACE = _Pace()
 
 
 @contextmanager
-def quick_switching() -> Iterator[None]:
-    """By default, a busy thread keeps the GIL for 5 ms after another has asked for it."""
-    before = sys.getswitchinterval()
+def short_pauses() -> Iterator[None]:
+    """By default a busy thread keeps the GIL for 5 ms, and under load a full collection stops all every few seconds."""
+    interval, thresholds = sys.getswitchinterval(), gc.get_threshold()
     sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.set_threshold(_YOUNG_OBJECTS)
     try:
         yield
     finally:
-        sys.setswitchinterval(before)
+        sys.setswitchinterval(interval)
+        gc.set_threshold(*thresholds)
