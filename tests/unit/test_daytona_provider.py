@@ -532,6 +532,12 @@ class TestHandingOver:
         assert (inbox.data, inbox.errors) == (b"1\n2\n", [])
         again.delete()
 
+    def test_a_sandbox_that_is_being_deleted_is_lost(self, create, emulator):
+        sandbox = create()
+        emulator.faults.fail(RENEW, 409)
+        with pytest.raises(SandboxLost, match="was deleted"):
+            sandbox.detach(5000)
+
     def test_a_refused_detach_or_attach_loses_nothing(self, create, emulator, inbox):
         sandbox = create()
         emulator.faults.fail(RENEW, 403)

@@ -97,6 +97,11 @@ def test_sizes_become_cores_gib_and_minutes(emulator, monkeypatch):
     assert body["buildInfo"] == {"dockerfileContent": "FROM python:3.12\n"}
 
 
+def test_a_size_over_the_accounts_limit(emulator):
+    with pytest.raises(QuotaError, match="disk request 11"):
+        created_with(emulator, disk_mib=11 * 1024)
+
+
 @pytest.mark.parametrize(
     ("network", "policy"),
     [
@@ -104,7 +109,8 @@ def test_sizes_become_cores_gib_and_minutes(emulator, monkeypatch):
         (True, {"networkBlockAll": False}),
         (False, {"networkBlockAll": True}),
         ((), {"networkBlockAll": True}),
-        (("192.0.2.7", "a.invalid"), {"networkAllowList": "192.0.2.7/32", "domainAllowList": "a.invalid"}),
+        (("192.0.2.7",), {"networkAllowList": "192.0.2.7/32"}),
+        (("a.invalid", "b.invalid"), {"domainAllowList": "a.invalid,b.invalid"}),
     ],
 )
 def test_network_policies(emulator, network, policy):
@@ -120,7 +126,8 @@ def test_network_policies(emulator, network, policy):
         ({"snapshot": "default", "disk_mib": 1024}, "snapshot fixes its resources"),
         ({"file_size_mib": 1}, "file_size_mib"),
         ({"network": ["2001:db8::/32"]}, "IPv4"),
-        ({"network": [f"{n}.invalid" for n in range(11)]}, "at most 10"),
+        ({"network": [f"192.0.2.{n}" for n in range(11)]}, "at most 10"),
+        ({"network": ["192.0.2.7", "a.invalid"]}, "not both"),
         ({"image": "python\nRUN true"}, "registry reference"),
     ],
 )

@@ -187,10 +187,10 @@ def test_time_can_run_out_before_the_sandbox_is_ready(log):
 @pytest.mark.parametrize(
     ("name", "spec", "mib", "expected"),
     [
-        ("daytona", {}, 10, (None, None)),
-        ("daytona", {}, 1000, (4096, 4096)),
-        ("daytona", {"memory_mib": 700}, 1000, (700, 4096)),
-        ("daytona-v0", {}, 100, (1024, 3072)),
+        ("daytona", {}, 1000, (None, None)),
+        ("daytona-v0", {}, 170, (None, None)),
+        ("daytona-v0", {}, 1000, (4096, 4096)),
+        ("daytona-v0", {"memory_mib": 1024}, 1000, (1024, 4096)),
         ("daytona-v0", {"snapshot": "mine"}, 1000, (None, None)),
         ("offline", {}, 1000, (8192, None)),
         ("offline", {}, 4000, (13312, None)),
@@ -201,13 +201,12 @@ def test_the_sandbox_is_sized_from_the_inputs(name, spec, mib, expected):
     assert (sized.memory_mib, sized.disk_mib) == expected
 
 
-@pytest.mark.parametrize("fixture", ["emulator", "emulator_v0"])
-def test_daytona_is_asked_for_that_size(request, fixture, log, monkeypatch):
-    emulator, memory = request.getfixturevalue(fixture), []
-    monkeypatch.setattr(inputs, "_FITS_ANY_SANDBOX_MIB", 0)
+def test_daytona_v0_grants_the_size_for_the_largest_inputs(emulator_v0, log, monkeypatch):
+    emulator, memory = emulator_v0, []
+    monkeypatch.setattr(inputs, "_BLOCK_BYTES", 2**40)
 
     def reply(_):
         memory.extend(sandbox.memory_mib for sandbox in emulator.sandboxes)
         return {"plan": "Look.", "code": CITE}
 
-    assert ask("Why?", log, lm=ScriptedLM(reply)).answer == "app.log:2" and memory == [1024]
+    assert ask("Why?", log, lm=ScriptedLM(reply)).answer == "app.log:2" and memory == [8192]

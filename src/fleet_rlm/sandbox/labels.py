@@ -18,6 +18,10 @@ def detached_labels() -> dict[str, str]:
     return {**owner_labels(), _PID: "detached"}
 
 
+def is_ours(labels: Mapping[str, str] | None) -> bool:
+    return OURS.items() <= (labels or {}).items()
+
+
 def owner(labels: Mapping[str, str]) -> str:
     return f"{labels.get(_HOST, '?')}:{labels.get(_PID, '?')}"
 

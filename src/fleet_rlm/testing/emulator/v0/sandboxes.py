@@ -18,7 +18,8 @@ from fleet_rlm.testing.emulator.v0.wire import API, address, read, reply
 from fleet_rlm.testing.emulator.v2.wire import Json, number, require_supported
 
 _RESOURCES = {"cpu": 1, "memory": 1, "disk": 3}
-_ALLOW_LISTS = ("networkAllowList", "domainAllowList")
+_LARGEST = {"cpu": 4, "memory": 8, "disk": 10}
+_ALLOW_LISTS = {"networkAllowList": 10, "domainAllowList": 100}
 _ECHOED = {**_RESOURCES, **dict.fromkeys(_ALLOW_LISTS), "networkBlockAll": False, "target": "earth"}
 _SUPPORTED = (*_ECHOED, "name", "snapshot", "buildInfo", "env", "labels", "volumes", "autoStopInterval")
 _STATES = {"running": "started", "deleting": "destroying"}
@@ -173,8 +174,14 @@ def _check_settings(body: Json) -> None:
         raise Refusal("NOT_IMPLEMENTED", "the emulator keeps no stopped sandbox: autoDeleteInterval must be 0")
     if "buildInfo" not in body and _RESOURCES.keys() & body.keys():
         raise Refusal("BAD_REQUEST", "Cannot specify Sandbox resources when using a snapshot")
-    if any(len(body.get(key, "").split(",")) > 10 for key in _ALLOW_LISTS):
-        raise Refusal("BAD_REQUEST", "An allow list cannot have more than 10 entries")
+    for name, most in _LARGEST.items():
+        if body.get(name, 0) > most:
+            raise Refusal("BAD_REQUEST", f"{name} request {body[name]} exceeds maximum allowed per sandbox ({most})")
+    if sum(bool(body.get(key)) for key in (*_ALLOW_LISTS, "networkBlockAll")) > 1:
+        raise Refusal("BAD_REQUEST", "networkAllowList, domainAllowList and networkBlockAll are mutually exclusive")
+    for key, most in _ALLOW_LISTS.items():
+        if len(body.get(key, "").split(",")) > most:
+            raise Refusal("BAD_REQUEST", f"{key} cannot have more than {most} entries")
     for entry in filter(None, body.get("networkAllowList", "").split(",")):
         try:
             ipaddress.IPv4Network(entry if "/" in entry else "")

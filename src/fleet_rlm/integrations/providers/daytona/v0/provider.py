@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from fleet_rlm.errors import AuthenticationError, ConfigurationError, ImageError, SandboxError
+from fleet_rlm.integrations.providers.daytona.builds import wait_for_build
 from fleet_rlm.integrations.providers.daytona.clients import ClientPool
 from fleet_rlm.integrations.providers.daytona.retries import Patience, account_patience
 from fleet_rlm.integrations.providers.daytona.sandbox import DaytonaSandbox
 from fleet_rlm.integrations.providers.daytona.shipping import NoAnswer
-from fleet_rlm.integrations.providers.daytona.snapshots import wait_for_build
 from fleet_rlm.integrations.providers.daytona.v0 import sandboxes, snapshots, volumes
 from fleet_rlm.integrations.providers.daytona.v0.client import Client
 from fleet_rlm.integrations.providers.daytona.v0.machine import Address, V0Machine

@@ -8,7 +8,7 @@ from fleet_rlm.integrations.providers.daytona.retries import Patience, Unavailab
 from fleet_rlm.integrations.providers.daytona.v0 import replies
 from fleet_rlm.integrations.providers.daytona.v0.client import Client
 from fleet_rlm.integrations.providers.daytona.v0.translation import Refused, ignoring
-from fleet_rlm.sandbox.labels import OURS
+from fleet_rlm.sandbox.labels import OURS, is_ours
 from fleet_rlm.sandbox.provider import SandboxInfo
 
 
@@ -29,12 +29,12 @@ async def list_ours(client: Client, patience: Patience) -> list[SandboxInfo]:
         if not page.next_cursor or page.next_cursor == cursor:
             break
         cursor = page.next_cursor
-    return [SandboxInfo(one.id, one.state, one.labels) for one in found if _is_ours(one) and not one.is_deleted]
+    return [SandboxInfo(one.id, one.state, one.labels) for one in found if is_ours(one.labels) and not one.is_deleted]
 
 
 async def delete_if_ours(client: Client, patience: Patience, sandbox_id: str) -> None:
     with ignoring(404):
-        if not _is_ours(await patience.retry(lambda: get(client, sandbox_id))):
+        if not is_ours((await patience.retry(lambda: get(client, sandbox_id))).labels):
             raise SandboxError(f"Sandbox {sandbox_id} was not made by fleet-rlm, so it is left alone.")
         await delete(client, patience, sandbox_id)
 
@@ -53,7 +53,3 @@ async def delete(client: Client, patience: Patience, id_or_name: str) -> None:
 
     with ignoring(404):
         await patience.retry(request)
-
-
-def _is_ours(sandbox: replies.Sandbox) -> bool:
-    return OURS.items() <= sandbox.labels.items()

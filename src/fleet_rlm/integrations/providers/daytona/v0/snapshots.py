@@ -11,8 +11,8 @@ from daytona_api_client_async import CreateBuildInfo, CreateSnapshot
 
 from fleet_rlm.driver.protocol import Lines
 from fleet_rlm.errors import ConfigurationError, ImageError, SandboxError
+from fleet_rlm.integrations.providers.daytona.builds import dockerfile, without_colours
 from fleet_rlm.integrations.providers.daytona.retries import Patience
-from fleet_rlm.integrations.providers.daytona.snapshots import dockerfile, without_colours
 from fleet_rlm.integrations.providers.daytona.v0 import replies
 from fleet_rlm.integrations.providers.daytona.v0.client import Client
 from fleet_rlm.integrations.providers.daytona.v0.polling import until

@@ -1,6 +1,5 @@
 """A `SandboxSpec` as a request to create a sandbox. What this API cannot do is refused, not rounded or dropped."""
 
-import ipaddress
 import math
 import uuid
 from typing import Any
@@ -8,13 +7,14 @@ from typing import Any
 from daytona_api_client_async import CreateBuildInfo, CreateSandbox
 
 from fleet_rlm.errors import ConfigurationError
-from fleet_rlm.integrations.providers.daytona.snapshots import dockerfile
+from fleet_rlm.integrations.providers.daytona.builds import dockerfile
+from fleet_rlm.integrations.providers.daytona.specs import ranges_and_domains, refuse_file_size
 from fleet_rlm.integrations.providers.daytona.v0 import replies
 from fleet_rlm.sandbox.labels import owner_labels
 from fleet_rlm.sandbox.snapshots import DEFAULT_BASE_IMAGE, SnapshotRecipe
 from fleet_rlm.sandbox.spec import SandboxSpec
 
-_MAX_ALLOWED = 10
+_MAX_RANGES = 10
 
 
 def minutes(seconds: int) -> int:
@@ -23,8 +23,7 @@ def minutes(seconds: int) -> int:
 
 
 def creation(spec: SandboxSpec, target: str | None) -> CreateSandbox:
-    if spec.file_size_mib:
-        raise ConfigurationError("Daytona cannot limit one file's size (file_size_mib). Use disk_mib for the disk.")
+    refuse_file_size(spec)
     resources = _resources(spec)
     image = spec.image or (DEFAULT_BASE_IMAGE if resources else None)
     return CreateSandbox(
@@ -69,14 +68,9 @@ def _network(network: bool | tuple[str, ...] | None) -> dict[str, Any]:
         return {}
     if isinstance(network, bool) or not network:
         return {"network_block_all": not network}
-    ranges, domains = [], []
-    for entry in network:
-        try:
-            ranges.append(ipaddress.ip_network(entry, strict=False))
-        except ValueError:
-            domains.append(entry)
-    if any(addresses.version != 4 for addresses in ranges):
-        raise ConfigurationError("On daytona-v0 the ranges in network must be IPv4.")
-    if max(len(ranges), len(domains)) > _MAX_ALLOWED:
-        raise ConfigurationError(f"On daytona-v0 network holds at most {_MAX_ALLOWED} ranges and as many domains.")
-    return {"network_allow_list": ",".join(map(str, ranges)) or None, "domain_allow_list": ",".join(domains) or None}
+    ranges, domains = ranges_and_domains(network)
+    if ranges and domains:
+        raise ConfigurationError("On daytona-v0 network holds either ranges or domains, not both.")
+    if len(ranges) > _MAX_RANGES:
+        raise ConfigurationError(f"On daytona-v0 network holds at most {_MAX_RANGES} ranges.")
+    return {"network_allow_list" if ranges else "domain_allow_list": ",".join(ranges or domains)}

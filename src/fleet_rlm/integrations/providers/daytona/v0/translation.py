@@ -30,7 +30,7 @@ def refusal(status: int, body: str, headers: Mapping[str, str]) -> SandboxError:
         return Unavailable(f"Daytona is limiting requests: {said}", "throttled", _retry_after(headers))
     if status == 408 or (status >= 500 and status != 501):
         return Unavailable(f"Daytona keeps failing: {said}", "server", _retry_after(headers))
-    if status == 402 or re.search(r"(limit|quota) exceeded", said, re.IGNORECASE):
+    if status == 402 or re.search(r"(limit|quota) exceeded|exceeds maximum allowed", said, re.IGNORECASE):
         return QuotaError(f"The Daytona account is at its limit: {said}")
     if status == 401:
         return AuthenticationError(f"Daytona refused the key in DAYTONA_API_KEY: {said}")

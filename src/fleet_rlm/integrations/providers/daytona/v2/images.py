@@ -12,8 +12,8 @@ from daytona.v2 import Image, ImageBuilder
 from daytona.v2 import errors as sdk
 
 from fleet_rlm.errors import ImageError, SandboxError
+from fleet_rlm.integrations.providers.daytona.builds import dockerfile, without_colours
 from fleet_rlm.integrations.providers.daytona.retries import Patience
-from fleet_rlm.integrations.providers.daytona.snapshots import dockerfile, without_colours
 from fleet_rlm.integrations.providers.daytona.v2.account import Account
 from fleet_rlm.sandbox.snapshots import SnapshotInfo, SnapshotRecipe
 

@@ -3,9 +3,8 @@
 import asyncio
 import base64
 import contextlib
-import ipaddress
 import uuid
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -23,6 +22,7 @@ from fleet_rlm.integrations.providers.daytona.machine import (
 )
 from fleet_rlm.integrations.providers.daytona.retries import Patience, Unavailable
 from fleet_rlm.integrations.providers.daytona.shipping import unusable_python
+from fleet_rlm.integrations.providers.daytona.specs import ranges_and_domains
 from fleet_rlm.integrations.providers.daytona.v2.account import Account
 from fleet_rlm.integrations.providers.daytona.v2.images import Images, registered_name
 from fleet_rlm.integrations.providers.daytona.v2.translation import ImageAbsent
@@ -187,7 +187,7 @@ class V2Machine:
                 yield Exit(_describe(await self._process.wait(timeout=5)))
 
     async def renew_lease(self) -> None:
-        with self._account.translated(self.id):
+        with self._changing():
             await self._sandbox.update_lifecycle_policy(timeout_seconds=self._spec.lease_seconds)
 
     async def detach(self, keep_seconds: int) -> dict[str, Any]:
@@ -213,9 +213,20 @@ class V2Machine:
             raise
 
     async def _hand_to(self, owner: dict[str, str], lease_seconds: int) -> None:
-        with self._account.translated(self.id):
+        with self._changing():
             await self._sandbox.set_labels({**(self._sandbox.labels or self._spec.labels), **owner})
             await self._sandbox.update_lifecycle_policy(timeout_seconds=lease_seconds)
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        """To a change of lease or labels, a sandbox that is deleted or being deleted answers `CONFLICT`."""
+        with self._account.translated(self.id):
+            try:
+                yield
+            except sdk.ConflictError as error:
+                if error.code != "CONFLICT":
+                    raise
+                raise SandboxLost(f"The sandbox is gone: {self.id} was deleted, or its lease ended.") from None
 
     async def upload(self, source: Path, path: str, on_progress: Callable[[int], None]) -> None:
         with self._account.translated(self.id):
@@ -265,7 +276,7 @@ async def request_deletion(client: "AsyncDaytonaV2Client", sandbox_id: str) -> N
 
 
 def _resources(spec: SandboxSpec) -> Resources:
-    """Daytona's plain sizes only reserve. Ours are limits too, as they are offline."""
+    """Daytona's plain sizes only reserve. Our memory and disk are limits too, as memory is offline."""
     memory, disk = spec.memory_mib, spec.disk_mib
     return Resources(cpu=spec.cpu, memory_mib=memory, memory_max_mib=memory, disk_mib=disk, disk_max_mib=disk)
 
@@ -276,12 +287,7 @@ def _network_option(network: bool | tuple[str, ...] | None) -> dict[str, Any]:
         return {}
     if isinstance(network, bool):
         return {"network_policy": {"block_all": not network}}
-    cidrs, domains = [], []
-    for entry in network:
-        try:
-            cidrs.append(str(ipaddress.ip_network(entry, strict=False)))
-        except ValueError:
-            domains.append(entry)
+    cidrs, domains = ranges_and_domains(network)
     return {"network_policy": {"block_all": True, "allow_cidrs": cidrs, "allow_domains": domains}}
 
 

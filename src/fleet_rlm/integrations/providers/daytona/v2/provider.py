@@ -7,19 +7,19 @@ from collections.abc import Callable
 from typing import Any
 
 from daytona import AsyncDaytona, DaytonaConfig
-from daytona.v2 import AsyncSandbox
 from daytona.v2 import errors as sdk
 
-from fleet_rlm.errors import AuthenticationError, ConfigurationError, ImageError, SandboxError
+from fleet_rlm.errors import AuthenticationError, ImageError, SandboxError
+from fleet_rlm.integrations.providers.daytona.builds import wait_for_build
 from fleet_rlm.integrations.providers.daytona.retries import Patience, account_patience
 from fleet_rlm.integrations.providers.daytona.sandbox import DaytonaSandbox
 from fleet_rlm.integrations.providers.daytona.shipping import NoAnswer
-from fleet_rlm.integrations.providers.daytona.snapshots import wait_for_build
+from fleet_rlm.integrations.providers.daytona.specs import refuse_file_size
 from fleet_rlm.integrations.providers.daytona.v2 import volumes
 from fleet_rlm.integrations.providers.daytona.v2.account import Account, shared_account
 from fleet_rlm.integrations.providers.daytona.v2.images import Images
 from fleet_rlm.integrations.providers.daytona.v2.machine import V2Machine, request_deletion
-from fleet_rlm.sandbox.labels import OURS
+from fleet_rlm.sandbox.labels import OURS, is_ours
 from fleet_rlm.sandbox.provider import Receiver, Sandbox, SandboxInfo
 from fleet_rlm.sandbox.snapshots import DEFAULT_BASE_IMAGE, SnapshotInfo, SnapshotRecipe, default_recipe
 from fleet_rlm.sandbox.spec import SandboxSpec
@@ -51,8 +51,7 @@ class DaytonaProvider:
         outage_seconds: float,
         volume_name: str | None = None,
     ) -> Sandbox:
-        if spec.file_size_mib:
-            raise ConfigurationError("Daytona cannot limit one file's size (file_size_mib). Use disk_mib for the disk.")
+        refuse_file_size(spec)
         account, patience = self._account(), account_patience(timeout, outage_seconds)
 
         def start(**source: str) -> Sandbox:
@@ -144,7 +143,7 @@ async def _list_sandboxes(account: Account) -> list[SandboxInfo]:
     return [
         SandboxInfo(sandbox.id, sandbox.state, dict(sandbox.labels or {}))
         for sandbox in found
-        if _is_ours(sandbox) and sandbox.state not in ("destroying", "destroyed")
+        if is_ours(sandbox.labels) and sandbox.state not in ("destroying", "destroyed")
     ]
 
 
@@ -153,12 +152,8 @@ async def _delete_sandbox(account: Account, sandbox_id: str) -> None:
 
         async def delete_if_ours() -> None:
             with contextlib.suppress(sdk.NotFoundError):
-                if not _is_ours(await client.get(sandbox_id)):
+                if not is_ours((await client.get(sandbox_id)).labels):
                     raise SandboxError(f"Sandbox {sandbox_id} was not made by fleet-rlm, so it is left alone.")
                 await request_deletion(client, sandbox_id)
 
         await account.call(delete_if_ours, _patience())
-
-
-def _is_ours(sandbox: AsyncSandbox) -> bool:
-    return OURS.items() <= (sandbox.labels or {}).items()
