@@ -161,6 +161,15 @@ def test_a_failing_delegate_falls_back_to_the_planner_and_is_counted():
     assert events[-1].payload["fallbacks"] == 2
 
 
+def test_the_planner_takes_over_with_its_own_settings():
+    planner = ScriptedLM([{"answer": "a"}]).copy(max_tokens=16000)
+    with ScriptedServer([failure(500)]) as server:
+        run = Run(Meter(Budget()), planner, served(server, temperature=0.2, max_tokens=50))
+        assert dspy.Predict("question -> answer")(question="?", lm=run.delegate).answer == "a"
+    config = planner.history[-1]["request"].config
+    assert (config.max_tokens, config.temperature) == (16000, None)
+
+
 def test_an_unknown_price_is_not_zero_and_ends_a_cost_budget():
     lm, events = ScriptedLM(repeating("print('working')")), []
     result = ask("?", lm=lm, budget=Budget(max_cost=5), on_event=events.append)

@@ -120,7 +120,7 @@ async def test_plots_long_output_and_time_limits(chat_server):
         (image,) = [part for part in plot.content if part.type == "image"]
         assert base64.b64decode(image.data).startswith(b"\x89PNG")
         long = text(await python(client, "print('start', 'x' * 10**6, 'end')"))
-        assert (long[:5], long[-3:], len(long) < 51_000, "left out" in long) == ("start", "end", True, True)
+        assert (long[:5], long[-3:], len(long) < 51_000, "characters cut" in long) == ("start", "end", True, True)
         assert (await python(client, r"raise ValueError('\ud800')")).is_error
         assert (await python(client, ENDLESS, timeout=0.2)).is_error
 

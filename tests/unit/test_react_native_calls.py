@@ -1,4 +1,4 @@
-"""The agent on a model that calls tools natively, which DSPy's JSONAdapter asks for."""
+"""The agent on a model that calls tools natively, as most hosted ones do."""
 
 import json
 
@@ -8,7 +8,7 @@ from dspy import lm15
 
 
 class NativeLM(dspy.BaseLM):
-    """Each reply is text, or a list of (tool, arguments)."""
+    """Each reply is text, or a list of (tool, arguments). A tuple of them was cut off."""
 
     supports_function_calling = True
 
@@ -28,7 +28,7 @@ class Engine:
         else:
             step = len(self.lm.requests)
             parts = [lm15.ToolCallPart(f"id-{step}-{n}", name, args) for n, (name, args) in enumerate(reply)]
-            reason = "tool_call"
+            reason = "length" if isinstance(reply, tuple) else "tool_call"
         usage = lm15.Usage(input_tokens=1, output_tokens=1, total_tokens=2)
         return lm15.Response(None, "native", lm15.Message.assistant(parts), reason, usage)
 
@@ -42,6 +42,8 @@ class Engine:
             for start in range(0, len(text), 7):
                 head = {} if start else {"id": call.id, "name": call.name}
                 yield lm15.StreamDeltaEvent(lm15.ToolCallDelta(text[start : start + 7], part_index=index, **head))
+                if "BREAK" in text[: start + 7]:
+                    raise lm15.ServerError("Overloaded")
         yield lm15.StreamEndEvent(finish_reason=response.finish_reason, usage=response.usage)
 
 
@@ -53,7 +55,7 @@ def submit(text):
     return [("submit", {"assistant_response": text})]
 
 
-@pytest.fixture(autouse=True, params=[dspy.JSONAdapter(), dspy.XMLAdapter(use_native_function_calling=True)])
+@pytest.fixture(autouse=True, params=[dspy.JSONAdapter(), None])
 def adapter(request):
     with dspy.context(adapter=request.param):
         yield
@@ -77,6 +79,28 @@ def test_the_step_limit_forces_the_reply(make_agent):
     assert "submit" in repr(lm.requests[1].config.tool_choice)
 
 
-def test_a_reply_in_plain_text_is_asked_for_again(make_agent):
-    lm = NativeLM("It is 8.", submit("It is 8."))
+@pytest.mark.parametrize("reasons", [False, True])
+def test_plain_text_is_the_reply(make_agent, monkeypatch, reasons):
+    monkeypatch.setattr(NativeLM, "supports_reasoning", reasons)
+    lm = NativeLM([("double", {"number": 4})], "It is 8.")
+    result = make_agent(lm=lm, extra_tools=[double]).chat_turn("Go")
+    assert (result.reply, result.stopped_by, len(lm.requests)) == ("It is 8.", None, 2)
+
+
+def test_a_plan_without_a_call_is_asked_for_again(make_agent):
+    lm = NativeLM("<plan>I will look.</plan>", submit("It is 8."))
     assert make_agent(lm=lm).chat_turn("Go").reply == "It is 8."
+
+
+def test_a_call_that_was_cut_off_is_not_run(make_agent):
+    lm = NativeLM((("double", {"number": 4}),), submit("Done."))
+    result = make_agent(lm=lm, extra_tools=[double]).chat_turn("Go")
+    assert (result.reply, result.trajectory) == ("Done.", [])
+
+
+def test_a_retry_does_not_run_on_from_a_broken_stream(make_agent):
+    lm = NativeLM(submit("It is BREAK and never arrives."), submit("It is 8."))
+    lm.num_retries = 1
+    events = list(make_agent(lm=lm).iter_chat_turn_stream("Go"))
+    draft = "".join(event.text for event in events if event.kind == "assistant_token")
+    assert draft and "It is BREAK and never arrives.".startswith(draft) and events[-1].text == "It is 8."

@@ -41,6 +41,13 @@ class MeteredLM(dspy.BaseLM):
         self.kwargs = dict(getattr(lm, "kwargs", self.kwargs))
         self._lm, self._run, self._role, self._fallback = lm, run, role, fallback
         self._on_text: Callable[[str], None] | None = None
+        self._amend: Callable[[Any, Any], Any] = lambda prompt, reply: reply
+
+    def amended(self, amend: Callable[[dspy.lm15.Request, dspy.lm15.Response], dspy.lm15.Response]) -> "MeteredLM":
+        """The same model, whose replies pass through `amend` before an adapter reads them."""
+        twin = copy.copy(self)
+        twin._amend = amend
+        return twin
 
     def streaming(self, on_text: Callable[[str], None]) -> "MeteredLM":
         """The same model, which hands over its reply's text as that arrives."""
@@ -70,7 +77,7 @@ class MeteredLM(dspy.BaseLM):
                 "warning", f"The delegate failed, so the planner is asked: {error}", code="delegate_fallback"
             )
         if isinstance(prompt, dspy.lm15.Request):
-            prompt = dataclasses.replace(prompt, model=self._fallback.model)
+            prompt = _addressed_to(self._fallback, prompt)
         return self._run.call(lambda: self._ask(self._fallback, prompt, options), role=self._role, grace=0)
 
     async def acall(self, prompt: Any = None, **options: Any) -> Any:
@@ -90,9 +97,11 @@ class MeteredLM(dspy.BaseLM):
                 reraise=True,
             ):
                 with attempt:
-                    reply, record = self._once(lm, prompt, options)
+                    # A second stream would run on from where the first broke off.
+                    on_text = self._on_text if attempt.retry_state.attempt_number == 1 else None
+                    reply, record = self._once(lm, prompt, options, on_text)
             used = _usage(record, call)
-            return reply
+            return self._amend(prompt, reply)
         except dspy.LMError as error:
             raise cleaned(error, self._run.events.redactor) from None
         finally:
@@ -115,15 +124,17 @@ class MeteredLM(dspy.BaseLM):
             self._run.emit("status", f"The model failed; trying again in {seconds:g} s. ({error})", code="model_retry")
         return seconds
 
-    def _once(self, lm: Any, prompt: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def _once(
+        self, lm: Any, prompt: Any, options: dict[str, Any], on_text: Callable[[str], None] | None
+    ) -> tuple[Any, dict[str, Any]]:
         """The reply, and DSPy's record of the call, which alone has its cost."""
         record: dict[str, Any] = {}
         probe = lm
         if isinstance(lm, dspy.BaseLM):
             probe = copy.copy(lm)
             vars(probe).update(num_retries=0, update_history=record.update, history=[record])
-        with dspy.context(disable_history=False, send_stream=self._on_text and _Sink(self._on_text, self._run)):
-            if self._on_text:  # DSPy streams only on AnyIO's threads.
+        with dspy.context(disable_history=False, send_stream=on_text and _Sink(on_text, self._run)):
+            if on_text:  # DSPy streams only on AnyIO's threads.
                 reply = anyio.run(anyio.to_thread.run_sync, lambda: probe(prompt, **options))
             else:
                 reply = probe(prompt, **options)
@@ -142,6 +153,18 @@ class _Sink:
         for choice in getattr(chunk, "choices", ())[:1]:
             calls = getattr(choice.delta, "tool_calls", None) or ()
             self.on_text((choice.delta.content or "") + "".join(call.function.arguments or "" for call in calls))
+
+
+def _addressed_to(lm: Any, request: dspy.lm15.Request) -> dspy.lm15.Request:
+    """With this model's own settings: it may refuse another's temperature, length or reasoning."""
+    own, asked = build_request(lm, ".").config, request.config
+    config = dataclasses.replace(
+        own,
+        reasoning=own.reasoning or (asked.reasoning if lm.supports_reasoning else None),
+        tool_choice=asked.tool_choice,
+        response_format=asked.response_format,
+    )
+    return dataclasses.replace(request, model=lm.model, config=config)
 
 
 def _encodable(value: Any) -> Any:

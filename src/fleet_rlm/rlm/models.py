@@ -59,8 +59,8 @@ def explain(error: dspy.LMError | AdapterParseError) -> ModelError:
     if isinstance(error, AdapterParseError):
         reply = " ".join(str(error.lm_response).split())
         return ModelError(
-            f"The model's reply is not in the form that was asked for, so it may be too small for this. "
-            f"It began: {reply[:200]!r}"
+            f"The model's reply is not in the form that was asked for, so it may be too small for this, "
+            f"or DSPY_LM_MAX_TOKENS too low. It began: {reply[:200]!r}"
         )
     advice = next((text for kind, text in _ADVICE.items() if isinstance(error, kind)), "The model failed")
     return ModelError(f"{advice}. ({' '.join(str(error).split())[:400]})")

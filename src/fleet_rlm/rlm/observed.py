@@ -41,6 +41,11 @@ def stop_reason(error: Exception) -> str:
     return "unreadable_reply" if isinstance(error, AdapterParseError) else "context_window"
 
 
+def why_stopped(run: Run, reason: str) -> str:
+    refusal = run.meter.refusal
+    return str(refusal) if refusal and refusal.limit == reason else f"Stopped by {reason}."
+
+
 class ObservedRLM(dspy.RLM):
     """Good for one call. Its prediction has `stopped_by`. At depth 0 it leads the run; any other is a child."""
 
@@ -148,7 +153,7 @@ class ObservedRLM(dspy.RLM):
 
     def _wrap_up(self, reason: str) -> dspy.Prediction:
         run, fields = self._run, self.signature.output_fields
-        why = run.meter.refusal if run.meter.refusal and run.meter.refusal.limit == reason else f"Stopped by {reason}."
+        why = why_stopped(run, reason)
         run.emit("warning", f"{why} The answer is the best so far.", code="stopped", stopped_by=reason)
         last = clip(self._entries[-1].output, self.max_output_chars) if self._entries else ""
         unfinished = "There is no answer yet." + (f" The last step printed:\n{last}" if last else "")

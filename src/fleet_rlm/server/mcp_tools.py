@@ -12,6 +12,7 @@ from typing import Any, ClassVar, cast
 from mcp.types import CallToolResult, ContentBlock, ImageContent, TextContent
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
+from fleet_rlm.driver.cells import clip
 from fleet_rlm.rlm.events import StreamEvent
 from fleet_rlm.rlm.running import Running
 from fleet_rlm.runtime.agent.state import Mode
@@ -195,9 +196,7 @@ async def _report_latest(output: deque[str], call: Call) -> None:
 
 
 def _cell_result(cell: CellResult, is_new: bool) -> CallToolResult:
-    text = cell.text + ("" if cell.submitted is None else f"\nSUBMIT: {cell.submitted!r}")
-    if (extra := len(text) - _TEXT_CHARACTERS) > 0:
-        text = f"{text[: _TEXT_CHARACTERS // 2]}\n[{extra:,} characters left out]\n{text[-_TEXT_CHARACTERS // 2 :]}"
+    text = clip(cell.text + ("" if cell.submitted is None else f"\nSUBMIT: {cell.submitted!r}"), _TEXT_CHARACTERS)
     saved = [content for name, content in cell.artifacts.items() if name.endswith(".png")]
     pngs = cell.figures or saved  # A figure that was saved and left open would be shown twice.
     shown = [png for png in pngs if len(png) <= _IMAGE_BYTES][:_IMAGES]

@@ -14,7 +14,8 @@ from fleet_rlm.driver.cells import clip
 from fleet_rlm.errors import AuthenticationError, ConfinementError, ImageError, QuotaError, SandboxError, SandboxLost
 from fleet_rlm.rlm.budget import BudgetExceeded
 from fleet_rlm.rlm.nodes import Node
-from fleet_rlm.rlm.observed import PARSE_RETRIES, UNREADABLE, stop_reason
+from fleet_rlm.rlm.observed import PARSE_RETRIES, UNREADABLE, stop_reason, why_stopped
+from fleet_rlm.runtime.agent.replies import as_meant
 from fleet_rlm.runtime.agent.reply_stream import ReplyStream
 from fleet_rlm.runtime.agent.state import History
 from fleet_rlm.runtime.agent.toolbox import Toolbox
@@ -102,12 +103,15 @@ class TurnLoop(dspy.ReAct):
         self, turn: Turn, step: Node, history: dspy.History, inputs: Mapping[str, Any]
     ) -> tuple[dspy.Prediction, dspy.ToolCalls]:
         run, failures = turn.run, 0
+        planner = run.planner.amended(as_meant)
         while True:
             tokens = ReplyStream(lambda text: step.write("assistant_token", text))
             # Numbered, so that DSPy's cache does not give the same bad reply again.
-            notice = f" {UNREADABLE} Call a tool, or submit. (Attempt {failures + 1}.)" if failures else ""
+            notice = (
+                f" {UNREADABLE} Call a tool, or submit, in few words. (Attempt {failures + 1}.)" if failures else ""
+            )
             try:
-                with dspy.context(lm=run.planner.streaming(tokens) if turn.streams else run.planner):
+                with dspy.context(lm=planner.streaming(tokens) if turn.streams else planner):
                     told = {**inputs, "turn_budget": inputs["turn_budget"] + notice}
                     plan = self.react(history=history, tools=list(self.tools.values()), **told)
                 if not (calls := _coerce_tool_calls(plan.tool_calls)).tool_calls:
@@ -141,11 +145,11 @@ class TurnLoop(dspy.ReAct):
 
     def _wrap_up(self, turn: Turn, history: dspy.History, reason: str, inputs: dict[str, Any]) -> str:
         run = turn.run
-        why = run.meter.refusal if run.meter.refusal and run.meter.refusal.limit == reason else f"Stopped by {reason}."
+        why = why_stopped(run, reason)
         run.emit("warning", f"{why} The reply is the best so far.", code="stopped", stopped_by=reason)
         while True:
             try:
-                with dspy.context(lm=run.closer):
+                with dspy.context(lm=run.closer.amended(as_meant)):
                     reply = self._forced_submit(history, inputs, reason, self.max_iters).assistant_response
                 if reply and reply.strip():
                     return str(reply)
