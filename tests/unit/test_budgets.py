@@ -1,3 +1,4 @@
+import sys
 import threading
 import time
 import uuid
@@ -168,6 +169,13 @@ def test_the_planner_takes_over_with_its_own_settings():
         assert dspy.Predict("question -> answer")(question="?", lm=run.delegate).answer == "a"
     config = planner.history[-1]["request"].config
     assert (config.max_tokens, config.temperature) == (16000, None)
+
+
+def test_a_vendor_that_needs_litellm_says_so(clean_environment, monkeypatch):
+    monkeypatch.setitem(sys.modules, "litellm", None)
+    monkeypatch.setenv("DSPY_LM_MODEL", "opneai/gpt-5-mini")
+    with pytest.raises(ConfigurationError, match=r"opneai/gpt-5-mini.*dspy\[litellm\]"):
+        ask("?")
 
 
 def test_an_unknown_price_is_not_zero_and_ends_a_cost_budget():

@@ -1,12 +1,13 @@
 """Choosing a run's models, and saying what went wrong with one."""
 
 import re
+from importlib.util import find_spec
 from typing import Any
 
 import dspy
 from dspy.utils.exceptions import AdapterParseError
 
-from fleet_rlm.config import load_settings
+from fleet_rlm.config import find_route, load_settings
 from fleet_rlm.errors import ConfigurationError, ModelError
 from fleet_rlm.rlm.redaction import Redactor
 
@@ -41,6 +42,12 @@ def choose_models(lm: Any = None, sub_lm: Any = None) -> tuple[Any, Any]:
     planner, delegate = settings.planner_lm(), sub_lm or settings.delegate_lm()
     if not delegate:
         raise ConfigurationError(_NO_MODEL)
+    for configured in filter(None, (planner, None if sub_lm else delegate)):
+        if not (find_spec("litellm") or find_route(configured.model, {})):
+            raise ConfigurationError(
+                f"DSPy has no route of its own to the model {configured.model}. Check the vendor's name, as in "
+                'openai/gpt-5-mini, or add other vendors with: pip install "dspy[litellm]"'
+            )
     if planner and not sub_lm and (planner.model, planner.kwargs) == (delegate.model, delegate.kwargs):
         return planner, planner
     return planner or delegate, delegate
