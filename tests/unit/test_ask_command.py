@@ -159,6 +159,6 @@ def test_saved_runs_survive_damage(tmp_path, log, caplog):
     assert listed == [(second, "unfinished", "b"), (first, "done", "a")]
     assert "damaged" in caplog.text and "format 2" in caplog.text
     assert runlog.find_run(folder).id == second and runlog.find_run(folder, first[-8:]).id == first
-    for start, problem in ("1999", "newer fleet-rlm"), (first[:3], "2 runs start"), ("../x", "no run"):
+    for start, problem in ("1999", "Upgrade fleet-rlm"), (first[:3], "2 runs start"), ("../x", "no run"):
         with pytest.raises(ConfigurationError, match=problem):
             runlog.find_run(folder, start)

@@ -31,7 +31,7 @@ def test_run_cell_returns_one_record_that_goes_to_json_and_back():
         failed = interp.run_cell("1 / 0")
         submitted = interp.run_cell("SUBMIT(n=1)")
     assert (result.stdout, result.stderr, result.value, result.error) == ("a\n", "b\n", {1: (2, b"3")}, None)
-    assert result.duration_seconds > 0
+    assert result.seconds > 0
     assert failed.error_kind == "exception" and failed.error.endswith("ZeroDivisionError: division by zero")
     assert submitted.submitted == {"n": 1}
     for record in (result, failed, submitted):
@@ -41,7 +41,7 @@ def test_run_cell_returns_one_record_that_goes_to_json_and_back():
 def test_format_version_1_opens_and_an_unknown_one_is_refused():
     stored = '{"version":1,"value":{"n":{"$":"tuple","v":[1,{"$":"leaf","v":0}]}},"leaves":[["/w=="]]}'
     assert Submission.from_json(stored).n == (1, b"\xff")
-    with pytest.raises(ValueError, match="version 1"):
+    with pytest.raises(ValueError, match="version 99"):
         Submission.from_json(stored.replace('"version":1', '"version":99'))
 
 

@@ -37,13 +37,17 @@ def _locate(place: str, path: str, *, follow: bool = True) -> str:
     return os.path.realpath(joined) if follow else os.path.normpath(joined)
 
 
-def prepare_volume() -> str:
+def prepare_volume(stamp: str) -> tuple[str, bytes]:
+    """Its path, and the stamp of its format. A new volume gets this one."""
     for name in volume.FOLDERS:
         os.makedirs(volume.resolve(name), exist_ok=True)
-    if not os.path.exists(volume.resolve("meta/format.json")):
-        with suppress(OSError):  # Another sandbox is writing the same.
-            volume.save_to_volume("meta/format.json", '{"version": 1}\n')
-    return volume.resolve("")
+    found = b""
+    with suppress(OSError):  # Another sandbox is writing the same.
+        if os.path.exists(volume.resolve("meta/format.json")):
+            found, _ = read("volume", "meta/format.json", 4096)
+        else:
+            volume.save_to_volume("meta/format.json", stamp)
+    return volume.resolve(""), found
 
 
 def read(place: str, path: str, max_bytes: int) -> tuple[bytes, int]:

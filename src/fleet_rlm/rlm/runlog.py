@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from fleet_rlm import jsonl
 from fleet_rlm.config import load_settings
 from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.formats import refuse_newer
 from fleet_rlm.rlm.events import StreamEvent
 
 logger = logging.getLogger(__name__)
@@ -71,8 +72,7 @@ def read_run(path: Path) -> SavedRun:
     header: dict[str, Any] = {}
     events = []
     for row in jsonl.read(path):
-        if isinstance(version := row.get("version"), int) and version > FORMAT_VERSION:
-            raise ConfigurationError(f"The run {path.stem} is in format {version}, which needs a newer fleet-rlm.")
+        refuse_newer(row, FORMAT_VERSION, f"The run {path.stem}")
         if row.get("name") == "run":
             header = row
         elif "kind" in row:

@@ -14,10 +14,12 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from fleet_rlm import jsonl
 from fleet_rlm.driver.values import Packed, TransferError, pack
 from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.formats import refuse_newer
 
 logger = logging.getLogger(__name__)
 
-_HEADER = {"format": "fleet-rlm-batch", "version": 1}
+FORMAT_VERSION = 1
+_HEADER = {"format": "fleet-rlm-batch", "version": FORMAT_VERSION}
 _MAX_BYTES, _MAX_DEPTH = 2**63, 200
 
 
@@ -38,8 +40,9 @@ class Journal:
 
     def finished(self) -> dict[int, Any]:
         rows = jsonl.read(self._path)
-        if next(rows, None) != _HEADER:
-            raise ConfigurationError(f"{self._path} is not a batch journal in format version 1. Name another file.")
+        refuse_newer(header := next(rows, None), FORMAT_VERSION, str(self._path))
+        if header != _HEADER:
+            raise ConfigurationError(f"{self._path} is not a batch journal. Name another file.")
         places = {key: index for index, key in enumerate(self._keys)}
         return {places[row["key"]]: self._revive(row) for row in rows if row.get("key") in places}
 

@@ -134,7 +134,7 @@ class Cell:
             submitted=submitted,
             figures=figures,
             artifacts=artifacts,
-            duration_seconds=monotonic() - self._started,
+            seconds=monotonic() - self._started,
         )
 
     def _read_outcome(self, transfer: Transfer, body: str) -> dict[str, str]:

@@ -1,14 +1,19 @@
 """What `detach` gives and `attach` takes: JSON that holds no secret."""
 
-from typing import Any, Literal, Self
+import json
+from typing import Any, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
 from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.formats import refuse_newer
+
+FORMAT_VERSION = 1
+"""It covers the driver's protocol too, as the sandbox keeps the driver that it was started with."""
 
 
 class Handle(BaseModel):
-    version: Literal[1] = 1
+    version: PositiveInt = FORMAT_VERSION
     provider: str
     address: dict[str, Any]
     limits: dict[str, Any]
@@ -20,6 +25,11 @@ class Handle(BaseModel):
     @classmethod
     def parse(cls, text: str) -> Self:
         try:
-            return cls.model_validate_json(text)
+            stored = json.loads(text)
+        except (TypeError, ValueError, RecursionError):
+            stored = None
+        refuse_newer(stored, FORMAT_VERSION, "This handle")
+        try:
+            return cls.model_validate(stored)
         except ValidationError:
-            raise ConfigurationError("This is not a handle from detach(), in format version 1.") from None
+            raise ConfigurationError("This is not a handle from detach().") from None

@@ -10,6 +10,7 @@ from dspy.primitives.code_interpreter import CodeExecutionError, FinalOutput
 
 from fleet_rlm.driver.values import Packed, pack
 from fleet_rlm.errors import ExecutionCrashed, ExecutionInterrupted, ExecutionTimeout
+from fleet_rlm.formats import refuse_newer
 
 ErrorKind = Literal["exception", "syntax", "timeout", "interrupt", "crash"]
 
@@ -20,7 +21,7 @@ _ERRORS: dict[str, type[Exception]] = {
     "interrupt": ExecutionInterrupted,
     "crash": ExecutionCrashed,
 }
-_FORMAT_VERSION = 1
+FORMAT_VERSION = 1
 _MAX_DEPTH = 300
 
 
@@ -65,7 +66,7 @@ class CellResult:
     """Each matplotlib figure that was open at the end, as PNG."""
     artifacts: dict[str, bytes] = field(default_factory=dict, repr=False)
     """The files that the cell wrote under `ARTIFACTS_PATH`, by their relative paths."""
-    duration_seconds: float = 0.0
+    seconds: float = 0.0
 
     @property
     def text(self) -> str:
@@ -115,11 +116,11 @@ class CellEvent:
 
 def _to_json(value: object) -> str:
     skeleton, _, leaves = pack(value, 2**63, _MAX_DEPTH).to_line().partition("\t")
-    return f'{{"version":{_FORMAT_VERSION},"value":{skeleton},"leaves":{leaves or "[]"}}}'
+    return f'{{"version":{FORMAT_VERSION},"value":{skeleton},"leaves":{leaves or "[]"}}}'
 
 
 def _from_json(text: str) -> Any:
-    stored = json.loads(text)
-    if not isinstance(stored, dict) or stored.get("version") != _FORMAT_VERSION:
-        raise ValueError(f"This is not a result in format version {_FORMAT_VERSION}.")
+    refuse_newer(stored := json.loads(text), FORMAT_VERSION, "This result")
+    if not isinstance(stored, dict) or stored.get("version") != FORMAT_VERSION:
+        raise ValueError("This is not a result from to_json().")
     return Packed.from_line(f"{json.dumps(stored['value'])}\t{json.dumps(stored['leaves'])}").unpack(_MAX_DEPTH)

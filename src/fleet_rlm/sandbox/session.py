@@ -1,6 +1,7 @@
 """One sandbox, from its creation to its deletion."""
 
 import atexit
+import json
 import logging
 import os
 import tempfile
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from fleet_rlm.errors import ConfigurationError, SandboxError
+from fleet_rlm.formats import refuse_newer
 from fleet_rlm.sandbox.archives import everything_in, tar_stream
 from fleet_rlm.sandbox.context import Context
 from fleet_rlm.sandbox.driver import Driver
@@ -24,6 +26,7 @@ from fleet_rlm.sandbox.threads import async_twin, in_thread
 
 logger = logging.getLogger(__name__)
 
+VOLUME_FORMAT_VERSION = 1
 _RETRY_SECONDS = 600
 
 _live: set["DaytonaSandboxSession"] = set()
@@ -100,9 +103,14 @@ class DaytonaSandboxSession(Files):
 
     def prepare_volume(self) -> None:
         try:
-            self.volume_path = str(self.driver.job("prepare_volume"))
-        except OSError as error:
+            path, stamp = self.driver.job("prepare_volume", stamp=json.dumps({"version": VOLUME_FORMAT_VERSION}) + "\n")
+        except (OSError, TypeError, ValueError) as error:
             raise SandboxError(f"The volume cannot be used: {error}") from error
+        stored = None
+        with suppress(TypeError, ValueError, RecursionError):  # Code can write there, so damage is no reason to refuse.
+            stored = json.loads(stamp)
+        refuse_newer(stored, VOLUME_FORMAT_VERSION, "The volume")
+        self.volume_path = str(path)
 
     def detach(self, keep_seconds: int = 3600, *, worker: str | None = None) -> str:
         """Let go of the sandbox, which lasts this much longer. Returns the handle to resume it with."""

@@ -5,19 +5,22 @@ import os
 import sys
 from datetime import datetime
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, PositiveInt, ValidationError
 
 from fleet_rlm.cli.render import brief
 from fleet_rlm.config import load_settings
 from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.formats import refuse_newer
 from fleet_rlm.rlm.runlog import new_run_id
 from fleet_rlm.runtime.agent.state import AgentState
 
+FORMAT_VERSION = 1
+
 
 class Saved(BaseModel):
-    version: Literal[1]
+    version: PositiveInt
     title: str
     volume: str | None
     agent: dict[str, Any]
@@ -76,9 +79,8 @@ class Conversation:
 
     def save(self, agent: dict[str, Any], volume: str | None) -> None:
         first = "".join(turn["message"] for turn in agent["history"]["turns"][:1])
-        saved = Saved(
-            version=1, title=(self.saved and self.saved.title) or brief(first, 60), volume=volume, agent=agent
-        )
+        title = (self.saved and self.saved.title) or brief(first, 60)
+        saved = Saved(version=FORMAT_VERSION, title=title, volume=volume, agent=agent)
         if not self._lock:
             self._claim()
         with open_private(draft := self.path.with_suffix(".draft"), "wb") as file:
@@ -115,8 +117,7 @@ def _newest_first() -> list[Path]:
 def _read(path: Path) -> Saved:
     try:
         stored = json.loads(path.read_bytes())
-        if isinstance(stored, dict) and isinstance(version := stored.get("version"), int) and version > 1:
-            raise ConfigurationError(f"It has format version {version}. Upgrade fleet-rlm to open it.")
+        refuse_newer(stored, FORMAT_VERSION, "It")
         AgentState.read((saved := Saved.model_validate(stored)).agent)
         return saved
     except ConfigurationError as error:

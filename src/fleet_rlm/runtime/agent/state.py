@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, Validat
 
 from fleet_rlm.driver.cells import clip
 from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.formats import refuse_newer
 from fleet_rlm.runtime.agent.core_memory import BLOCKS, CoreMemory
 
 Mode = Literal["auto", "tools_only", "rlm_only"]
@@ -54,9 +55,7 @@ class AgentState(BaseModel):
 
     @classmethod
     def read(cls, stored: object) -> Self:
-        version = stored.get("version") if isinstance(stored, Mapping) else None
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise ConfigurationError(f"This conversation has format version {version}. Upgrade fleet-rlm to open it.")
+        refuse_newer(stored, FORMAT_VERSION, "This conversation")
         try:
             return cls.model_validate(stored)
         except ValidationError as error:

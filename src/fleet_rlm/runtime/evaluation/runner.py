@@ -79,7 +79,8 @@ def evaluate(
 
     # The journal knows a run by these inputs, so they hold all that an answer depends on.
     model_options = [sorted(getattr(each, "kwargs", {}).items()) for each in (lm, sub_lm)]
-    setup = [models, limits, [item for items in model_options for item in items if item[0] != "api_key"]]
+    chosen = limits.model_dump(exclude_defaults=True)  # So that a limit of a later release leaves old journals good.
+    setup = [models, chosen, [item for items in model_options for item in items if item[0] != "api_key"]]
     setups = {"rlm": repr([setup, options])} | ({"plain": repr([setup, window])} if compare else {})
     files = functools.cache(functools.partial(_Files, by_content=bool(journal)))
     runs = [(each, mode) for each in dataset.questions for mode in setups]

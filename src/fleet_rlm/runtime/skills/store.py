@@ -16,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 from fleet_rlm import jsonl
 from fleet_rlm.config import load_settings
 from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.formats import refuse_newer
 from fleet_rlm.runtime.skills.layout import Layout
 from fleet_rlm.sandbox.files import StrPath
 
@@ -83,8 +84,7 @@ class Store:
     def rows(self, name: str) -> Iterator[dict[str, Any]]:
         path = self.folder / name
         for row in jsonl.read(path) if path.exists() else ():
-            if row.get("version", 1) != FORMAT_VERSION:
-                raise ConfigurationError(f"{path} has format version {row['version']}. Upgrade fleet-rlm to read it.")
+            refuse_newer(row, FORMAT_VERSION, str(path))
             if isinstance(row.get("scope"), str) and isinstance(row.get("task_sig"), str):
                 yield row
             else:
