@@ -17,7 +17,6 @@ from websockets.sync.client import connect
 
 # Read now, as each test's environment is cleaned.
 POSTGRESQL = os.environ.get("FLEET_RLM_TEST_DATABASE_URL")
-NO_SKIPS = os.environ.get("FLEET_RLM_TEST_NO_SKIPS") == "1"
 
 SECRET = secrets.token_hex(32)
 PATIENCE = 60
@@ -140,13 +139,13 @@ def chat_server():
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
-def database_url(request, tmp_path):
+def database_url(request, tmp_path, unavailable):
     """An empty database. Name it before `chat_server`, so that it outlasts the servers."""
     if request.param == "sqlite":
         yield f"sqlite:///{tmp_path}/test.db"
         return
     if not POSTGRESQL:
-        (pytest.fail if NO_SKIPS else pytest.skip)("needs a PostgreSQL server in FLEET_RLM_TEST_DATABASE_URL")
+        unavailable("needs a PostgreSQL server in FLEET_RLM_TEST_DATABASE_URL")
     url, schema = sa.make_url(POSTGRESQL).set(drivername="postgresql+psycopg"), f"test_{secrets.token_hex(6)}"
     _execute(url, f"CREATE SCHEMA {schema}")
     yield url.update_query_dict({"options": f"-csearch_path={schema}"}).render_as_string(hide_password=False)
