@@ -28,7 +28,7 @@ def run_as_html(run: SavedRun, artifacts: Path) -> str:
     style = (STATIC / "run" / "run.css").read_text("utf-8")
     policy = f"{POLICY}; img-src data:; script-src {_hash(script)}; style-src {_hash(style)}"
     inert = json.dumps(data).replace("<", "\\u003c")
-    title = escape(data["request"][:80]).encode("ascii", "xmlcharrefreplace").decode()
+    title = escape(str(data["request"])[:80]).encode("ascii", "xmlcharrefreplace").decode()
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
