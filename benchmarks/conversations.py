@@ -48,6 +48,7 @@ def serve(listener: socket.socket, options: argparse.Namespace, home: str, token
         database_url=options.database_url or f"sqlite:///{home}/load.db",
         max_turns=options.conversations,
         max_turns_per_user=options.conversations,
+        max_sockets_per_user=2 * options.conversations,
     )
     uvicorn.Server(uvicorn.Config(create_app(config), log_level="warning")).run([listener])
 

@@ -43,3 +43,18 @@ def test_a_refused_upload_leaves_the_earlier_file(chat_server, monkeypatch):
         assert chat.request("PUT", f"/uploads/{name}", content=b"y").status_code in (404, 422)
     assert chat.read()["uploads"] == [{"name": "a ż.txt", "size_bytes": 1000}]
     assert [path.read_bytes() for path in (server.config.home / "users").rglob("*") if path.is_file()] == [b"x" * 1000]
+
+
+def test_an_upload_is_checked_again_when_it_has_arrived(chat_server, monkeypatch, eventually):
+    monkeypatch.setattr(conversations_files, "MAX_UPLOADS", 1)
+    server = chat_server()
+    chat, users = server.chat().create(), server.config.home / "users"
+
+    def overtaken_by(method, path):
+        yield b"slow"
+        eventually(lambda: any(users.glob(f"*/conversations/{chat.session_id}/{'?' * 16}")))
+        chat.request(method, path).raise_for_status()
+
+    assert chat.request("PUT", "/uploads/a", content=overtaken_by("PUT", "/uploads/b")).json()["code"] == "too_large"
+    assert chat.request("PUT", "/uploads/b", content=overtaken_by("DELETE", "")).json()["code"] == "not_found"
+    assert not list(users.glob("*/conversations/*"))

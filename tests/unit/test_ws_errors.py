@@ -2,7 +2,10 @@
 
 import dspy
 
+from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.server.conversations import Conversations
+from fleet_rlm.server.conversations_files import ConversationFiles
+from fleet_rlm.server.conversations_live import LiveConversation
 from fleet_rlm.testing import say
 
 
@@ -31,3 +34,21 @@ def test_a_fault_of_the_server_is_logged_and_not_shown(chat_server, monkeypatch,
     assert error["code"] == "internal_error" and "private" not in error["message"]
     assert "a private detail" in caplog.text
     assert chat.turn()[-1]["kind"] == "final"
+
+
+def test_each_waiting_command_is_told_why_no_agent_could_be_made(chat_server, monkeypatch):
+    def refuse(*_):
+        raise ConfigurationError("A setting is bad.")
+
+    monkeypatch.setattr(LiveConversation, "_take_up", refuse)
+    chat = chat_server().chat().create()
+    for _ in range(3):
+        chat.send("command", command="list_documents")
+    assert [chat.receive("error")["code"] for _ in range(3)] == ["bad_configuration"] * 3
+
+
+def test_a_fault_while_saving_still_ends_the_turn(chat_server, monkeypatch, caplog):
+    monkeypatch.setattr(ConversationFiles, "artifacts", lambda *_: {}["a private detail"])
+    last = chat_server(say("Hi")).chat().turn()[-1]
+    assert (last["payload"]["code"], last["payload"]["reply"]) == ("save_failed", "Hi")
+    assert "private" not in last["text"] and "a private detail" in caplog.text

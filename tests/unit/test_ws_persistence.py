@@ -64,12 +64,13 @@ def test_after_sigkill_a_finished_turn_is_there_and_a_cut_one_says_so(database_u
 
 
 def test_documents_are_back_after_a_restart(database_url, chat_server, tmp_path):
-    (tmp_path / "notes.txt").write_text("lasting words")
-    first = chat_server(database_url=database_url, roots=[tmp_path])
+    (root := tmp_path / "root").mkdir()
+    (root / "notes.txt").write_text("lasting words")
+    first = chat_server(database_url=database_url, roots=[root])
     chat = first.chat().create()
     chat.command("load_document", source="notes.txt", alias="notes")
     first.stop()
-    chat = chat_server(database_url=database_url, roots=[tmp_path]).chat(chat.session_id)
+    chat = chat_server(database_url=database_url, roots=[root]).chat(chat.session_id)
     assert "lasting words" in str(chat.command("read_file", path="notes")["result"])
 
 

@@ -59,3 +59,13 @@ def test_an_idle_conversation_gives_its_sandbox_back_and_says_so(chat_server, ev
     assert warning["payload"] == {"code": "sandbox_released"} and "variables and edits" in warning["text"]
     assert "Remember me" in server.lm.requests[-1]
     assert chat.turn()[0]["kind"] != "warning"
+
+
+def test_one_user_cannot_push_out_anothers_sandbox(chat_server, eventually):
+    server = chat_server(max_open_conversations=2)
+    ann = server.chat().create()
+    ann.command("run_python", code="n = 1")
+    for _ in range(2):
+        server.chat(user="bob").create().command("list_documents")
+    eventually(lambda: len(server.app.state.conversations._live) == 2)
+    assert ann.command("run_python", code="print(n)")["result"]["output"] == "1\n"

@@ -17,6 +17,7 @@ def test_an_offered_repo_stays_until_it_is_removed(chat_server, repo):
     assert (chat.read()["repo_url"], chat.read()["repo_ref"]) == (str(repo), "v1")
     withdrawn = chat_server(say("Hi")).chat(chat.session_id)
     assert withdrawn.ask("message", content="Hi")["code"] == "forbidden_path"
+    assert withdrawn.command("read_file", path="version.txt")["code"] == "forbidden_path"
     withdrawn.turn(repo_url="")
     assert chat.read()["repo_url"] is None
 

@@ -71,7 +71,8 @@ class Run:
                 (path := self.log.artifacts / name).parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(content)
             except (OSError, ValueError) as error:
-                self.emit("warning", f"{name} could not be saved: {error}", code="artifact_lost", name=name)
+                cause = getattr(error, "strerror", None) or error  # Without the host's path.
+                self.emit("warning", f"{name} could not be saved: {cause}", code="artifact_lost", name=name)
                 return
             self.artifacts += [name] * (name not in self.artifacts)
             self.emit("status", f"Saved {name}", code="artifact", name=name, size_bytes=len(content))

@@ -1,5 +1,6 @@
 """The HTTP application. `app.state.config` is its `ServerRuntimeConfig`."""
 
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager
 from importlib.metadata import version
@@ -56,7 +57,7 @@ def create_app(config: ServerRuntimeConfig | None = None) -> FastAPI:
     )
     app.state.config = config
     app.state.authenticator = Authenticator(config)
-    app.state.ready_checks = [lambda: app.state.conversations.store.ping()]
+    app.state.open_sockets = Counter()
     handle_errors(app)
     app.add_middleware(Gate, config, app.state.authenticator)
     app.add_middleware(CORSMiddleware, config.allowed_origins, allow_methods=["*"], allow_headers=["*"])

@@ -3,7 +3,7 @@
 import hmac
 import ipaddress
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import jwt
@@ -24,6 +24,8 @@ _NAME_CHARACTERS = 255
 class Identity:
     tenant: str
     user: str
+    expires: float | None = field(default=None, compare=False)
+    """When the token stops being accepted, in seconds since 1970."""
 
 
 LOCAL_USER = Identity("local", "local")
@@ -56,12 +58,12 @@ class Authenticator:
             claims = await self._claims(token)
         except jwt.PyJWTError as error:
             raise _refused(f"The token was refused: {error}") from None
-        names = claims.get(config.jwt_tenant_claim, "default"), claims["sub"]
+        tenant, user = names = claims.get(config.jwt_tenant_claim, "default"), claims["sub"]
         if not all(
             isinstance(name, str) and name.isprintable() and 0 < len(name) <= _NAME_CHARACTERS for name in names
         ):
             raise _refused(f"The token's sub and {config.jwt_tenant_claim} must be short text.")
-        return Identity(*names)
+        return Identity(tenant, user, int(claims["exp"]) + _CLOCK_SKEW_SECONDS)
 
     async def _claims(self, token: str) -> dict[str, Any]:
         config = self._config

@@ -1,6 +1,7 @@
 """What a server is started with. What is not given comes from the settings."""
 
 import secrets
+import tempfile
 from pathlib import Path
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
@@ -42,7 +43,7 @@ class MCPRuntimeConfig(Options):
     max_turns: PositiveInt = 128
     """At once, in this process."""
     max_open_conversations: PositiveInt = 256
-    """Over this number, the longest idle give their sandboxes back early."""
+    """Over this number, the user who has the most gives back the longest idle sandbox."""
     lease_seconds: PositiveFloat = 20
     """How long a process that has died keeps the others out of a conversation."""
 
@@ -82,6 +83,7 @@ class ServerRuntimeConfig(MCPRuntimeConfig):
     max_body_bytes: PositiveInt = 2**20
     """Of a request or a WebSocket message."""
     max_upload_bytes: PositiveInt = 100 * 2**20
+    max_sockets_per_user: PositiveInt = 128
 
     def __init__(self, settings: Settings | None = None, **options: Any) -> None:
         super().__init__(settings, **options)  # Type checkers would make up a signature that needs `home`.
@@ -106,9 +108,7 @@ class ServerRuntimeConfig(MCPRuntimeConfig):
             if (url := urlsplit(self.jwks_url)).scheme != "https" and url.hostname not in LOOPBACK:
                 raise ValueError("FLEET_RLM_JWKS_URL must start with https://")
         if self.is_shared:
-            for private in filter(None, (self.home, find_env_file())):
-                if any(private.resolve().is_relative_to(root) or root.is_relative_to(private) for root in self.roots):
-                    raise ValueError(f"a shared server cannot offer a root that overlaps {private}")
+            self._keep_private()
         if self.app_env == "production":
             if "*" in self.allowed_origins:
                 raise ValueError("in production, FLEET_RLM_ALLOWED_ORIGINS must name each origin, not *")
@@ -117,3 +117,11 @@ class ServerRuntimeConfig(MCPRuntimeConfig):
                 name = "FLEET_RLM_JWT_SECRET" if self.jwt_secret else "FLEET_RLM_TOKEN"
                 raise ValueError(f"{name} is too weak for production. Make one with: openssl rand -hex 32")
         return self
+
+    def _keep_private(self) -> None:
+        """The temporary folder has every user's repos, downloads and offline sandboxes."""
+        kind, _, file = (self.database_url or "").partition(":///")
+        database = Path(file) if kind.startswith("sqlite") else None
+        for private in filter(None, (self.home, find_env_file(), database, Path(tempfile.gettempdir()))):
+            if any(private.resolve().is_relative_to(root) or root.is_relative_to(self.home) for root in self.roots):
+                raise ValueError(f"a shared server cannot offer a root that overlaps {private}")

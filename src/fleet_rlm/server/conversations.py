@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from collections import Counter
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
@@ -77,7 +78,7 @@ class Conversations:
         started: asyncio.Future[LiveTurn] = asyncio.get_running_loop().create_future()
         try:
             self._check_room(user)
-            work = self._begin(
+            work: asyncio.Future[Any] = self._begin(
                 user, session_id, lambda live: live.run_turn(content, mode, repo_url, repo_ref, started.set_result)
             )
             await asyncio.wait([started, work], return_when=asyncio.FIRST_COMPLETED)
@@ -121,6 +122,18 @@ class Conversations:
     async def files(self, user: Identity, session_id: str) -> ConversationFiles:
         await self.store.find(user, session_id)
         return ConversationFiles(Access(self._config, user), session_id)
+
+    async def upload(self, user: Identity, session_id: str, name: str, body: AsyncIterable[bytes]) -> Upload:
+        files = await self.files(user, session_id)
+        try:
+            return await files.receive(name, body)
+        finally:
+            try:
+                await self.store.find(user, session_id)
+            except ApiError as error:
+                if error.status == 404:  # It was deleted meanwhile, and the upload may have made its folder again.
+                    await in_thread(files.delete)
+                    raise
 
     async def read(self, user: Identity, session_id: str) -> Conversation:
         summary, manifest, turns = await self.store.read(user, session_id)
@@ -214,7 +227,9 @@ class Conversations:
         while True:
             await asyncio.sleep(min(1, self._config.idle_seconds))
             idle = sorted(set(self._live.values()) - set(self._work.values()), key=lambda live: live.last_used)
-            for live in idle:
-                is_crowded = len(self._live) > self._config.max_open_conversations
-                if is_crowded or time.monotonic() - live.last_used >= self._config.idle_seconds:
-                    self._drop(live)
+            while idle and time.monotonic() - idle[0].last_used >= self._config.idle_seconds:
+                self._drop(idle.pop(0))
+            while idle and len(self._live) > self._config.max_open_conversations:
+                held = Counter(user for user, _ in self._live)  # So that one user cannot push out the others.
+                idle.remove(live := max(idle, key=lambda live: held[live.access.identity]))
+                self._drop(live)

@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import threading
 from collections.abc import AsyncIterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.storage.records import Artifact, Upload
 
 MAX_UPLOADS = 100
+_counting = threading.Lock()
 
 
 class ConversationFiles:
@@ -43,7 +45,7 @@ class ConversationFiles:
                 async with await partial.open("wb") as file:
                     async for chunk in body:
                         size += await file.write(chunk)
-                await partial.replace(target)
+                await anyio.to_thread.run_sync(self._keep, Path(partial), target)
             finally:
                 await partial.unlink(missing_ok=True)
         return Upload(name=name, size_bytes=size)
@@ -95,6 +97,11 @@ class ConversationFiles:
     def _make_room(self, target: Path) -> None:
         if len(os.listdir(self._made("uploads"))) >= MAX_UPLOADS and not target.exists():
             raise ApiError(413, "too_large", f"A conversation may have {MAX_UPLOADS} uploads.")
+
+    def _keep(self, partial: Path, target: Path) -> None:
+        with _counting:  # Others may have arrived while this one did.
+            self._make_room(target)
+            partial.replace(target)
 
     def _made(self, name: str) -> Path:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)

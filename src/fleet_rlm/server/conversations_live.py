@@ -1,6 +1,7 @@
 """One conversation in this process: its agent, its lease, and the turn that it is running."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -20,10 +21,12 @@ from fleet_rlm.runtime.agent.workbench import DaytonaWorkbenchChatAgent
 from fleet_rlm.sandbox.threads import in_thread, spawn
 from fleet_rlm.server.access import Access
 from fleet_rlm.server.conversations_files import ConversationFiles
-from fleet_rlm.server.errors import ApiError
+from fleet_rlm.server.errors import ApiError, as_api_error
 from fleet_rlm.server.pacing import PACE
 from fleet_rlm.server.storage.records import Manifest, interruption
 from fleet_rlm.server.storage.store import PAGE_EVENTS, Lease, Store
+
+logger = logging.getLogger(__name__)
 
 _GATHER_SECONDS = 0.05
 """Between two saves of a turn, so that a streaming reply does not cost a commit a word."""
@@ -120,6 +123,8 @@ class LiveConversation:
         """Its result, and its warnings."""
 
         def start(agent: _Agent) -> Running[Any]:
+            if url := agent.workspace.repo_url:
+                self.access.repo(url)  # It may no longer be offered.
             if (paths := self.files.upload_paths()) or agent.workspace.context_paths:
                 agent.configure_workspace(context_paths=paths)
             return agent.start_command(name, args)
@@ -159,7 +164,7 @@ class LiveConversation:
             async with self._lock:
                 if self._stopped:
                     raise self._stopped
-                if not self.lease:
+                if not (self.lease and self.agent):  # The holder before may have failed to make one.
                     self.lease, manifest = await self._store.acquire(self.access.identity, self.id, self.token)
                     self.token = self.lease.token
                     await in_thread(lambda: self._take_up(manifest), to_the_end=True)
@@ -225,7 +230,7 @@ class LiveConversation:
             if (last := batch[-1]).is_terminal:
                 break
             unsaved += batch
-            with suppress(ApiError):  # They are tried again with the next, and the turn's end tells of a failure.
+            with suppress(Exception):  # They are tried again with the next, and the turn's end tells of a failure.
                 await self._store.save(lease, unsaved)
                 unsaved = []
             await turn.publish(batch)
@@ -236,7 +241,9 @@ class LiveConversation:
             batch[-1] = interruption(last.id, last.timestamp)
         try:
             await self._save(lease, running.id, unsaved + batch)
-        except ApiError as error:
+        except Exception as cause:  # Whatever it is, the turn needs an end, or its readers would wait for ever.
+            if (error := as_api_error(cause)) is not cause:
+                logger.exception("A turn could not be saved")
             payload = last.payload | {"code": "save_failed", "reply": last.text}
             batch[-1] = StreamEvent(
                 kind="error", text=f"The turn could not be saved. {error}", payload=payload, id=last.id

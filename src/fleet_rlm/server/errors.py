@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping
 from http import HTTPStatus
+from typing import Any, TypeVar
 
 from dspy.primitives.code_interpreter import CodeInterpreterError
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 
 from fleet_rlm.errors import ConfigurationError, ModelError
+
+M = TypeVar("M", bound=BaseModel)
 
 _MESSAGE_CHARACTERS = 2000
 
@@ -51,6 +54,14 @@ def as_api_error(error: BaseException) -> ApiError:
         case CodeInterpreterError():
             return ApiError(502, "sandbox_failed", str(error))
     return ApiError(500, "internal_error", "The server failed. Its log has the cause.")
+
+
+def checked(model: type[M], data: Mapping[str, Any]) -> M:
+    """For what a client sent by another way than a route, which FastAPI checks."""
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        raise as_api_error(RequestValidationError(error.errors())) from None
 
 
 def handle_errors(app: FastAPI) -> None:

@@ -1,14 +1,12 @@
 """What a client may send on the chat socket. `docs/websocket.md` is the reference."""
 
 import json
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from fleet_rlm.runtime.agent.state import Mode
-from fleet_rlm.server.errors import ApiError
-
-M = TypeVar("M", bound=BaseModel)
+from fleet_rlm.server.errors import ApiError, checked
 
 _NAME_CHARACTERS = 200
 Name = Annotated[str, Field(max_length=_NAME_CHARACTERS)]
@@ -83,11 +81,3 @@ def parse(data: dict[str, Any]) -> Frame:
     if not isinstance(kind := data.get("type"), str) or kind not in _TYPES:
         raise ApiError(400, "unknown_type", f"type must be one of {', '.join(_TYPES)}.")
     return checked(_TYPES[kind], data)
-
-
-def checked(model: type[M], data: dict[str, Any]) -> M:
-    try:
-        return model.model_validate(data)
-    except ValidationError as error:
-        problems = (f"{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in error.errors())
-        raise ApiError(422, "invalid_request", "; ".join(problems)) from None

@@ -10,7 +10,7 @@ from fleet_rlm.server.config import ServerRuntimeConfig
 from fleet_rlm.server.errors import ApiError
 
 _PUBLIC = re.compile(r"/|/health|/ready|/static/.*")
-_UPLOAD = re.compile(r"/api/v1(/sessions/[^/]+)?/uploads(/.*)?")
+_UPLOAD = re.compile(r"/api/v1/sessions/[^/]+/uploads/.*")
 _HEADERS = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
 
 

@@ -11,21 +11,19 @@ from typing import Any
 
 from dspy.primitives.code_interpreter import CodeInterpreterError
 from fastapi import FastAPI
-from fastapi.exceptions import RequestValidationError
 from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
 from mcp.server.auth.provider import AccessToken
 from mcp.server.stdio import stdio_server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
-from pydantic import ValidationError
 from starlette.types import Receive, Scope, Send
 
 from fleet_rlm.server.access import Access
 from fleet_rlm.server.auth import LOCAL_USER
 from fleet_rlm.server.config import MCPRuntimeConfig
 from fleet_rlm.server.conversations import Conversations, open_conversations
-from fleet_rlm.server.errors import ApiError, as_api_error
+from fleet_rlm.server.errors import ApiError, as_api_error, checked
 from fleet_rlm.server.mcp_tools import TOOLS, Call, text_result
 from fleet_rlm.server.sandboxes import Sandboxes
 from fleet_rlm.server.work import Work
@@ -58,13 +56,10 @@ def _server(config: MCPRuntimeConfig, conversations: Conversations, sandboxes: S
             await context.session.report_progress(next(steps), message=message)
 
         try:
-            try:
-                tool = TOOLS[params.name].model_validate(params.arguments or {})
-            except ValidationError as error:
-                raise RequestValidationError(error.errors()) from None
+            tool = checked(TOOLS[params.name], params.arguments or {})
             return await work.run(user, lambda: tool.run(Call(Access(config, user), conversations, sandboxes, report)))
         except Exception as error:
-            if not isinstance(error, ApiError | CodeInterpreterError | RequestValidationError):
+            if not isinstance(error, ApiError | CodeInterpreterError):
                 logger.exception("The tool %s failed", params.name)
             told = as_api_error(error)
             return text_result(

@@ -68,3 +68,13 @@ def test_a_shared_server_offers_neither_its_data_nor_its_settings(tmp_path, env_
         ServerRuntimeConfig(home=tmp_path, roots=[root])
         with pytest.raises(ConfigurationError, match="overlaps"):
             ServerRuntimeConfig(home=tmp_path, roots=[root], jwt_secret=STRONG)
+
+
+def test_a_shared_server_offers_neither_its_database_nor_the_temporary_folder(tmp_path, monkeypatch):
+    (root := tmp_path / "root").mkdir()
+    ServerRuntimeConfig(roots=[root], jwt_secret=STRONG)
+    with pytest.raises(ConfigurationError, match="overlaps"):
+        ServerRuntimeConfig(roots=[root], jwt_secret=STRONG, database_url=f"sqlite:///{root}/chats.db")
+    monkeypatch.setattr("tempfile.tempdir", str(root))
+    with pytest.raises(ConfigurationError, match="overlaps"):
+        ServerRuntimeConfig(roots=[root], jwt_secret=STRONG)

@@ -1,11 +1,14 @@
 import json
 import socket
+import time
+from types import SimpleNamespace
 
 import pytest
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 from fleet_rlm.server.conversations_live import LiveTurn
+from fleet_rlm.server.routes import chat as chat_route
 from fleet_rlm.testing import say, use_tool
 
 QUESTION = use_tool("ask_user", question="Which?")
@@ -46,6 +49,32 @@ def test_failed_auth_closes_with_1008(chat_server):
         with connect(server.url + query, **options) as websocket, pytest.raises(ConnectionClosed) as closed:
             websocket.recv()
         assert closed.value.rcvd.code == 1008
+
+
+def closing(chat):
+    with pytest.raises(ConnectionClosed) as closed:
+        chat.receive("error")
+    return closed.value.rcvd.code, closed.value.rcvd.reason
+
+
+def test_a_socket_ends_with_its_token_and_the_turn_goes_on(chat_server, monkeypatch):
+    server = chat_server(QUESTION, say("Done"))
+    chat = server.chat()
+    request = chat.park()
+    monkeypatch.setattr(chat_route, "time", SimpleNamespace(time=lambda: time.time() + 3630))
+    assert closing(server.chat(chat.session_id)) == (1008, "unauthorized")
+    chat.reply(request)
+    assert chat.events()[-1]["text"] == "Done"
+
+
+def test_each_user_has_only_so_many_sockets(chat_server, eventually):
+    server = chat_server(max_sockets_per_user=1)
+    ann = server.chat().create()
+    assert ann.ask("cancel")["code"] == server.chat(user="bob").create().ask("cancel")["code"] == "not_running"
+    assert closing(server.chat()) == (1013, "too_many_sockets")
+    ann.socket.close()
+    eventually(lambda: len(server.app.state.open_sockets) == 1)
+    assert server.chat(ann.session_id).ask("cancel")["code"] == "not_running"
 
 
 def test_resume_gives_each_missed_event_once(chat_server):

@@ -47,3 +47,17 @@ def test_load_document_reads_only_what_is_offered(chat_server, tmp_path):
         assert "outside the folders" in chat.command("load_document", source=str(source))["message"]
     assert chat.command("load_document", source="open.txt")["type"] == "command_result"
     assert "open" in str(chat.command("read_file", path="open.txt")["result"])
+
+
+def test_a_refusal_does_not_say_where_uploads_are_kept(chat_server):
+    chat = chat_server().chat().create()
+    chat.request("PUT", "/uploads/a", content=b"a")
+    assert chat.command("load_document", source="x" * 300, alias="b")["message"].startswith("There is no file")
+
+
+def test_half_a_character_in_core_memory_does_not_damage_the_conversation(chat_server):
+    server = chat_server(say("Hi"))
+    chat = server.chat().create()
+    chat.command("core_memory_append", block="human", text="likes \ud83d")
+    chat.turn()
+    assert "likes ?" in server.lm.requests[0]

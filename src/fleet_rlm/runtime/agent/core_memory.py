@@ -27,7 +27,7 @@ class CoreMemory(BaseModel):
                 f"{block} would have {len(text):,} characters, and holds {BLOCK_CHARACTERS:,}. Nothing was changed. "
                 "Replace it with a shorter text."
             )
-        setattr(self, block, text)
+        setattr(self, block, text.encode(errors="replace").decode())  # A lone surrogate could not be read back.
 
     def __str__(self) -> str:
         return "\n".join(f"[{block}] {text or '(empty)'}" for block, text in self)

@@ -30,7 +30,8 @@ def permitted(source: str, roots: Sequence[StrPath]) -> Path:
     allowed = [path for path, rest in inside if not any(map(_is_private, rest.parts))]
     if not allowed:
         raise PermissionError(f"{source} cannot be loaded: .env files and .git are private.")
-    if found := next((path for path in allowed if path.is_file() or path.is_dir()), None):
+    # Path.is_file would quote the host's path if the name is too long.
+    if found := next((path for path in allowed if os.path.isfile(path) or os.path.isdir(path)), None):
         return found
     raise FileNotFoundError(f"There is no file or folder {source} in the folders that the user has allowed.")
 

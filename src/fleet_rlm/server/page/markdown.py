@@ -2,16 +2,35 @@
 
 import re
 from html import escape
+from time import thread_time
 
 from markdown_it import MarkdownIt
+from markdown_it.ruler import StateBase
 from markdown_it.token import Token
 
-_PARSER = MarkdownIt("js-default", {"html": False})
+_SECONDS = 1
+"""Of processor time. A few pages of brackets or ragged tables would take minutes."""
 _WEB_ADDRESS = re.compile(r"https?://|mailto:", re.IGNORECASE)
 
 
+def _check_time(state: StateBase, *_: object) -> bool:
+    if thread_time() > state.env["deadline"]:
+        raise TimeoutError
+    return False
+
+
+# Each use of a reference would repeat its address, however long.
+_PARSER = MarkdownIt("js-default", {"html": False}).disable("reference")
+_PARSER.block.ruler.before("table", "time", _check_time, {"alt": ["blockquote"]})  # With `alt`, at each row too.
+_PARSER.inline.ruler.before("text", "time", _check_time)
+
+
 def to_html(text: str) -> str:
-    tokens = _PARSER.parse(text.encode(errors="replace").decode())
+    text = text.encode(errors="replace").decode()
+    try:
+        tokens = _PARSER.parse(text, {"deadline": thread_time() + _SECONDS})
+    except TimeoutError:
+        return f"<pre>{escape(text)}</pre>"
     for block in tokens:
         for token in block, *(block.children or ()):
             _disarm(token)

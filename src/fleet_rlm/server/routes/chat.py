@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -12,7 +13,7 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from fleet_rlm.server import frames
 from fleet_rlm.server.auth import Identity, authenticate_websocket
 from fleet_rlm.server.conversations import Conversations
-from fleet_rlm.server.errors import ApiError, as_api_error
+from fleet_rlm.server.errors import ApiError, as_api_error, checked
 from fleet_rlm.server.routes.sessions import Service
 
 logger = logging.getLogger(__name__)
@@ -27,8 +28,21 @@ _Ids = dict[str, str | None]
 
 @router.websocket("/ws/chat")
 async def chat(websocket: WebSocket, service: Service) -> None:
-    if user := await authenticate_websocket(websocket):
-        await _Chat(websocket, service, user).serve()
+    state = websocket.app.state
+    if not (user := await authenticate_websocket(websocket)):
+        return
+    if state.open_sockets[user] >= state.config.max_sockets_per_user:
+        await websocket.close(1013, "too_many_sockets")
+        return
+    state.open_sockets += {user: 1}
+    try:
+        async with asyncio.timeout(user.expires and user.expires - time.time()):
+            await _Chat(websocket, service, user).serve()
+    except TimeoutError:
+        with suppress(WebSocketDisconnect, RuntimeError):
+            await websocket.close(1008, "unauthorized")
+    finally:
+        state.open_sockets -= {user: 1}  # Unlike `[user] -= 1`, this forgets a user at 0.
 
 
 class _Chat:
@@ -55,9 +69,7 @@ class _Chat:
                 await service.cancel(user, frame.session_id)
                 await self._send("command_result", **ids, command="cancel", result=True, warnings=[])
             case frames.Command(command="resolve_hitl"):
-                await service.resolve_hitl(
-                    user, frame.session_id, **dict(frames.checked(frames.Resolution, frame.args))
-                )
+                await service.resolve_hitl(user, frame.session_id, **dict(checked(frames.Resolution, frame.args)))
                 await self._send("command_result", **ids, command=frame.command, result=True, warnings=[])
             case _ if len(self._answers) >= MAX_ANSWERS:
                 raise ApiError(429, "too_many_turns", "This socket is waiting for too many answers.")

@@ -26,8 +26,7 @@ async def health() -> Health:
 async def ready(request: Request) -> Health:
     """The database answers too. A missing model does not count, as the page is where one is set."""
     try:
-        for check in request.app.state.ready_checks:
-            await check()
+        await request.app.state.conversations.store.ping()
     except Exception as error:
         logger.warning("Not ready: %s", error)
         raise ApiError(503, "not_ready", "The server is not ready. Its log has the cause.") from None

@@ -60,9 +60,8 @@ async def delete_session(user: CurrentUser, service: Service, session_id: str) -
 
 @router.put("/{session_id}/uploads/{name}", status_code=201, openapi_extra={"requestBody": _FILE})
 async def upload(user: CurrentUser, service: Service, request: Request, session_id: str, name: str) -> Upload:
-    files = await service.files(user, session_id)
     try:
-        return await files.receive(name, request.stream())  # `Gate` limits its size.
+        return await service.upload(user, session_id, name, request.stream())  # `Gate` limits its size.
     except ClientDisconnect:
         raise ApiError(400, "invalid_request", "The upload was cut short.") from None
 

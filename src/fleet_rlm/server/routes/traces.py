@@ -8,10 +8,12 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool
 from fleet_rlm.config import load_settings
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.integrations.observability.mlflow_feedback import TEXT_CHARACTERS, log_feedback
+from fleet_rlm.rlm.runlog import RunLog
 from fleet_rlm.sandbox.threads import in_thread
+from fleet_rlm.server.access import Access
 from fleet_rlm.server.auth import CurrentUser
 from fleet_rlm.server.errors import ApiError
-from fleet_rlm.server.routes.sessions import Service
+from fleet_rlm.server.work import Work
 
 logger = logging.getLogger(__name__)
 router = APIRouter(prefix="/traces", tags=["traces"])
@@ -40,14 +42,20 @@ async def tracing_status(user: CurrentUser) -> Tracing:
 
 
 @router.post("/feedback")
-async def give_feedback(user: CurrentUser, service: Service, request: Request, feedback: Feedback) -> Saved:
+async def give_feedback(user: CurrentUser, request: Request, feedback: Feedback) -> Saved:
     """It replaces the caller's earlier feedback on this run. In local mode, every run is the caller's."""
     if not load_settings().mlflow_enabled:
         raise ApiError(409, "mlflow_off", "Feedback is kept in MLflow, which is off. Set MLFLOW_ENABLED=1.")
-    if request.app.state.config.is_shared and not await service.store.owns_turn(user, feedback.run_id):
-        raise ApiError(404, "not_found", "You have no such run.")
+    access = Access(request.app.state.config, user)
+    work: Work = request.app.state.work
+
+    def give() -> str | None:
+        if access.config.is_shared and not RunLog(access.runs_folder, feedback.run_id).path.exists():
+            raise ApiError(404, "not_found", "You have no such run.")
+        return log_feedback(**feedback.model_dump(), user=f"{user.tenant}/{user.user}")
+
     try:
-        trace_id = await in_thread(lambda: log_feedback(**feedback.model_dump(), user=f"{user.tenant}/{user.user}"))
+        trace_id = await work.run(user, lambda: in_thread(give))
     except ConfigurationError as error:
         logger.warning("%s", error)
         raise ApiError(503, "mlflow_unavailable", "MLflow cannot be used just now. The log has the cause.") from None

@@ -51,7 +51,7 @@ def _engine(address: str) -> sa.Engine:
                 hide_parameters=True,
             )
         except ImportError:
-            raise ConfigurationError("PostgreSQL needs its driver: pip install 'fleet-rlm[postgres]'") from None
+            raise ConfigurationError('PostgreSQL needs its driver. In a clone: pip install ".[postgres]"') from None
     if kind != "sqlite" or url.database in (None, "", ":memory:"):
         raise ConfigurationError("DATABASE_URL must be postgresql://user:password@host/name or sqlite:///file.")
     path = Path(str(url.database))

@@ -103,11 +103,6 @@ class Store:
         return _in_force(_find(db, user, conversation_id))
 
     @_transaction
-    def owns_turn(self, db: sa.Connection, user: Identity, turn_id: str) -> bool:
-        query = sa.select(turns.c.id).join(conversations).where(conversations.c.owner == _owner(user))
-        return db.execute(query.where(turns.c.id == turn_id)).first() is not None
-
-    @_transaction
     def read(
         self, db: sa.Connection, user: Identity, conversation_id: str
     ) -> tuple[Summary, Manifest, list[SavedTurn]]:
