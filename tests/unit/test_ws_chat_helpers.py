@@ -1,6 +1,6 @@
 """The routes beside the socket: list, read, delete and upload."""
 
-from fleet_rlm.server import conversations_files
+from fleet_rlm.server.conversations import files
 from fleet_rlm.testing import say, use_tool
 
 
@@ -32,7 +32,7 @@ def test_delete_ends_the_turn_and_leaves_nothing(database_url, sql, chat_server)
 
 
 def test_a_refused_upload_leaves_the_earlier_file(chat_server, monkeypatch):
-    monkeypatch.setattr(conversations_files, "MAX_UPLOADS", 1)
+    monkeypatch.setattr(files, "MAX_UPLOADS", 1)
     server = chat_server(max_upload_bytes=1000)
     chat = server.chat().create()
     assert chat.request("PUT", "/uploads/a ż.txt", content=b"x" * 1000).status_code == 201
@@ -46,7 +46,7 @@ def test_a_refused_upload_leaves_the_earlier_file(chat_server, monkeypatch):
 
 
 def test_an_upload_is_checked_again_when_it_has_arrived(chat_server, monkeypatch, eventually):
-    monkeypatch.setattr(conversations_files, "MAX_UPLOADS", 1)
+    monkeypatch.setattr(files, "MAX_UPLOADS", 1)
     server = chat_server()
     chat, users = server.chat().create(), server.config.home / "users"
 

@@ -3,9 +3,9 @@
 import dspy
 
 from fleet_rlm.errors import ConfigurationError
-from fleet_rlm.server.conversations import Conversations
-from fleet_rlm.server.conversations_files import ConversationFiles
-from fleet_rlm.server.conversations_live import LiveConversation
+from fleet_rlm.server.conversations.files import ConversationFiles
+from fleet_rlm.server.conversations.live import LiveConversation
+from fleet_rlm.server.conversations.service import Conversations
 from fleet_rlm.testing import say
 
 

@@ -47,7 +47,7 @@ def serve_mcp(roots: Roots = None, provider: options.Provider = _AUTO, skills: o
     import asyncio
 
     from fleet_rlm.server import MCPRuntimeConfig
-    from fleet_rlm.server.mcp_server import serve_stdio
+    from fleet_rlm.server.mcp.transports import serve_stdio
 
     _log_problems()
     asyncio.run(serve_stdio(MCPRuntimeConfig(roots=roots, provider=_checked(provider), skills=skills)))

@@ -14,7 +14,7 @@ from fleet_rlm.integrations.observability.services import observability
 from fleet_rlm.sandbox.threads import in_thread
 from fleet_rlm.server.auth import Authenticator
 from fleet_rlm.server.config import ServerRuntimeConfig
-from fleet_rlm.server.conversations import open_conversations
+from fleet_rlm.server.conversations.service import open_conversations
 from fleet_rlm.server.errors import ErrorBody, handle_errors
 from fleet_rlm.server.gate import Gate
 from fleet_rlm.server.page import routes as page
@@ -27,7 +27,7 @@ from fleet_rlm.server.work import Work
 def create_app(config: ServerRuntimeConfig | None = None) -> FastAPI:
     config, mcp = config or ServerRuntimeConfig(), None
     if find_spec("mcp"):
-        from fleet_rlm.server.mcp_server import Endpoint
+        from fleet_rlm.server.mcp.transports import Endpoint
 
         mcp = Endpoint()
 

@@ -7,7 +7,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
-from fleet_rlm.server.conversations_live import LiveTurn
+from fleet_rlm.server.conversations.live import LiveTurn
 from fleet_rlm.server.routes import chat as chat_route
 from fleet_rlm.testing import say, use_tool
 

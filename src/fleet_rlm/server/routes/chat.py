@@ -12,7 +12,7 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
 from fleet_rlm.server import frames
 from fleet_rlm.server.auth import Identity, authenticate_websocket
-from fleet_rlm.server.conversations import Conversations
+from fleet_rlm.server.conversations.service import Conversations
 from fleet_rlm.server.errors import ApiError, as_api_error, checked
 from fleet_rlm.server.routes.sessions import Service
 

@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect, HTTPConnection
 
 from fleet_rlm.sandbox.threads import in_thread
 from fleet_rlm.server.auth import CurrentUser
-from fleet_rlm.server.conversations import Conversation, Conversations
+from fleet_rlm.server.conversations.service import Conversation, Conversations
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.storage.records import Summary, Upload
 

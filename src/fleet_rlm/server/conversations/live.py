@@ -20,9 +20,9 @@ from fleet_rlm.runtime.agent.state import Mode
 from fleet_rlm.runtime.agent.workbench import DaytonaWorkbenchChatAgent
 from fleet_rlm.sandbox.threads import in_thread, spawn
 from fleet_rlm.server.access import Access
-from fleet_rlm.server.conversations_files import ConversationFiles
+from fleet_rlm.server.conversations.files import ConversationFiles
+from fleet_rlm.server.conversations.pacing import PACE
 from fleet_rlm.server.errors import ApiError, as_api_error
-from fleet_rlm.server.pacing import PACE
 from fleet_rlm.server.storage.records import Manifest, interruption
 from fleet_rlm.server.storage.store import PAGE_EVENTS, Lease, Store
 

@@ -22,9 +22,9 @@ from starlette.types import Receive, Scope, Send
 from fleet_rlm.server.access import Access
 from fleet_rlm.server.auth import LOCAL_USER
 from fleet_rlm.server.config import MCPRuntimeConfig
-from fleet_rlm.server.conversations import Conversations, open_conversations
+from fleet_rlm.server.conversations.service import Conversations, open_conversations
 from fleet_rlm.server.errors import ApiError, as_api_error, checked
-from fleet_rlm.server.mcp_tools import TOOLS, Call, text_result
+from fleet_rlm.server.mcp.tools import TOOLS, Call, text_result
 from fleet_rlm.server.sandboxes import Sandboxes
 from fleet_rlm.server.work import Work
 

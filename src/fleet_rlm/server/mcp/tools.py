@@ -21,7 +21,7 @@ from fleet_rlm.runtime.modules import MODULES, ReadyModule, start_module
 from fleet_rlm.sandbox.results import CellResult
 from fleet_rlm.sandbox.threads import in_thread
 from fleet_rlm.server.access import Access
-from fleet_rlm.server.conversations import Conversations
+from fleet_rlm.server.conversations.service import Conversations
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.sandboxes import Sandboxes
 

@@ -14,10 +14,10 @@ from fleet_rlm.sandbox.threads import in_thread
 from fleet_rlm.server.access import Access
 from fleet_rlm.server.auth import Identity
 from fleet_rlm.server.config import MCPRuntimeConfig
-from fleet_rlm.server.conversations_files import ConversationFiles
-from fleet_rlm.server.conversations_live import LiveConversation, LiveTurn
+from fleet_rlm.server.conversations.files import ConversationFiles
+from fleet_rlm.server.conversations.live import LiveConversation, LiveTurn
+from fleet_rlm.server.conversations.pacing import short_pauses
 from fleet_rlm.server.errors import ApiError
-from fleet_rlm.server.pacing import short_pauses
 from fleet_rlm.server.storage.records import Artifact, SavedTurn, Summary, Upload
 from fleet_rlm.server.storage.store import Store, running_elsewhere
 

@@ -1,0 +1,1 @@
+"""MCP, on the official SDK. It needs the `mcp` extra."""
