@@ -14,8 +14,7 @@ from pathlib import Path
 
 import dspy
 
-from fleet_rlm import DaytonaInterpreter
-from fleet_rlm.config import get_delegate_lm_from_env, get_planner_lm_from_env
+from fleet_rlm import DaytonaInterpreter, get_delegate_lm_from_env, get_planner_lm_from_env
 from fleet_rlm.testing import ScriptedLM
 
 

@@ -8,6 +8,7 @@ from importlib import import_module
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .config import configure_planner_from_env as configure_planner_from_env
+    from .config import get_delegate_lm_from_env as get_delegate_lm_from_env
     from .config import get_planner_lm_from_env as get_planner_lm_from_env
     from .driver.chunking import chunk_by_headers as chunk_by_headers
     from .driver.chunking import chunk_by_json_keys as chunk_by_json_keys
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from .rlm.budget import Budget as Budget
     from .rlm.budget import Usage as Usage
     from .rlm.events import StreamEvent as StreamEvent
+    from .rlm.running import Running as Running
     from .runtime.agent.chat_agent import RLMReActChatAgent as RLMReActChatAgent
     from .runtime.agent.turn import TurnResult as TurnResult
     from .runtime.agent.workbench import DaytonaWorkbenchChatAgent as DaytonaWorkbenchChatAgent
@@ -52,11 +54,17 @@ if TYPE_CHECKING:
     from .runtime.batch import run_batch as run_batch
     from .runtime.citations import Citation as Citation
     from .runtime.evaluation.module import AskModule as AskModule
+    from .runtime.evaluation.report import Evaluation as Evaluation
     from .runtime.evaluation.rewards import CitationReward as CitationReward
     from .runtime.evaluation.rewards import CostReward as CostReward
     from .runtime.evaluation.rewards import MatchReward as MatchReward
     from .runtime.evaluation.runner import evaluate as evaluate
     from .runtime.evaluation.tasks import generate_tasks as generate_tasks
+    from .runtime.modules.registry import MODULES as MODULES
+    from .runtime.modules.running import ModuleResult as ModuleResult
+    from .runtime.modules.running import arun_module as arun_module
+    from .runtime.modules.running import run_module as run_module
+    from .runtime.modules.running import start_module as start_module
     from .runtime.skills.store import Skills as Skills
     from .runtime.tools.base import agent_tool as agent_tool
     from .sandbox.results import CellEvent as CellEvent
@@ -68,7 +76,7 @@ if TYPE_CHECKING:
     from .sandbox.spec import SandboxSpec as SandboxSpec
 
 _NAMES = {
-    "config": ["configure_planner_from_env", "get_planner_lm_from_env"],
+    "config": ["configure_planner_from_env", "get_delegate_lm_from_env", "get_planner_lm_from_env"],
     "driver.chunking": ["chunk_by_headers", "chunk_by_json_keys", "chunk_by_size", "chunk_by_timestamps"],
     "errors": [
         "AuthenticationError",
@@ -101,15 +109,19 @@ _NAMES = {
     ],
     "rlm.budget": ["Budget", "Usage"],
     "rlm.events": ["StreamEvent"],
+    "rlm.running": ["Running"],
     "runtime.ask": ["AskResult", "aask", "ask", "start_ask"],
     "runtime.agent.chat_agent": ["RLMReActChatAgent"],
     "runtime.agent.turn": ["TurnResult"],
     "runtime.agent.workbench": ["DaytonaWorkbenchChatAgent"],
+    "runtime.modules.registry": ["MODULES"],
+    "runtime.modules.running": ["ModuleResult", "arun_module", "run_module", "start_module"],
     "runtime.skills.store": ["Skills"],
     "runtime.tools.base": ["agent_tool"],
     "runtime.batch": ["arun_batch", "run_batch"],
     "runtime.citations": ["Citation"],
     "runtime.evaluation.module": ["AskModule"],
+    "runtime.evaluation.report": ["Evaluation"],
     "runtime.evaluation.rewards": ["CitationReward", "CostReward", "MatchReward"],
     "runtime.evaluation.runner": ["evaluate"],
     "runtime.evaluation.tasks": ["generate_tasks"],

@@ -157,7 +157,7 @@ def test_saved_runs_survive_damage(tmp_path, log, caplog):
     (folder / "19990101-000000-new.jsonl").write_text('{"version": 2, "name": "run"}\n')
     listed = [(run.id, run.summary()["status"], run.summary()["request"]) for run in runlog.saved_runs(folder)]
     assert listed == [(second, "unfinished", "b"), (first, "done", "a")]
-    assert "damaged" in caplog.text and "format 2" in caplog.text
+    assert "damaged" in caplog.text and "format version 2" in caplog.text
     assert runlog.find_run(folder).id == second and runlog.find_run(folder, first[-8:]).id == first
     for start, problem in ("1999", "Upgrade fleet-rlm"), (first[:3], "2 runs start"), ("../x", "no run"):
         with pytest.raises(ConfigurationError, match=problem):

@@ -27,7 +27,7 @@ def test_each_public_name_resolves_and_is_known_to_type_checkers():
     tree = ast.parse(Path(fleet_rlm.__file__).read_text())
     declared = {alias.asname for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) for alias in node.names}
     assert declared - {None} == set(fleet_rlm.__all__) <= set(dir(fleet_rlm))
-    assert all(getattr(fleet_rlm, name).__name__ == name for name in fleet_rlm.__all__)
+    assert all(getattr(getattr(fleet_rlm, name), "__name__", name) == name for name in fleet_rlm.__all__)
     with pytest.raises(AttributeError, match="nothing"):
         _ = fleet_rlm.nothing
 

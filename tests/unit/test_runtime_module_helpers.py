@@ -4,9 +4,8 @@ import os
 
 import pytest
 
-from fleet_rlm import ConfigurationError, DaytonaSandboxRuntime, WorkspaceError
+from fleet_rlm import ConfigurationError, DaytonaSandboxRuntime, WorkspaceError, run_module
 from fleet_rlm.rlm.budget import Budget
-from fleet_rlm.runtime.modules import run_module
 from fleet_rlm.testing.scripted import ScriptedLM
 
 
@@ -59,3 +58,11 @@ def test_bad_input_costs_no_model_call(name, inputs, error, message):
     with pytest.raises(error, match=message):
         run_module(name, **inputs, lm=(lm := ScriptedLM([])))
     assert not lm.requests
+
+
+def test_the_runs_folder_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    lm = ScriptedLM([{"questions": [], "can_proceed": True, "assumptions": []}])
+    result = run_module("clarification_questions", request="Go", lm=lm, runs_folder="~/runs")
+    assert (tmp_path / "runs" / f"{result.run_id}.jsonl").exists()

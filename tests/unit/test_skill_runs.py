@@ -103,7 +103,7 @@ def replays(tmp_path, monkeypatch):
         return bool(this.replayed_skills), json.dumps(said)
 
     files = []
-    monkeypatch.setattr(solver, "ReplayRLM", replay)
+    monkeypatch.setattr("fleet_rlm.runtime.skills.replay.ReplayRLM", replay)
     return run
 
 

@@ -210,3 +210,17 @@ def test_daytona_v0_grants_the_size_for_the_largest_inputs(emulator_v0, log, mon
         return {"plan": "Look.", "code": CITE}
 
     assert ask("Why?", log, lm=ScriptedLM(reply)).answer == "app.log:2" and memory == [8192]
+
+
+def test_what_is_left_out_is_said_once(tmp_path, caplog):
+    (tmp_path / "link").symlink_to("/nowhere")
+    ask("What?", tmp_path, lm=ScriptedLM.cells("SUBMIT('it')"))
+    assert caplog.text.count("link was left out") == 1
+
+
+def test_a_record_with_a_path_and_a_line_is_a_citation(tmp_path):
+    (tmp_path / "a.log").write_text("one\ntwo\n")
+    lm = ScriptedLM.cells("SUBMIT({'path': files[0], 'line': 2})")
+    result = ask("Where?", tmp_path / "a.log", output="path: str, line: int", lm=lm)
+    assert result.answer == {"path": "a.log", "line": 2}
+    assert [(each.text, each.verified) for each in result.citations] == [("two", True)]

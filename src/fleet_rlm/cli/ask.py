@@ -6,7 +6,7 @@ import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,6 +14,7 @@ from fleet_rlm.cli import options
 from fleet_rlm.cli.console import fail, print_json, quiet_libraries
 
 
+@options.with_budget
 def ask(
     question: Annotated[str, typer.Argument(metavar="QUESTION", help="What you want to know, in quotes.")],
     paths: Annotated[
@@ -22,13 +23,8 @@ def ask(
     repo: options.Repo = None,
     ref: options.Ref = None,
     output: Annotated[str | None, typer.Option(help='Answer in typed JSON: "count: int, worst: list[str]".')] = None,
-    max_calls: options.MaxCalls = None,
-    max_tokens: options.MaxTokens = None,
-    max_cost: options.MaxCost = None,
-    max_seconds: options.MaxSeconds = None,
-    max_depth: options.MaxDepth = None,
-    max_delegations: options.MaxDelegations = None,
-    max_iters: Annotated[int, typer.Option(min=1, help="Steps before the model must answer.")] = 20,
+    budget: Any = None,
+    max_iters: options.MaxIters = 20,
     skills: options.UseSkills = False,
     scope: options.Scope = None,
     provider: options.Provider = options.ProviderChoice.auto,
@@ -46,14 +42,6 @@ def ask(
     from fleet_rlm.cli.render import Renderer, console_on, show_answer, show_citations
     from fleet_rlm.rlm.models import choose_models
 
-    budget = options.budget(
-        max_calls=max_calls,
-        max_tokens=max_tokens,
-        max_cost=max_cost,
-        max_seconds=max_seconds,
-        max_depth=max_depth,
-        max_delegations=max_delegations,
-    )
     quiet_libraries()
     choose_models()  # Before stdin is used up.
     progress, live = Renderer(console_on(sys.stderr)), sys.stderr.isatty()

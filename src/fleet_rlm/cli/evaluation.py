@@ -12,6 +12,7 @@ from fleet_rlm.cli import options
 from fleet_rlm.cli.console import print_json, print_rows, quiet_libraries
 
 
+@options.with_budget
 def evaluate(
     dataset: Annotated[
         Path | None, typer.Argument(metavar="[DATASET]", help="JSON lines or CSV, with question, paths and answer.")
@@ -27,11 +28,8 @@ def evaluate(
     encoding: Annotated[str, typer.Option(help="The dataset's.")] = "utf-8-sig",
     concurrency: Annotated[int, typer.Option(min=1, help="Questions at once.")] = 4,
     journal: Annotated[Path | None, typer.Option(help="A file of finished questions, to resume from.")] = None,
-    max_calls: options.MaxCalls = None,
-    max_tokens: options.MaxTokens = None,
-    max_cost: options.MaxCost = None,
-    max_seconds: options.MaxSeconds = None,
-    max_iters: Annotated[int, typer.Option(min=1, help="Steps before the model must answer.")] = 20,
+    budget: Any = None,
+    max_iters: options.MaxIters = 20,
     provider: options.Provider = options.ProviderChoice.auto,
     as_json: options.Json = False,
 ) -> None:
@@ -44,7 +42,6 @@ def evaluate(
     from fleet_rlm.runtime.evaluation.dataset import read_dataset
     from fleet_rlm.runtime.evaluation.tracking import read_traces
 
-    budget = options.budget(max_calls=max_calls, max_tokens=max_tokens, max_cost=max_cost, max_seconds=max_seconds)
     quiet_libraries()
     try:
         with tempfile.TemporaryDirectory(prefix="fleet-rlm-tasks-") as folder:

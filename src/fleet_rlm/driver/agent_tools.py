@@ -74,15 +74,15 @@ def list_paths(path: str, glob: str, offset: int) -> dict[str, Any]:
 def search(pattern: str, paths: list[str], glob: str, ignore_case: bool, offset: int) -> dict[str, Any]:
     find = text.line_pattern(pattern, ignore_case, False).search
     left_out: dict[str, list[str]] = {}
-    names = (name for path in paths for name in files._find(glob, path, left_out))
-    matches = (match for name in names for match in files._search(name, find, left_out))
+    names = (name for path in paths for name in files.matching_files(glob, path, left_out))
+    matches = (match for name in names for match in files.matching_lines(name, find, left_out))
     found = []
     for match in islice(matches, offset, offset + _PAGE_LINES + 1):
         line, hit = match["text"], find(match["text"])
         start = max(0, hit.start() - _MATCH_CHARACTERS // 2) if hit and len(line) > _MATCH_CHARACTERS else 0
         end = start + _MATCH_CHARACTERS
         found.append(match | {"text": "[...]" * bool(start) + line[start:end] + "[...]" * (len(line) > end)})
-    files._report("search_files", left_out)
+    files.report_left_out("search_files", left_out)
     return _page("matches", found, offset)
 
 
@@ -92,7 +92,7 @@ def _page(name: str, rest: list[Any], offset: int) -> dict[str, Any]:
 
 
 def edit(path: str, old: str, new: str) -> dict[str, Any]:
-    path = files._as_stored(path)
+    path = files.as_stored(path)
     try:
         with open(path, encoding="utf-8", newline="") as file:
             content = file.read()
@@ -114,7 +114,7 @@ def edit(path: str, old: str, new: str) -> dict[str, Any]:
 
 
 def write(path: str, content: str) -> dict[str, Any]:
-    path = files._as_stored(path)
+    path = files.as_stored(path)
     mode = os.stat(path).st_mode if os.path.exists(path) else None
     jobs.write("workspace", path, content.encode())
     if mode and os.stat(path).st_mode != mode:  # The umask took a part of it.
@@ -206,12 +206,12 @@ def _chunks(path: str, size: int, start: int) -> Iterator[dict[str, Any]]:
             row, current = f"==> {name.removeprefix(context)} <==\n{row}", name
         rows.append(row)
         room, size_bytes = room - len(row) - 1, size_bytes + len(data)
-    files._report("map_chunks", left_out)
+    files.report_left_out("map_chunks", left_out)
     yield from finished()
 
 
 def _lines(path: str, longest: int, left_out: dict[str, list[str]]) -> Iterator[tuple[str, int, bytes]]:
-    for name in files._find("*", path, left_out):
+    for name in files.matching_files("*", path, left_out):
         try:
             with open(name, encoding="utf-8", errors="surrogateescape", newline="") as file:
                 if b"\0" in os.pread(file.fileno(), 1024, 0):

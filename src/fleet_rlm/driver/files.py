@@ -24,7 +24,7 @@ def read_file(path: str, start_line: int = 1, end_line: int | None = None, *, en
         raise ValueError(f"Lines count from 1, and end_line is at least start_line; got {start_line} to {end_line}")
     advice = "If it is UTF-16 or Latin-1, pass encoding='utf-16' or 'latin-1'; if binary, use open(path, 'rb')."
     try:
-        with open(_as_stored(path), encoding=encoding) as file:
+        with open(as_stored(path), encoding=encoding) as file:
             whole = start_line == 1 and end_line is None
             text = file.read() if whole else "".join(islice(file, start_line - 1, end_line))
     except UnicodeError as error:
@@ -36,15 +36,15 @@ def read_file(path: str, start_line: int = 1, end_line: int | None = None, *, en
 
 def list_files(path: str = ".") -> list[str]:
     """Return the sorted paths directly inside a folder; those of folders end in "/"."""
-    with os.scandir(_as_stored(path)) as entries:
+    with os.scandir(as_stored(path)) as entries:
         return sorted(entry.path.removeprefix("./") + "/" * entry.is_dir() for entry in entries)
 
 
 def find_files(pattern: str = "*", path: str = ".") -> list[str]:
     """Return the sorted paths of all files under `path`, outside .git, that match a glob: "*.py", "src/**/a?.md"."""
     left_out: dict[str, list[str]] = {}
-    found = _find(pattern, path, left_out)
-    _report("find_files", left_out)
+    found = matching_files(pattern, path, left_out)
+    report_left_out("find_files", left_out)
     return found
 
 
@@ -64,15 +64,19 @@ def search_files(
         raise ValueError(f"limit must be positive or None, got {limit}")
     search = line_pattern(pattern, ignore_case, fixed).search
     left_out: dict[str, list[str]] = {}
-    matches = (match for file in _find(glob, path, left_out) for match in _search(file, search, left_out))
+    matches = (
+        match for file in matching_files(glob, path, left_out) for match in matching_lines(file, search, left_out)
+    )
     found = list(islice(matches, limit))
     if more := next(matches, None):
         print(f"[search_files stopped at limit={limit}; next is {more['path']}:{more['line']}]", file=sys.stderr)
-    _report("search_files", left_out)
+    report_left_out("search_files", left_out)
     return found
 
 
-def _search(path: str, search: Callable[[str], object], left_out: dict[str, list[str]]) -> Iterator[dict[str, Any]]:
+def matching_lines(
+    path: str, search: Callable[[str], object], left_out: dict[str, list[str]]
+) -> Iterator[dict[str, Any]]:
     """Holds one block of lines at a time, so a file may be larger than memory."""
     try:
         with open(path, encoding="utf-8-sig", errors="replace") as file:
@@ -92,8 +96,8 @@ def _search(path: str, search: Callable[[str], object], left_out: dict[str, list
         left_out.setdefault("what cannot be read", []).append(path)
 
 
-def _find(pattern: str, path: str, left_out: dict[str, list[str]]) -> list[str]:
-    root = _as_stored(path)
+def matching_files(pattern: str, path: str, left_out: dict[str, list[str]]) -> list[str]:
+    root = as_stored(path)
     if os.path.isfile(root):
         return [root] if _matches(["**", *_parts(pattern)], _parts(root)) else []
     if os.path.isabs(pattern):
@@ -140,7 +144,7 @@ def _matches(glob: list[str], parts: list[str]) -> bool:
     return bool(parts) and fnmatchcase(parts[0], glob[0]) and _matches(glob[1:], parts[1:])
 
 
-def _as_stored(path: str) -> str:
+def as_stored(path: str) -> str:
     """A name from macOS spells "é" as two characters, and looks the same as one that is typed."""
     from unicodedata import normalize
 
@@ -148,7 +152,7 @@ def _as_stored(path: str) -> str:
     return next(filter(os.path.exists, (path, normalize("NFC", path), normalize("NFD", path))), path)
 
 
-def _report(helper: str, left_out: dict[str, list[str]]) -> None:
+def report_left_out(helper: str, left_out: dict[str, list[str]]) -> None:
     for what, paths in left_out.items():
         more = f" and {len(paths) - _NAMES_IN_A_NOTE} more" if len(paths) > _NAMES_IN_A_NOTE else ""
         print(f"[{helper} left out {what}: {', '.join(sorted(paths)[:_NAMES_IN_A_NOTE])}{more}]", file=sys.stderr)

@@ -14,6 +14,7 @@ from fleet_rlm.errors import SandboxError
 from fleet_rlm.rlm.budget import BudgetExceeded
 from fleet_rlm.rlm.run import Run
 
+NO_ANSWER = "There is no answer yet."
 PARSE_RETRIES = 2
 UNREADABLE = "Your last reply could not be read, so nothing was run. Reply in exactly the output format that is given."
 _PREVIEW_CHARACTERS = 8000
@@ -33,6 +34,11 @@ class Resident:
 def files_at(paths: Sequence[str]) -> Resident:
     """A list of the sandbox's files and folders, of which the model sees sizes and previews."""
     return Resident(f"_enter_files({list(paths)!r})", "_preview_files")
+
+
+def has_failed(output: str) -> bool:
+    """How DSPy marks a step's output."""
+    return output.startswith(("[Error]", "[Type Error]"))
 
 
 def stop_reason(error: Exception) -> str:
@@ -143,7 +149,7 @@ class ObservedRLM(dspy.RLM):
                     self._entries.append(REPLEntry(code=code, output=f"{step.output}\n[Stopped before its end.]"))
                 raise
             entry, final = self._process_execution_result(action, code, result, outputs)
-            if entry.output.startswith(("[Error]", "[Type Error]")):
+            if has_failed(entry.output):
                 step.outcome.setdefault("error", entry.output)
             self._entries.append(entry)
             return entry, final
@@ -156,7 +162,7 @@ class ObservedRLM(dspy.RLM):
         why = why_stopped(run, reason)
         run.emit("warning", f"{why} The answer is the best so far.", code="stopped", stopped_by=reason)
         last = clip(self._entries[-1].output, self.max_output_chars) if self._entries else ""
-        unfinished = "There is no answer yet." + (f" The last step printed:\n{last}" if last else "")
+        unfinished = NO_ANSWER + (f" The last step printed:\n{last}" if last else "")
         outputs = {name: unfinished if field.annotation is str else None for name, field in fields.items()}
         shown = _SHORT_OUTPUT_CHARACTERS if reason == "context_window" else self.max_output_chars
         # With no step behind it, an answer could only be made up.

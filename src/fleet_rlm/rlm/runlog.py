@@ -33,6 +33,7 @@ class RunLog:
     """Writes one run. A full disk costs the log, not the run."""
 
     def __init__(self, folder: Path, run_id: str) -> None:
+        folder = folder.expanduser()
         self.path = folder / f"{run_id}.jsonl"
         self.artifacts = folder / run_id
         self._failed = False

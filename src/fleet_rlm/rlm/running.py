@@ -1,5 +1,6 @@
 """A run as its caller sees it: work on a thread of its own, whose events can be followed."""
 
+import inspect
 import logging
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import CancelledError, wait
@@ -28,6 +29,7 @@ class Outcome(Protocol):
 
 
 T = TypeVar("T", bound=Outcome)
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Running(Generic[T]):
@@ -35,14 +37,24 @@ class Running(Generic[T]):
 
     def __init__(self, run: Run, work: Callable[[], T], *, command: str, request: str) -> None:
         self.id = run.id
-        self.cancel = run.cancel
-        self.resolve = run.resolve
-        self.events = run.events.follow
-        self.aevents = run.events.afollow
         self._run = run
         started = datetime.now(UTC).isoformat()
         run.record(name="run", id=run.id, command=command, request=request, model=run.planner.model, timestamp=started)
         self._done = spawn(lambda: self._finish(work))
+
+    def events(self, after: int = 0) -> Iterator[StreamEvent]:
+        """Each event after the one of this number, as it comes, to the end of the run."""
+        return self._run.events.follow(after)
+
+    def aevents(self, after: int = 0) -> AsyncIterator[StreamEvent]:
+        return self._run.events.afollow(after)
+
+    def resolve(self, request_id: str, approved: bool, answer: str = "") -> bool:
+        """Answer the `hitl_request` event with this id. False if it is not waiting."""
+        return self._run.resolve(request_id, approved, answer)
+
+    def cancel(self) -> None:
+        self._run.cancel()
 
     def __iter__(self) -> Iterator[StreamEvent]:
         return self.events()
@@ -101,3 +113,18 @@ class Running(Generic[T]):
     def _totals(self) -> dict[str, Any]:
         meter = self._run.meter
         return {"usage": meter.usage.to_dict(), "seconds": round(meter.seconds, 3), "fallbacks": meter.fallbacks}
+
+
+def with_keywords_of(start: Callable[..., Any]) -> Callable[[F], F]:
+    """Have `help` and `inspect` show the keywords that a function passes on to `start` in its `**options`."""
+
+    def decorate(function: F) -> F:
+        signature = inspect.signature(function)
+        *own, _ = signature.parameters.values()
+        passed = [
+            each for name, each in inspect.signature(start).parameters.items() if name not in signature.parameters
+        ]
+        function.__signature__ = signature.replace(parameters=[*own, *passed])  # type: ignore[attr-defined]
+        return function
+
+    return decorate

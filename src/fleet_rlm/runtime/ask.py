@@ -4,7 +4,7 @@ import functools
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,11 +19,12 @@ from fleet_rlm.rlm.budget import Budget, BudgetExceeded, Meter, Usage
 from fleet_rlm.rlm.events import StreamEvent
 from fleet_rlm.rlm.models import choose_models
 from fleet_rlm.rlm.nodes import relay
+from fleet_rlm.rlm.observed import NO_ANSWER
 from fleet_rlm.rlm.run import Run
 from fleet_rlm.rlm.runlog import default_folder
-from fleet_rlm.rlm.running import Running
-from fleet_rlm.runtime.citations import Citation, without_sandbox_paths
-from fleet_rlm.runtime.inputs import Inputs, refuse_unreadable, sized
+from fleet_rlm.rlm.running import Running, with_keywords_of
+from fleet_rlm.runtime.citations import Citation, prose, without_sandbox_paths
+from fleet_rlm.runtime.inputs import Inputs, given_paths, refuse_unreadable, sized
 from fleet_rlm.runtime.output_type import parse_output
 from fleet_rlm.runtime.skills.solver import solve
 from fleet_rlm.runtime.skills.store import Skills
@@ -118,7 +119,7 @@ def start_ask(
     models = choose_models(lm, sub_lm)
     runtime = DaytonaSandboxRuntime(provider=provider)
     provider = runtime.provider.name
-    run = Run(Meter(budget or Budget()), *models, folder=Path(runs_folder or default_folder()).expanduser())
+    run = Run(Meter(budget or Budget()), *models, folder=Path(runs_folder or default_folder()))
 
     def result(answer: Any, citations: list[Citation], trajectory: list[Any], stopped_by: str | None) -> AskResult:
         return AskResult(
@@ -146,11 +147,13 @@ def start_ask(
             if commit:
                 run.call(lambda: session.adopt_checkout(checkout, commit))
             factory = DaytonaInterpreter.factory(session=session, on_event=relay)
-            files = [session.workspace_path] * bool(commit) + session.context_paths
-            task = Task(run, session, factory, signature, question, files, {}, 0, max_iters, instructions)
+            files = given_paths(session)
+            task = Task(
+                run, session, factory, signature, question, files, max_iters=max_iters, instructions=instructions
+            )
             prediction = solve(task, skills)
-        citations = inputs.check(session, "\n".join(_strings(prediction.answer)))
-        answer = _map_strings(prediction.answer, functools.partial(without_sandbox_paths, session))
+        citations = inputs.check(session, prose(prediction.answer))
+        answer = without_sandbox_paths(session, prediction.answer)
         return result(answer, citations, prediction.trajectory, prediction.stopped_by)
 
     def work() -> AskResult:
@@ -159,65 +162,19 @@ def start_ask(
                 return in_sandbox(Path(checkout))
             except BudgetExceeded as error:
                 run.emit("warning", f"{error} The sandbox was not ready yet.", code="stopped", stopped_by=error.limit)
-                return result("There is no answer yet." if output is None else None, [], [], error.limit)
+                return result(NO_ANSWER if output is None else None, [], [], error.limit)
 
     asked = functools.partial(question_inputs, question, paths, repo_url, repo_ref, output)
     return start_run(run, work, command="ask", request=question, inputs=asked)
 
 
+@with_keywords_of(start_ask)
 def ask(
-    question: str,
-    *paths: StrPath,
-    repo_url: StrPath | None = None,
-    repo_ref: str | None = None,
-    output: str | None = None,
-    budget: Budget | None = None,
-    max_iters: int = 20,
-    lm: Any = None,
-    sub_lm: Any = None,
-    provider: str = "auto",
-    sandbox_spec: SandboxSpec | None = None,
-    volume_name: str | None = None,
-    on_event: Callable[[StreamEvent], object] | None = None,
-    runs_folder: StrPath | None = None,
-    skills: Skills | None = None,
-    instructions: str | None = None,
+    question: str, *paths: StrPath, on_event: Callable[[StreamEvent], object] | None = None, **options: Any
 ) -> AskResult:
     """Answer a question about files, folders or a repo. `docs/ask.md` describes each keyword."""
     check_type("on_event", on_event, Callable, "a function")
-    return start_ask(
-        question,
-        *paths,
-        repo_url=repo_url,
-        repo_ref=repo_ref,
-        output=output,
-        budget=budget,
-        max_iters=max_iters,
-        lm=lm,
-        sub_lm=sub_lm,
-        provider=provider,
-        sandbox_spec=sandbox_spec,
-        volume_name=volume_name,
-        runs_folder=runs_folder,
-        skills=skills,
-        instructions=instructions,
-    ).result(on_event)
+    return start_ask(question, *paths, **options).result(on_event)
 
 
 aask = async_twin(ask)
-
-
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.items() if isinstance(value, dict) else value:
-            yield from _strings(item)
-
-
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {change(key): _map_strings(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_map_strings(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value

@@ -1,5 +1,6 @@
 """The `path:line` citations of an answer, each with what is really there."""
 
+import functools
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -38,11 +39,29 @@ def check_in_sandbox(session: DaytonaSandboxSession, text: str) -> list[Citation
         raise SandboxError("The sandbox's reply about citations is malformed.") from None
 
 
-def without_sandbox_paths(session: DaytonaSandboxSession, text: str) -> str:
-    """The text with each file under the name that the user knows."""
-    for root in roots(session):
-        text = text.replace(root, "")
-    return text
+def prose(answer: object) -> str:
+    """The text in which a typed answer's citations are looked for. A record with a path and a line is one."""
+    match answer:
+        case {"path": str(path), "line": int(line), **rest}:
+            rest.pop("text", None)  # A quoted line may name others, which the answer does not cite.
+            return f"`{path}:{line}`\n{prose(rest)}"
+        case dict():
+            return prose(list(answer.items()))
+        case list() | tuple():
+            return "\n".join(map(prose, answer))
+    return str(answer)
+
+
+def without_sandbox_paths(session: DaytonaSandboxSession, answer: Any) -> Any:
+    """Text or JSON data, with each file under the name that the user knows."""
+    rename = functools.partial(without_sandbox_paths, session)
+    if isinstance(answer, dict):
+        return {rename(key): rename(item) for key, item in answer.items()}
+    if isinstance(answer, list):
+        return list(map(rename, answer))
+    for root in roots(session) if isinstance(answer, str) else ():
+        answer = answer.replace(root, "")
+    return answer
 
 
 def roots(session: DaytonaSandboxSession) -> list[str]:

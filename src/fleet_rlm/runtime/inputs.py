@@ -40,6 +40,11 @@ def refuse_unreadable(paths: Sequence[StrPath]) -> None:
             )
 
 
+def given_paths(session: DaytonaSandboxSession) -> list[str]:
+    """In the sandbox, all that the user has given: the repo, if there is one, and the context."""
+    return [session.workspace_path] * bool(session.commit) + session.context_paths
+
+
 def sized(spec: SandboxSpec, provider: str, size: int) -> SandboxSpec:
     """The spec with room for inputs of this many bytes, wherever it leaves the choice open.
 

@@ -27,7 +27,7 @@ class Context:
 
     def sync(self, roots: list[Entry]) -> int:
         """Send what has changed, in one archive, and remove what has gone. Returns how many entries were sent."""
-        paths = {name: path for root in roots for path, name in select(*root)}
+        paths = {name: path for root in roots for path, name in select(*root, _warn)}
         states = {name: _state(path) for name, path in paths.items()}
         changed = [(paths[name], name) for name, state in states.items() if self._sent.get(name) != state]
         # What has changed goes too, as a file may have become a folder. A folder's state never changes.
@@ -35,7 +35,7 @@ class Context:
         stale += [copy for name in stale if (copy := _copy_name(name)) and copy not in paths]
 
         def skip(entry: Entry, error: OSError) -> None:
-            logger.warning("%s was left out: %s.", entry[0], error.strerror)
+            _warn(entry[0], error.strerror)
             states.pop(entry[1], None)
 
         if changed or stale or (self.names and not self._sent):
@@ -53,6 +53,10 @@ class Context:
                 self._driver.unpack(archive, "context", stale=stale, clear=not known)
         self._sent, self.names = states, [name for _, name in roots]
         return len(changed)
+
+
+def _warn(path: Path, why: str | None) -> None:
+    logger.warning("%s was left out: %s.", path, why)
 
 
 def _state(path: Path) -> tuple[int, ...]:

@@ -1,8 +1,7 @@
 """Which of the host's files `context_paths` means, and what each is called in the sandbox."""
 
-import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
@@ -11,8 +10,7 @@ from fleet_rlm.errors import ConfigurationError, WorkspaceError
 from fleet_rlm.sandbox.archives import Entry
 from fleet_rlm.sandbox.files import StrPath
 
-logger = logging.getLogger(__name__)
-
+_LeftOut = Callable[[Path, str | None], object]
 _Rules = list[tuple[str, GitIgnoreSpec]]
 
 
@@ -47,20 +45,20 @@ def name_roots(paths: Sequence[StrPath]) -> list[Entry]:
             lengths[root] += 1
 
 
-def select(root: Path, name: str) -> Iterator[Entry]:
+def select(root: Path, name: str, left_out: _LeftOut = lambda path, why: None) -> Iterator[Entry]:
     """A named file, whatever it is; of a folder, what git would not ignore, without `.git` and `.env*`."""
     yield root, name
     if root.is_dir():
-        yield from _walk(root, root, name, _inherited_rules(root))
+        yield from _walk(root, root, name, _inherited_rules(root), left_out)
 
 
-def _walk(root: Path, folder: Path, name: str, rules: _Rules) -> Iterator[Entry]:
+def _walk(root: Path, folder: Path, name: str, rules: _Rules, left_out: _LeftOut) -> Iterator[Entry]:
     rules = _read_rules(folder, ".gitignore") + _read_rules(folder, ".git/info/exclude") + rules
     try:
         with os.scandir(folder) as listing:
             items = sorted(listing, key=lambda item: item.name)
     except OSError as error:
-        logger.warning("%s was left out: %s.", folder, error.strerror)
+        left_out(folder, error.strerror)
         return
     for item in items:
         is_folder = item.is_dir(follow_symlinks=False)
@@ -70,15 +68,16 @@ def _walk(root: Path, folder: Path, name: str, rules: _Rules) -> Iterator[Entry]
         if item.is_symlink() and (
             path.readlink().is_absolute() or not Path(os.path.realpath(path)).is_relative_to(root)
         ):
-            logger.warning("%s was left out: it is a link that would lead nowhere in the sandbox.", path)
+            left_out(path, "it is a link that would lead nowhere in the sandbox")
             continue
         yield path, f"{name}/{item.name}"
         if is_folder:
-            yield from _walk(root, path, f"{name}/{item.name}", rules)
+            yield from _walk(root, path, f"{name}/{item.name}", rules, left_out)
 
 
 def _inherited_rules(folder: Path) -> _Rules:
     """Those of the repo that the folder lies in, unless they ignore the folder itself, which the user asked for."""
+
     rules: _Rules = []
     for parent in () if (folder / ".git").exists() else folder.parents:
         rules += _read_rules(parent, ".gitignore") + _read_rules(parent, ".git/info/exclude")

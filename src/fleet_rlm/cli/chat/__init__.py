@@ -4,7 +4,7 @@ import signal
 import sys
 from contextlib import closing
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -26,6 +26,7 @@ class Approvals(StrEnum):
     never = "never"
 
 
+@options.with_budget
 def chat(
     paths: Annotated[list[str] | None, typer.Argument(metavar="PATH", help="Files and folders.")] = None,
     repo: options.Repo = None,
@@ -44,12 +45,8 @@ def chat(
     latest: Annotated[bool, typer.Option("--continue", "-c", help="Take up the latest conversation.")] = False,
     listing: Annotated[bool, typer.Option("--list", help="List the saved conversations.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="With --list, print JSON.")] = False,
-    max_calls: options.MaxCalls = None,
-    max_tokens: options.MaxTokens = None,
-    max_cost: options.MaxCost = None,
-    max_seconds: options.MaxSeconds = None,
-    max_depth: options.MaxDepth = None,
-    max_delegations: options.MaxDelegations = None,
+    budget: Any = None,
+    max_iters: options.MaxIters = 20,
     skills: options.UseSkills = False,
     scope: options.Scope = None,
     provider: options.Provider = options.ProviderChoice.auto,
@@ -72,14 +69,6 @@ def chat(
     from fleet_rlm.runtime.agent.workbench import DaytonaWorkbenchChatAgent
     from fleet_rlm.runtime.skills.store import Skills
 
-    budget = options.budget(
-        max_calls=max_calls,
-        max_tokens=max_tokens,
-        max_cost=max_cost,
-        max_seconds=max_seconds,
-        max_depth=max_depth,
-        max_delegations=max_delegations,
-    )
     quiet_libraries()
     if sys.platform != "win32":  # A closed window must not leave a sandbox.
         signal.signal(signal.SIGHUP, signal.getsignal(signal.SIGTERM))
@@ -89,6 +78,7 @@ def chat(
             volume = saved.volume if saved else DEFAULT_VOLUME
         with DaytonaWorkbenchChatAgent(
             budget=budget,
+            max_iters=max_iters,
             approvals=approvals.value,
             approval_seconds=24 * 3600,  # Whoever left the terminal will come back to the question.
             finalize_evidence_gate=evidence_gate,

@@ -18,6 +18,7 @@ from fleet_rlm.rlm.nodes import relay
 from fleet_rlm.rlm.run import current_run
 from fleet_rlm.runtime.agent import sources
 from fleet_rlm.runtime.agent.web import is_url
+from fleet_rlm.runtime.inputs import given_paths
 from fleet_rlm.runtime.skills.store import Skills
 from fleet_rlm.sandbox.archives import tar_stream
 from fleet_rlm.sandbox.files import StrPath
@@ -97,8 +98,7 @@ class Workspace:
 
     def paths(self) -> list[str]:
         """In the sandbox, all that the user has given: the repo, the context and the documents."""
-        session = self.session
-        return [session.workspace_path] * bool(session.commit) + session.context_paths
+        return given_paths(self.session)
 
     def places(self) -> dict[str, str]:
         """Where in the sandbox each alias and each name of the context is."""

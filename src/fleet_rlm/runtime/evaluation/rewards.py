@@ -8,6 +8,7 @@ import dspy
 
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.rlm.budget import Usage
+from fleet_rlm.rlm.observed import NO_ANSWER
 from fleet_rlm.runtime.citations import CITATIONS, Citation
 from fleet_rlm.runtime.evaluation.matching import matches
 
@@ -53,7 +54,7 @@ class MatchReward(Reward):
             raise ConfigurationError("The example has no answer. dspy.Refine has none: use MatchReward(expected=...).")
         answer = getattr(prediction, "answer", None)
         # A stopped run may quote what its last step printed.
-        if answer is None or str(answer).startswith("There is no answer yet."):
+        if answer is None or str(answer).startswith(NO_ANSWER):
             return 0, "There is no answer."
         cited, question = [each.path for each in _citations(prediction)], str(example.get("question", ""))
         if matches(answer, expected, tolerance=self.tolerance, question=question, cited=cited):

@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,22 +17,25 @@ from fleet_rlm.rlm.events import StreamEvent
 from fleet_rlm.rlm.models import choose_models
 from fleet_rlm.rlm.observed import ObservedRLM, files_at
 from fleet_rlm.rlm.run import Run
-from fleet_rlm.rlm.running import Running
+from fleet_rlm.rlm.running import Running, with_keywords_of
 from fleet_rlm.runtime.agent.workspace import Workspace
-from fleet_rlm.runtime.citations import Citation, check_in_sandbox, without_sandbox_paths
+from fleet_rlm.runtime.citations import Citation, check_in_sandbox, prose, without_sandbox_paths
 from fleet_rlm.runtime.modules.registry import MODULES, ReadyModule
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.session import DaytonaSandboxSession
 from fleet_rlm.sandbox.spec import SandboxSpec
+from fleet_rlm.sandbox.threads import async_twin
 
 
 @dataclass(frozen=True)
 class ModuleResult:
     outputs: dict[str, Any]
     """The signature's output fields, as JSON data. After a limit, one that is not text may be `None`."""
+    citations: list[Citation]
     usage: Usage
-    citations: list[Citation] = field(default_factory=list)
-    stopped_by: str | None = None
+    stopped_by: str | None
+    run_id: str
+    seconds: float
 
     @property
     def text(self) -> str:
@@ -41,11 +44,6 @@ class ModuleResult:
     def to_dict(self) -> dict[str, Any]:
         citations = [citation.to_dict() for citation in self.citations]
         return vars(self) | {"usage": self.usage.to_dict(), "citations": citations}
-
-
-def run_module(name: str, /, *, on_event: Callable[[StreamEvent], object] | None = None, **more: Any) -> ModuleResult:
-    """Takes what `start_module` does, and waits for the result."""
-    return start_module(name, **more).result(on_event)
 
 
 def start_module(
@@ -75,36 +73,36 @@ def start_module(
         Meter(budget or Budget()), *choose_models(lm, sub_lm), folder=Path(runs_folder or runlog.default_folder())
     )
 
+    def result(outputs: dict[str, Any], citations: list[Citation], stopped_by: str | None) -> ModuleResult:
+        return ModuleResult(outputs, citations, run.meter.usage, stopped_by, run.id, round(run.meter.seconds, 3))
+
     def work() -> ModuleResult:
         if not module.reads_files:
-            return ModuleResult(module.outputs(dspy.Predict(module.signature)(**inputs)), run.meter.usage)
+            return result(module.outputs(dspy.Predict(module.signature)(**inputs)), [], None)
         workspace = Workspace(provider=provider, sandbox_spec=sandbox_spec)
         try:
             run.call(lambda: workspace.configure(repo_url, repo_ref, inputs["paths"]), grace=None)
             files = files_at(run.call(workspace.paths, grace=None))
             prediction = ObservedRLM(module.signature, run, workspace.factory())(**inputs | {"paths": files})
-            outputs, citations = cited_outputs(module, prediction, workspace.session)
-            return ModuleResult(outputs, run.meter.usage, citations, prediction.stopped_by)
+            return result(*cited_outputs(module, prediction, workspace.session), prediction.stopped_by)
         finally:
             workspace.release()
 
     return start_run(run, work, command="module", request=name, inputs=lambda: {"module": name, "args": inputs})
 
 
+@with_keywords_of(start_module)
+def run_module(name: str, /, *, on_event: Callable[[StreamEvent], object] | None = None, **more: Any) -> ModuleResult:
+    """Takes what `start_module` does, and waits for the result."""
+    return start_module(name, **more).result(on_event)
+
+
+arun_module = async_twin(run_module)
+
+
 def cited_outputs(
     module: ReadyModule, prediction: dspy.Prediction, session: DaytonaSandboxSession
 ) -> tuple[dict[str, Any], list[Citation]]:
     """The outputs with files under the user's names, and their citations, checked."""
-    outputs = json.loads(without_sandbox_paths(session, json.dumps(module.outputs(prediction), ensure_ascii=False)))
-    return outputs, check_in_sandbox(session, _prose(outputs))
-
-
-def _prose(value: object) -> str:
-    match value:
-        case {"path": str(path), "line": int(line)}:
-            return f"`{path}:{line}`"
-        case Mapping():
-            return _prose(list(value.values()))
-        case list():
-            return "\n".join(map(_prose, value))
-    return str(value)
+    outputs = without_sandbox_paths(session, module.outputs(prediction))
+    return outputs, check_in_sandbox(session, prose(outputs))

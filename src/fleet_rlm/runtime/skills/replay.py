@@ -1,21 +1,29 @@
 """Running a skill's cells where a model's would run: the same sandbox, tools, types, budget and events."""
 
-from collections.abc import Callable
+import ast
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import dspy
 
-from fleet_rlm.rlm.observed import ObservedRLM
+from fleet_rlm.rlm.observed import ObservedRLM, has_failed
 from fleet_rlm.rlm.run import Run
-from fleet_rlm.runtime.skills.store import Cell
+from fleet_rlm.runtime.skills.code import live, roles
+from fleet_rlm.runtime.skills.layout import Survey
+from fleet_rlm.runtime.skills.store import Cell, Recipe
+from fleet_rlm.runtime.skills.task import Task
+from fleet_rlm.runtime.skills.vetting import NEUTRAL
+from fleet_rlm.runtime.skills.words import stem
+
+_ANCHORS = 30
 
 
 class ReplayFailed(Exception):
     """The skill does not fit this input."""
 
 
-def has_failed(output: str) -> bool:
-    return output.startswith(("[Error]", "[Type Error]"))
+def statements(cells: Sequence[Cell]) -> list[ast.stmt]:
+    return [statement for body in live(cell.code for cell in cells) for statement in body]
 
 
 class ReplayRLM(ObservedRLM):
@@ -29,9 +37,8 @@ class ReplayRLM(ObservedRLM):
         return dspy.Prediction(reasoning="Replayed from a skill.", code=self._cells[len(self._entries)].code)
 
     def _check_last_cell(self) -> None:
-        if (done := len(self._entries)) and has_failed(output := self._entries[-1].output) != self._cells[
-            done - 1
-        ].failed:
+        done = len(self._entries)
+        if done and has_failed(output := self._entries[-1].output) != self._cells[done - 1].failed:
             last_line = output.strip().rpartition("\n")[2][:200]
             raise ReplayFailed(
                 f"cell {done} failed: {last_line}" if has_failed(output) else f"cell {done} ran otherwise"
@@ -42,3 +49,54 @@ class ReplayRLM(ObservedRLM):
             raise refusal
         self._check_last_cell()
         raise ReplayFailed("it submitted no answer")
+
+
+class Replayer:
+    """Surveys one task's input, and runs on it the recipes that fit."""
+
+    def __init__(self, task: Task) -> None:
+        self.task, self.run = task, task.run
+
+    def survey_for(self, cells: Sequence[Cell]) -> Survey:
+        """Look for the words that the code names, in any case: it may search without regard to that."""
+        named = {word for word, role, _ in roles(statements(cells)) if role != "chosen"}
+        named = {word for word in named if len(word) > 1 and stem(word) not in NEUTRAL}
+        longest = sorted(named, key=lambda word: (-len(word), word))[:_ANCHORS]
+        spellings = [[word, word.upper(), word.title(), word.lower()] for word in longest]
+        survey = self.survey(list({each for ways in spellings for each in ways}))
+        survey.found = [found[0] for ways in spellings if (found := [each for each in ways if each in survey.found])]
+        return survey
+
+    def survey(self, anchors: Sequence[str]) -> Survey:
+        return self.run.call(lambda: Survey.of(self.task.session, self.task.paths, anchors))
+
+    def replay(self, recipe: Recipe, signature: Any, survey: Survey) -> dspy.Prediction:
+        if change := recipe.layout.change_in(survey):
+            raise ReplayFailed(change)
+        task, misfits = self.task, list[ReplayFailed]()
+        tools = [self.tool(recipe.parts, misfits)] if recipe.parts else []
+        rlm = ReplayRLM(recipe.cells, signature, self.run, task.factory, depth=task.depth, tools=tools)
+        prediction: dspy.Prediction = rlm(**task.inputs(recipe.question))
+        if refusal := self.run.meter.refusal:  # Some of its queries were refused, so its answer is not whole.
+            raise refusal
+        if misfits:  # Its code caught the error, and went on without that part.
+            raise misfits[0]
+        return prediction
+
+    def tool(
+        self, recipes: dict[str, Recipe], misfits: list[ReplayFailed], on_use: Callable[[str], None] = lambda _: None
+    ) -> Callable[..., Any]:
+        def use_skill(skill_id: str) -> Any:
+            """Run a proven skill on these files, with no model. Returns its answer."""
+            if not (recipe := recipes.get(skill_id)):
+                raise ValueError(f"The skills are {', '.join(recipes)}.")
+            signature = self.task.signature.with_updated_fields("answer", Any)
+            try:
+                answer = self.replay(recipe, signature, self.survey(recipe.layout.anchors)).answer
+            except ReplayFailed as error:
+                misfits.append(error)
+                raise
+            on_use(skill_id)
+            return answer
+
+        return use_skill

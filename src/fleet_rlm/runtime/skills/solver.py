@@ -2,7 +2,7 @@
 
 import ast
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 from typing import Any
@@ -13,13 +13,14 @@ import pydantic
 from fleet_rlm.driver.cells import clip
 from fleet_rlm.errors import ConfigurationError, SandboxError
 from fleet_rlm.rlm.budget import BudgetExceeded
-from fleet_rlm.runtime.skills.code import literals, live, roles
-from fleet_rlm.runtime.skills.layout import Layout, Survey
-from fleet_rlm.runtime.skills.replay import ReplayFailed, ReplayRLM, has_failed
+from fleet_rlm.rlm.observed import has_failed
+from fleet_rlm.runtime.skills.code import literals
+from fleet_rlm.runtime.skills.layout import Layout
+from fleet_rlm.runtime.skills.replay import Replayer, ReplayFailed, statements
 from fleet_rlm.runtime.skills.store import PLAYBOOK, TASKS, Cell, Recipe, Skill, Skills, digest
 from fleet_rlm.runtime.skills.task import Task
-from fleet_rlm.runtime.skills.vetting import NEUTRAL, objection
-from fleet_rlm.runtime.skills.words import agree, claims, stem
+from fleet_rlm.runtime.skills.vetting import objection
+from fleet_rlm.runtime.skills.words import agree, claims
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,6 @@ _ADVICE = (
     "own words, and let code choose any verdict."
 )
 _OFFERED = 10
-_ANCHORS = 30
 _NOTE_CHARACTERS = 1000
 
 
@@ -40,10 +40,6 @@ def solve(task: Task, skills: Skills | None) -> dspy.Prediction:
         task.run.emit("warning", f"Skills are off for this question: {error}", code="skills_off")
         attempt = None
     return attempt.solve() if attempt else task.explore()
-
-
-def _statements(cells: Sequence[Cell]) -> list[ast.stmt]:
-    return [statement for body in live(cell.code for cell in cells) for statement in body]
 
 
 class _Attempt:
@@ -62,8 +58,9 @@ class _Attempt:
         self.used: dict[str, Recipe] = {}
         self.row: dict[str, Any] = {"path": "llm", "status": "failed", "turns": 0, "playbook_seeded": False}
         self.notes = self.store.playbook(self.scope)
+        self.replayer = Replayer(task)
         self.started = monotonic()
-        self.before = self._survey(self.skill.recipe.layout.anchors if self.skill else [])
+        self.before = self.replayer.survey(self.skill.recipe.layout.anchors if self.skill else [])
 
     def solve(self) -> dspy.Prediction:
         try:
@@ -98,64 +95,20 @@ class _Attempt:
             return
         if not (replayed := self._try(skill, "Testing")):
             return
-        if not agree(replayed.answer, own, literals(_statements(skill.recipe.cells))):
+        if not agree(replayed.answer, own, literals(statements(skill.recipe.cells))):
             self._fail(skill, "its answer differs from the model's")
         elif digest(claims(replayed.answer)) != skill.recipe.answer_digest:  # The old answer would prove nothing.
             # If it was learnt on a day without errors, this is the first sight of the word that it looks for.
-            anchors = sorted({*skill.recipe.layout.anchors, *self._survey_for(skill.recipe.cells).found})
+            anchors = sorted({*skill.recipe.layout.anchors, *self.replayer.survey_for(skill.recipe.cells).found})
             self._record("promote", skill, "it agreed with the model on new input", anchors=anchors)
 
     def _try(self, skill: Skill, purpose: str) -> dspy.Prediction | None:
         self.run.emit("status", f"{purpose} the skill {skill.id}", code="skill_start", skill=skill.id)
         try:
-            return self._replay(skill.recipe, self.task.signature, self.before)
+            return self.replayer.replay(skill.recipe, self.task.signature, self.before)
         except ReplayFailed as error:
             self._fail(skill, str(error))
             return None
-
-    def _survey_for(self, cells: Sequence[Cell]) -> Survey:
-        """Look for the words that the code names, in any case: it may search without regard to that."""
-        named = {word for word, role, _ in roles(_statements(cells)) if role != "chosen"}
-        named = {word for word in named if len(word) > 1 and stem(word) not in NEUTRAL}
-        longest = sorted(named, key=lambda word: (-len(word), word))[:_ANCHORS]
-        spellings = [[word, word.upper(), word.title(), word.lower()] for word in longest]
-        survey = self._survey(list({each for ways in spellings for each in ways}))
-        survey.found = [found[0] for ways in spellings if (found := [each for each in ways if each in survey.found])]
-        return survey
-
-    def _survey(self, anchors: Sequence[str]) -> Survey:
-        return self.run.call(lambda: Survey.of(self.task.session, self.task.paths, anchors))
-
-    def _replay(self, recipe: Recipe, signature: Any, survey: Survey) -> dspy.Prediction:
-        if change := recipe.layout.change_in(survey):
-            raise ReplayFailed(change)
-        task, misfits = self.task, list[ReplayFailed]()
-        tools = [self._tool(recipe.parts, misfits)] if recipe.parts else []
-        rlm = ReplayRLM(recipe.cells, signature, self.run, task.factory, depth=task.depth, tools=tools)
-        prediction: dspy.Prediction = rlm(**task.inputs(recipe.question))
-        if refusal := self.run.meter.refusal:  # Some of its queries were refused, so its answer is not whole.
-            raise refusal
-        if misfits:  # Its code caught the error, and went on without that part.
-            raise misfits[0]
-        return prediction
-
-    def _tool(
-        self, recipes: dict[str, Recipe], misfits: list[ReplayFailed], on_use: Callable[[str], None] = lambda _: None
-    ) -> Callable[..., Any]:
-        def use_skill(skill_id: str) -> Any:
-            """Run a proven skill on these files, with no model. Returns its answer."""
-            if not (recipe := recipes.get(skill_id)):
-                raise ValueError(f"The skills are {', '.join(recipes)}.")
-            signature = self.task.signature.with_updated_fields("answer", Any)
-            try:
-                answer = self._replay(recipe, signature, self._survey(recipe.layout.anchors)).answer
-            except ReplayFailed as error:
-                misfits.append(error)
-                raise
-            on_use(skill_id)
-            return answer
-
-        return use_skill
 
     def _explore(self) -> dspy.Prediction:
         # The model that a skill is tested against must not have been shown that skill's code.
@@ -169,7 +122,7 @@ class _Attempt:
 
         self.row["playbook_seeded"] = bool(notes)
         prediction = self.task.explore(
-            "\n\n".join(guidance), [self._tool(self.offered, [], on_use)] if self.offered else []
+            "\n\n".join(guidance), [self.replayer.tool(self.offered, [], on_use)] if self.offered else []
         )
         self.row["turns"] = len(prediction.trajectory)
         return prediction
@@ -195,7 +148,7 @@ class _Attempt:
             return
         steps = prediction.trajectory
         cells = [Cell(code=step["code"], failed=has_failed(step["output"])) for step in steps]
-        before, after = self.before, self._survey_for(cells)
+        before, after = self.before, self.replayer.survey_for(cells)
         task = " ".join([self.task.question, self.task.instructions or "", self.fields, *self.used])
         why_not = objection(task, steps, prediction.answer, before)
         why_not = "it changed its input" if after.digest != before.digest else why_not
@@ -207,7 +160,7 @@ class _Attempt:
         recipe = Recipe(
             question=self.task.question,
             cells=cells,
-            layout=Layout.of(after, "\n".join(map(ast.unparse, _statements(cells)))),
+            layout=Layout.of(after, "\n".join(map(ast.unparse, statements(cells)))),
             input_digest=before.digest,
             answer_digest=digest(claims(prediction.answer)),
             parts=self.used,
