@@ -1,5 +1,6 @@
 """What a server is started with. What is not given comes from the settings."""
 
+import re
 import secrets
 import tempfile
 from pathlib import Path
@@ -8,7 +9,8 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, SecretStr, field_validator, model_validator
 
-from fleet_rlm.config import Settings, find_env_file, load_settings
+from fleet_rlm.config import Settings, load_settings
+from fleet_rlm.config.env_file import find_env_file
 from fleet_rlm.rlm.budget import Budget
 from fleet_rlm.sandbox.spec import Options, SandboxSpec
 
@@ -100,6 +102,9 @@ class ServerRuntimeConfig(MCPRuntimeConfig):
 
     @model_validator(mode="after")
     def _is_safe(self) -> Self:
+        if not self.is_shared and not re.fullmatch(r"[A-Za-z0-9._~-]+", self.token.get_secret_value()):
+            # A browser sends it in a link, and as a WebSocket's subprotocol.
+            raise ValueError("FLEET_RLM_TOKEN may hold only letters, digits and ._~-. Make one: openssl rand -hex 32")
         if self.jwt_secret and self.jwks_url:
             raise ValueError("set FLEET_RLM_JWT_SECRET or FLEET_RLM_JWKS_URL, not both")
         if self.jwks_url:

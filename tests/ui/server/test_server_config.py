@@ -78,3 +78,8 @@ def test_a_shared_server_offers_neither_its_database_nor_the_temporary_folder(tm
     monkeypatch.setattr("tempfile.tempdir", str(root))
     with pytest.raises(ConfigurationError, match="overlaps"):
         ServerRuntimeConfig(roots=[root], jwt_secret=STRONG)
+
+
+def test_a_token_that_a_browser_cannot_send_is_refused():
+    with pytest.raises(ConfigurationError, match="only letters"):
+        ServerRuntimeConfig(token="bm90/a3JlYWw=")
