@@ -43,9 +43,9 @@ if TYPE_CHECKING:
     from .rlm.budget import Usage as Usage
     from .rlm.events import StreamEvent as StreamEvent
     from .rlm.running import Running as Running
+    from .runtime.agent.chat_agent import DaytonaWorkbenchChatAgent as DaytonaWorkbenchChatAgent
     from .runtime.agent.chat_agent import RLMReActChatAgent as RLMReActChatAgent
     from .runtime.agent.turn import TurnResult as TurnResult
-    from .runtime.agent.workbench import DaytonaWorkbenchChatAgent as DaytonaWorkbenchChatAgent
     from .runtime.ask import AskResult as AskResult
     from .runtime.ask import aask as aask
     from .runtime.ask import ask as ask
@@ -111,9 +111,8 @@ _NAMES = {
     "rlm.events": ["StreamEvent"],
     "rlm.running": ["Running"],
     "runtime.ask": ["AskResult", "aask", "ask", "start_ask"],
-    "runtime.agent.chat_agent": ["RLMReActChatAgent"],
+    "runtime.agent.chat_agent": ["DaytonaWorkbenchChatAgent", "RLMReActChatAgent"],
     "runtime.agent.turn": ["TurnResult"],
-    "runtime.agent.workbench": ["DaytonaWorkbenchChatAgent"],
     "runtime.modules.registry": ["MODULES"],
     "runtime.modules.running": ["ModuleResult", "arun_module", "run_module", "start_module"],
     "runtime.skills.store": ["Skills"],

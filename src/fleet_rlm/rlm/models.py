@@ -2,12 +2,13 @@
 
 import re
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NoReturn
 
 import dspy
 from dspy.utils.exceptions import AdapterParseError
 
-from fleet_rlm.config import find_route, load_settings
+from fleet_rlm.config import load_settings
+from fleet_rlm.config.lms import find_route
 from fleet_rlm.errors import ConfigurationError, ModelError
 from fleet_rlm.rlm.redaction import Redactor
 
@@ -71,3 +72,15 @@ def explain(error: dspy.LMError | AdapterParseError) -> ModelError:
         )
     advice = next((text for kind, text in _ADVICE.items() if isinstance(error, kind)), "The model failed")
     return ModelError(f"{advice}. ({' '.join(str(error).split())[:400]})")
+
+
+class MissingModel:
+    """Stands in where a run may need no model, and raises why there is none if it does."""
+
+    def __init__(self, error: ConfigurationError) -> None:
+        self._error = error
+
+    def __call__(self, *_: object, **__: object) -> NoReturn:
+        raise self._error
+
+    _build_adapter_request = __call__

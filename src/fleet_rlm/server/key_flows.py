@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from fleet_rlm.config import PLACEHOLDER_KEY, Settings, find_route, settings_from
+from fleet_rlm.config import Settings, settings_from
+from fleet_rlm.config.lms import PLACEHOLDER_KEY, find_route
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.server.errors import ApiError
 

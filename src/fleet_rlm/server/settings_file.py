@@ -13,7 +13,8 @@ from typing import Literal
 from dotenv.parser import parse_stream
 from pydantic import BaseModel
 
-from fleet_rlm.config import MASK, VARIABLES, file_variables, find_env_file, read_env_file, settings_from
+from fleet_rlm.config import MASK, VARIABLES, settings_from
+from fleet_rlm.config.env_file import file_variables, find_env_file, read_env_file
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.key_flows import refuse_new_flows

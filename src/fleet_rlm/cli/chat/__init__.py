@@ -66,7 +66,7 @@ def chat(
         return
     from fleet_rlm.cli.chat.keyboard import Keyboard
     from fleet_rlm.cli.chat.session import Chat
-    from fleet_rlm.runtime.agent.workbench import DaytonaWorkbenchChatAgent
+    from fleet_rlm.runtime.agent.chat_agent import DaytonaWorkbenchChatAgent
     from fleet_rlm.runtime.skills.store import Skills
 
     quiet_libraries()

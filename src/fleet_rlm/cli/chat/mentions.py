@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from fleet_rlm.runtime.agent.workbench import DaytonaWorkbenchChatAgent
+from fleet_rlm.runtime.agent.chat_agent import DaytonaWorkbenchChatAgent
 from fleet_rlm.sandbox.selection import name_roots, select
 
 _MENTION = re.compile(r'(?<![^\s(])@(?:"([^"\n]+)"|(\S+))')

@@ -18,7 +18,7 @@ from fleet_rlm.rlm.budget import Usage
 from fleet_rlm.rlm.events import StreamEvent
 from fleet_rlm.rlm.models import choose_models
 from fleet_rlm.rlm.running import Running
-from fleet_rlm.runtime.agent.workbench import DaytonaWorkbenchChatAgent
+from fleet_rlm.runtime.agent.chat_agent import DaytonaWorkbenchChatAgent
 
 _COMMAND = re.compile(r"/([\w-]*)(?:\s+(.*))?", re.DOTALL)
 """A message may start with a path, such as /var/log."""

@@ -1,11 +1,11 @@
-"""`RLMReActChatAgent`: a conversation with an agent that works in a sandbox. `docs/agent.md` describes each keyword."""
+"""A conversation with an agent that works in a sandbox. `docs/agent.md` describes each keyword."""
 
 import os
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NoReturn, Self, get_args
+from typing import Any, Self, get_args
 
 import dspy
 from dspy.primitives.code_interpreter import CodeInterpreterError
@@ -15,18 +15,17 @@ from fleet_rlm.integrations.observability.runs import question_inputs, start_run
 from fleet_rlm.rlm import runlog
 from fleet_rlm.rlm.budget import Budget, Meter
 from fleet_rlm.rlm.events import StreamEvent
-from fleet_rlm.rlm.models import choose_models
+from fleet_rlm.rlm.models import MissingModel, choose_models
 from fleet_rlm.rlm.run import Run
 from fleet_rlm.rlm.running import Running
 from fleet_rlm.runtime.agent.core_memory import CoreMemory
+from fleet_rlm.runtime.agent.direct import answer_directly
 from fleet_rlm.runtime.agent.loop import TurnLoop
 from fleet_rlm.runtime.agent.state import FORMAT_VERSION, AgentState, History, Mode
 from fleet_rlm.runtime.agent.toolbox import Approvals, Policy, Toolbox
 from fleet_rlm.runtime.agent.turn import CommandResult, Turn, TurnResult
 from fleet_rlm.runtime.agent.workspace import Workspace
-from fleet_rlm.runtime.skills.solver import solve
 from fleet_rlm.runtime.skills.store import Skills
-from fleet_rlm.runtime.skills.task import Task
 from fleet_rlm.runtime.tools import built_in_tools
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.repos import without_credentials
@@ -34,16 +33,6 @@ from fleet_rlm.sandbox.spec import SandboxSpec
 from fleet_rlm.sandbox.threads import Cancelled, async_twin
 
 MESSAGE_CHARACTERS = 100_000
-
-
-class DirectAnswer(dspy.Signature):
-    """Reply to the user's message, from their files. Cite what you found as path:line."""
-
-    message: str = dspy.InputField()
-    conversation: str = dspy.InputField(desc="The earlier turns, as JSON")
-    core_memory: str = dspy.InputField(desc="Your lasting notes")
-    files: list[str] = dspy.InputField(desc="The paths of the user's files and folders")
-    answer: str = dspy.OutputField()
 
 
 class RLMReActChatAgent(dspy.Module):
@@ -139,7 +128,7 @@ class RLMReActChatAgent(dspy.Module):
         try:
             models = choose_models(self.lm, self.sub_lm)
         except ConfigurationError as error:  # Most tools need no model.
-            models = (_MissingModel(error),) * 2
+            models = (MissingModel(error),) * 2
         run = self._new_run(self.budget, models, watched=False)
 
         def work() -> CommandResult:
@@ -276,43 +265,70 @@ class RLMReActChatAgent(dspy.Module):
         self.conversation = self.conversation.adding(message, reply, self._max_history_turns)
 
     def _answer(self, turn: Turn, message: str, mode: Mode) -> TurnResult:
-        run, workspace = turn.run, self.workspace
-        inputs = {"message": message, "core_memory": str(self.memory)}
+        inputs: dict[str, Any] = {
+            "message": message,
+            "core_memory": str(self.memory),
+            "conversation": self.conversation,
+        }
         if mode == "rlm_only":
-            try:
-                self._toolbox.permit(run, "rlm_query", {"prompt": message})
-            except PermissionError:
-                return turn.result("The RLM was not allowed to run, so I have no answer.", "not_allowed")
-            paths = run.call(workspace.paths, role="wrap_up", grace=None)
-            others = {"conversation": self.conversation.model_dump_json(), "core_memory": str(self.memory)}
-            task = Task(
-                run,
-                workspace.session,
-                workspace.factory(),
-                DirectAnswer,
-                message,
-                paths,
-                others,
-                0,
-                self.loop.max_iters,
-            )
-            # After other turns, the same words may ask for something else.
-            outcome = solve(task, None if self.conversation.turns else workspace.skills)
-            turn.trajectory = outcome.trajectory
-            return turn.result(outcome.answer, outcome.stopped_by)
+            return answer_directly(turn, self._toolbox, self.loop.max_iters, **inputs)
         loop = self.loop if mode == "auto" else self.tools_only_loop
-        outcome = loop(turn=turn, **inputs, conversation=self.conversation, workspace=workspace.describe())
+        outcome = loop(turn=turn, **inputs, workspace=self.workspace.describe())
         return turn.result(outcome.assistant_response, outcome.stopped_by)
 
 
-class _MissingModel:
-    def __init__(self, error: ConfigurationError) -> None:
-        self._error = error
+class DaytonaWorkbenchChatAgent(RLMReActChatAgent):
+    """The agent with a repo and context paths, which may change between turns."""
 
-    def __call__(self, *_: object, **__: object) -> NoReturn:
-        raise self._error
+    def __init__(
+        self,
+        *,
+        repo_url: StrPath | None = None,
+        repo_ref: str | None = None,
+        context_paths: Sequence[StrPath] = (),
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.configure_workspace(repo_url, repo_ref, context_paths)
 
-    _build_adapter_request = __call__
+    def configure_workspace(
+        self,
+        repo_url: StrPath | None = None,
+        repo_ref: str | None = None,
+        context_paths: Sequence[StrPath] | None = None,
+    ) -> None:
+        """`None` keeps what is there, and `""` or `[]` removes it. A new repo or ref replaces the working directory."""
+        now = self.workspace
+        if context_paths is None:
+            now.drop_missing_context()
+        url = now.repo_url if repo_url is None else os.fspath(repo_url) or None
+        ref = now.repo_ref if repo_ref is None and url == now.repo_url else repo_ref or None
+        now.configure(url, ref, now.context_paths if context_paths is None else context_paths)
+
+    def start_turn(
+        self,
+        message: str,
+        *,
+        mode: Mode | None = None,
+        budget: Budget | None = None,
+        watched: bool = True,
+        repo_url: StrPath | None = None,
+        repo_ref: str | None = None,
+        context_paths: Sequence[StrPath] | None = None,
+    ) -> Running[TurnResult]:
+        def send() -> None:
+            self.configure_workspace(repo_url, repo_ref, context_paths)
+            if self.workspace.repo_url or self.workspace.context_paths:
+                self.workspace.paths()  # A repo that cannot be had should cost no model call.
+
+        def prepare(run: Run) -> None:
+            try:
+                send()
+            except SandboxLost as error:  # It may have expired while the user was away.
+                self._toolbox.drop_sandbox(run, error)
+                send()
+
+        return self._start_turn(message, mode, budget, watched, prepare)
 
 
 def _checked(mode: Mode) -> Mode:

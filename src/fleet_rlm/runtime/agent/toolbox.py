@@ -7,9 +7,9 @@ from typing import Any, Literal, get_args
 import dspy
 
 from fleet_rlm.errors import ConfigurationError, SandboxLost
-from fleet_rlm.rlm.run import Run, current_run
+from fleet_rlm.rlm.run import Run
 from fleet_rlm.runtime.agent.workspace import Workspace
-from fleet_rlm.runtime.tools.base import agent_tool, traits_of
+from fleet_rlm.runtime.tools.base import agent_tool, this_run, traits_of
 
 Approvals = Literal["risky", "all", "never"]
 Policy = Callable[[str, Mapping[str, Any]], bool]
@@ -18,9 +18,7 @@ Policy = Callable[[str, Mapping[str, Any]], bool]
 @agent_tool()
 def ask_user(question: str) -> str:
     """Ask the user something that only they can know, and wait for the answer."""
-    run = current_run()
-    assert run
-    reply = run.ask_user(question, type="question")
+    reply = this_run().ask_user(question, type="question")
     return reply.answer if reply.approved else f"The question was not answered. {reply.answer}".strip()
 
 

@@ -29,6 +29,7 @@ class TurnResult:
     artifacts: list[str]
     replayed_skills: list[str]
     run_id: str
+    seconds: float
 
     @property
     def text(self) -> str:
@@ -58,7 +59,7 @@ class Turn:
         self.trajectory: list[dict[str, Any]] = []
         self.draft: str | None = None
         """A reply that the gate challenged. It stands if no other comes."""
-        self._workspace = workspace
+        self.workspace = workspace
 
     def result(self, reply: str, stopped_by: str | None) -> TurnResult:
         reply, citations = self._cite(reply.encode(errors="replace").decode())
@@ -75,13 +76,14 @@ class Turn:
             artifacts=self.run.artifacts,
             replayed_skills=self.run.replayed_skills,
             run_id=self.run.id,
+            seconds=round(self.run.meter.seconds, 3),
         )
 
     def _shell(self, command: str) -> dict[str, Any]:
-        return self.run.call(lambda: self._workspace.session.run(command))
+        return self.run.call(lambda: self.workspace.session.run(command))
 
     def _cite(self, reply: str) -> tuple[str, list[Citation]]:
-        workspace = self._workspace
+        workspace = self.workspace
         unchecked = CITATIONS.validate_python(check(reply, (), ()))
 
         def in_sandbox() -> tuple[str, list[Citation]]:

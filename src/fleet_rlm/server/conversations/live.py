@@ -16,8 +16,8 @@ from fleet_rlm.rlm.events import StreamEvent
 from fleet_rlm.rlm.models import choose_models
 from fleet_rlm.rlm.run import Run
 from fleet_rlm.rlm.running import Running
+from fleet_rlm.runtime.agent.chat_agent import DaytonaWorkbenchChatAgent
 from fleet_rlm.runtime.agent.state import Mode
-from fleet_rlm.runtime.agent.workbench import DaytonaWorkbenchChatAgent
 from fleet_rlm.sandbox.threads import in_thread, spawn
 from fleet_rlm.server.access import Access
 from fleet_rlm.server.conversations.files import ConversationFiles

@@ -40,7 +40,7 @@ class DaytonaSandboxRuntime:
 
     def create_session(
         self,
-        spec: SandboxSpec | None = None,
+        sandbox_spec: SandboxSpec | None = None,
         *,
         repo_url: StrPath | None = None,
         repo_ref: str | None = None,
@@ -50,7 +50,7 @@ class DaytonaSandboxRuntime:
         phases: Phases | None = None,
     ) -> DaytonaSandboxSession:
         """A new sandbox with its workspace ready. If any step fails, the sandbox is deleted."""
-        check_type("spec", spec, SandboxSpec, "a SandboxSpec")
+        check_type("sandbox_spec", sandbox_spec, SandboxSpec, "a SandboxSpec")
         check_type("limits", limits, Limits, "a Limits")
         phases, limits = phases or Phases(), limits or Limits()
         deadline = monotonic() + self._timeout
@@ -61,7 +61,7 @@ class DaytonaSandboxRuntime:
         with phases("sandbox_create"):
             connection = Connection(limits)
             sandbox = provider.create(
-                spec or SandboxSpec(),
+                sandbox_spec or SandboxSpec(),
                 connection,
                 timeout=self._timeout,
                 outage_seconds=limits.outage_seconds,

@@ -1,30 +1,28 @@
-"""Settings, and the models that they name. An argument beats the environment, which beats `.env`."""
+"""Settings. An argument beats the environment, which beats `.env`."""
 
 from __future__ import annotations
 
-import io
 import os
 import re
 from collections.abc import Callable, Mapping
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 import dspy
-from dotenv import dotenv_values
-from dotenv.parser import parse_stream
 from platformdirs import user_data_path
 from pydantic import AfterValidator, AliasChoices, Field, PositiveInt, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from fleet_rlm.config.env_file import find_env_file, read_env_file, refuse_broken_lines
+from fleet_rlm.config.lms import build_lm, vendor_of
 from fleet_rlm.errors import ConfigurationError
 
 ProviderName = Literal["daytona", "daytona-v0", "offline"]
 
 MASK = "********"
-# DSPy will not call a server without a key, though a local one ignores it.
-PLACEHOLDER_KEY = "no-key"
 
 
 def _http_url(url: str) -> str:
@@ -135,7 +133,7 @@ class Settings(BaseSettings):
         """The model that plans and writes code, or `None`. A vendor's own `variables` default to the real ones."""
         if not self.lm_model:
             return None
-        return _build_lm("DSPY_LM", self.lm_model, self.lm_api_key, self.lm_api_base, self.lm_max_tokens, variables)
+        return build_lm("DSPY_LM", self.lm_model, self.lm_api_key, self.lm_api_base, self.lm_max_tokens, variables)
 
     def delegate_lm(self, variables: Mapping[str, str] | None = None) -> dspy.LM | None:
         """The model for sub-queries. What is not set for it comes from the planner."""
@@ -144,11 +142,11 @@ class Settings(BaseSettings):
             return None
         key, base = self.delegate_lm_api_key, self.delegate_lm_api_base
         # The planner's key goes only to the service that it is for.
-        same_vendor = not self.lm_model or _vendor(model) == _vendor(self.lm_model)
+        same_vendor = not self.lm_model or vendor_of(model) == vendor_of(self.lm_model)
         if base == self.lm_api_base is not None or (base is None and same_vendor):
             key, base = key or self.lm_api_key, self.lm_api_base
         max_tokens = self.delegate_lm_max_tokens or self.lm_max_tokens
-        return _build_lm("DSPY_DELEGATE_LM", model, key, base, max_tokens, variables)
+        return build_lm("DSPY_DELEGATE_LM", model, key, base, max_tokens, variables)
 
 
 VARIABLES = {
@@ -182,18 +180,6 @@ class _Hypothetical(Settings):
         return (init_settings,)
 
 
-def file_variables(text: str) -> dict[str, str]:
-    return {name: value for name, value in dotenv_values(stream=io.StringIO(text)).items() if value}
-
-
-def find_env_file() -> Path | None:
-    """`FLEET_RLM_ENV_PATH`, else the nearest `.env` from the working directory upward."""
-    if named := os.environ.get("FLEET_RLM_ENV_PATH"):
-        return Path(named).expanduser()
-    here = Path.cwd()
-    return next((path for folder in (here, *here.parents) if os.path.isfile(path := folder / ".env")), None)
-
-
 def get_planner_lm_from_env() -> dspy.LM | None:
     """The model of `DSPY_LM_*`, or `None` if `DSPY_LM_MODEL` is not set."""
     return load_settings().planner_lm()
@@ -211,24 +197,10 @@ def configure_planner_from_env() -> bool:
     return lm is not None
 
 
-def read_env_file(path: Path | None) -> str:
-    if path is None:
-        return ""
-    try:
-        text = path.read_bytes().decode("utf-8-sig")
-    except OSError as error:
-        raise ConfigurationError(f"Cannot read {path} (.env, or FLEET_RLM_ENV_PATH): {error.strerror}") from None
-    except UnicodeDecodeError:
-        text = None
-    if text is None or "\0" in text:
-        raise ConfigurationError(f"{path} is not UTF-8 (PowerShell's > writes UTF-16). Save it as UTF-8.")
-    return text
-
-
 # Every interpreter start loads the settings, and pydantic-settings takes milliseconds: the key is all that it reads.
 @lru_cache(maxsize=8, typed=True)
 def _validated(path: Path | None, text: str, surroundings: object, /, **arguments: Any) -> Settings:
-    _refuse_broken_lines(path, text)
+    refuse_broken_lines(path, text, chain(*VARIABLES.values()))
     values: dict[str, Any] = {VARIABLES[name][0]: value for name, value in arguments.items()}
     return _made(lambda: Settings(_env_file=path, **values), lambda variable: _origin(variable, arguments, path))
 
@@ -242,14 +214,6 @@ def _made(make: Callable[[], Settings], origin: Callable[[str], str]) -> Setting
         ]
     # Raised out here so that it has no context: pydantic's error quotes the values.
     raise ConfigurationError("; ".join(problems))
-
-
-def _refuse_broken_lines(path: Path | None, text: str) -> None:
-    """python-dotenv skips a line that it cannot parse, and a skipped key would quietly select another provider."""
-    ours = re.compile("|".join(rf"\b{variable}\b" for variables in VARIABLES.values() for variable in variables))
-    for line in parse_stream(io.StringIO(text)):
-        if line.error and (variable := ours.search(line.original.string)):
-            raise ConfigurationError(f"Bad {variable[0]} in {path}: write {variable[0]}=value, and close any quotes")
 
 
 def _origin(variable: str, arguments: Mapping[str, Any], path: Path | None) -> str:
@@ -267,50 +231,3 @@ def _masked(value: object) -> object:
         url = urlsplit(value)
         return url._replace(netloc=re.sub(".*@", f"{MASK}@", url.netloc), query=url.query and MASK).geturl()
     return str(value) if isinstance(value, Path) else value
-
-
-def _vendor(model: str) -> str:
-    return model.partition("/")[0] if "/" in model else ""
-
-
-def find_route(model: str, variables: Mapping[str, str]) -> Any:
-    """How DSPy reaches a model: its `provider`, `env_key` and `credential_policy`. `None` if LiteLLM does."""
-    from dspy.clients.engines.lm15_engine import LM15Engine
-    from dspy.lm15 import RouterConfig, UnknownModelError
-
-    try:
-        return LM15Engine(RouterConfig(env=variables), model_type="auto").resolve(model)
-    except UnknownModelError:
-        return None
-
-
-def _build_lm(
-    prefix: str,
-    model: str,
-    key: SecretStr | None,
-    base: str | None,
-    max_tokens: int | None,
-    variables: Mapping[str, str] | None,
-) -> dspy.LM:
-    if variables is None:  # DSPy looks for a vendor's own in the process environment only, and not in `.env`.
-        variables = file_variables(read_env_file(find_env_file())) | {
-            name: value for name, value in os.environ.items() if value
-        }
-    if base and not _vendor(model):
-        model = f"openai/{model}"
-    route = find_route(model, variables)
-    vendor = (_vendor(model) or (route.provider if route else "")).upper()
-    base = base or variables.get(f"{vendor}_API_BASE") or variables.get(f"{vendor}_BASE_URL")
-    api_key = key.get_secret_value() if key else variables.get(route.env_key if route else f"{vendor}_API_KEY")
-    if base and not api_key and route and route.credential_policy == "key":
-        api_key = PLACEHOLDER_KEY
-    connection: dict[str, Any] = {
-        name: value for name, value in {"api_key": api_key, "api_base": base}.items() if value
-    }
-    if base and vendor == "OPENAI":
-        # DSPy would use OpenAI's Responses API, which most compatible servers lack.
-        connection["model_type"] = "chat"
-    try:
-        return dspy.LM(model, max_tokens=max_tokens, **connection)
-    except (ValueError, dspy.LMConfigurationError) as error:
-        raise ConfigurationError(f"Bad {prefix}_MODEL or {prefix}_MAX_TOKENS: {error}") from error

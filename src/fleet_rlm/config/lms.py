@@ -1,0 +1,61 @@
+"""Making a `dspy.LM` from a model's name, key and address."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import dspy
+from pydantic import SecretStr
+
+from fleet_rlm.config.env_file import file_variables, find_env_file, read_env_file
+from fleet_rlm.errors import ConfigurationError
+
+# DSPy will not call a server without a key, though a local one ignores it.
+PLACEHOLDER_KEY = "no-key"
+
+
+def vendor_of(model: str) -> str:
+    return model.partition("/")[0] if "/" in model else ""
+
+
+def find_route(model: str, variables: Mapping[str, str]) -> Any:
+    """How DSPy reaches a model: its `provider`, `env_key` and `credential_policy`. `None` if LiteLLM does."""
+    from dspy.clients.engines.lm15_engine import LM15Engine
+    from dspy.lm15 import RouterConfig, UnknownModelError
+
+    try:
+        return LM15Engine(RouterConfig(env=variables), model_type="auto").resolve(model)
+    except UnknownModelError:
+        return None
+
+
+def build_lm(
+    prefix: str,
+    model: str,
+    key: SecretStr | None,
+    base: str | None,
+    max_tokens: int | None,
+    variables: Mapping[str, str] | None,
+) -> dspy.LM:
+    if variables is None:  # DSPy looks for a vendor's own in the process environment only, and not in `.env`.
+        variables = file_variables(read_env_file(find_env_file())) | {
+            name: value for name, value in os.environ.items() if value
+        }
+    if base and not vendor_of(model):
+        model = f"openai/{model}"
+    route = find_route(model, variables)
+    vendor = (vendor_of(model) or (route.provider if route else "")).upper()
+    base = base or variables.get(f"{vendor}_API_BASE") or variables.get(f"{vendor}_BASE_URL")
+    api_key = key.get_secret_value() if key else variables.get(route.env_key if route else f"{vendor}_API_KEY")
+    if base and not api_key and route and route.credential_policy == "key":
+        api_key = PLACEHOLDER_KEY
+    connection: dict[str, Any] = {
+        name: value for name, value in {"api_key": api_key, "api_base": base}.items() if value
+    }
+    if base and vendor == "OPENAI":
+        # DSPy would use OpenAI's Responses API, which most compatible servers lack.
+        connection["model_type"] = "chat"
+    try:
+        return dspy.LM(model, max_tokens=max_tokens, **connection)
+    except (ValueError, dspy.LMConfigurationError) as error:
+        raise ConfigurationError(f"Bad {prefix}_MODEL or {prefix}_MAX_TOKENS: {error}") from error
