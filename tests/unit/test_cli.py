@@ -10,7 +10,8 @@ from fleet_rlm.cli.console import printable
 
 def test_help_needs_no_settings(cli, monkeypatch):
     monkeypatch.setenv("FLEET_RLM_PROVIDER", "nonsense")
-    assert "daytona-smoke" in cli("--help").stdout
+    commands = cli("--help").stdout.partition("Commands:")[2]
+    assert "daytona-smoke" in commands and "..." not in commands
     done = cli("exec", "1")
     assert done.returncode == 1 and "FLEET_RLM_PROVIDER" in done.stderr and done.stderr.count("\n") == 1
 
@@ -37,6 +38,7 @@ def test_exec_reports_errors_and_submissions(cli):
         >= {"stdout": "1\n", "value": [2, 3]}.items()
     )
     assert "no file absent.py" in cli("exec", "absent.py").stderr
+    assert ". is a folder" in cli("exec", ".").stderr
 
 
 def test_control_codes_are_spelled_out():
@@ -83,6 +85,14 @@ def test_exec_behaves_like_a_script(cli, tmp_path, monkeypatch):
     assert (done.returncode, done.stdout, done.stderr) == (3, "job.py \\u20ac\n", "")
     assert cli("exec", "raise SystemExit").returncode == 0
     assert json.loads(cli("exec", "--json", "[float('nan')]").stdout)["value"] == ["NaN"]
+
+
+@pytest.mark.parametrize("value", ["False", "True", "-1", "'No such day'"])
+def test_exec_exits_as_python_does(cli, value):
+    code = f"import sys; sys.exit({value})"
+    done = cli("exec", "--provider", "offline", code)
+    python = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (python.returncode, python.stderr)
 
 
 def test_exec_fails_when_its_output_cannot_be_written():

@@ -30,7 +30,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(ask.ask)
+app.command(short_help="Answer a question about files or a repo, with citations.")(ask.ask)
 app.command()(chat.chat)
 app.add_typer(runs.app, name="runs")
 app.add_typer(skills.app, name="skills")

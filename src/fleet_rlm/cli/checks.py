@@ -16,7 +16,7 @@ def daytona_smoke(
     ref: options.Ref = None,
     provider: options.Provider = options.ProviderChoice.auto,
 ) -> None:
-    """Take a sandbox through its whole life, with no model, and print a JSON report."""
+    """Take a sandbox through its whole life. It needs no model, and prints a JSON report."""
     if not repo.strip():
         raise typer.BadParameter("--repo is empty.")
     from fleet_rlm.integrations.providers.daytona.smoke import run_smoke
@@ -28,7 +28,7 @@ def daytona_smoke(
 
 
 def doctor(as_json: options.Json = False) -> None:
-    """Show the provider, confinement, model and extras, and what to do about anything that is missing."""
+    """Check the set-up. Shows the provider, confinement, model and extras, and how to get what is missing."""
     from fleet_rlm.integrations.diagnostics import diagnose
 
     findings = diagnose()
@@ -47,7 +47,7 @@ def emulator(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 0,
     latency_ms: Annotated[float, typer.Option(min=0, help="The round trip to imitate.")] = 0,
 ) -> None:
-    """Serve a stand-in for Daytona on loopback, and print the environment that selects it."""
+    """Serve a stand-in for Daytona on loopback. Prints the environment that selects it."""
     from fleet_rlm.config import load_settings
     from fleet_rlm.testing import Emulator
 

@@ -27,7 +27,7 @@ def execute(
     timeout: Annotated[float, typer.Option(help="Seconds that the code may run.")] = 900,
     as_json: options.Json = False,
 ) -> None:
-    """Run Python in a new sandbox, showing its output as it is printed."""
+    """Run Python in a new sandbox. Its output shows as it is printed."""
     code = _read_code(source)
     from fleet_rlm import DaytonaInterpreter
 
@@ -41,17 +41,25 @@ def execute(
         on_event=None if as_json else _show_output,
     ) as interpreter:
         result = interpreter.run_cell(code, {"__file__": os.path.basename(source)} if os.path.isfile(source) else None)
-    exited = re.search(r"\nSystemExit(?:: (\d+))?\Z", result.error or "")
+    status, complaint = _ending(result.error)
     if as_json:
         print_json({name: plain(value) for name, value in vars(result).items()})
     elif result.submitted is not None:
         print_json(plain(result.submitted))
-    elif result.error and not exited:
-        write(f"{result.error}\n", sys.stderr)
+    elif complaint:
+        write(f"{complaint}\n", sys.stderr)
     elif result.value_text:
         write(f"{result.value_text}\n", sys.stdout)
-    if result.error and result.submitted is None:
-        raise typer.Exit(int(exited[1] or 0) if exited else 1)
+    if result.submitted is None:
+        raise typer.Exit(status)
+
+
+def _ending(error: str | None) -> tuple[int, str | None]:
+    """The exit code and message that Python would give. `unittest.main()` exits with a bool."""
+    if not (exited := re.search(r"\nSystemExit(?:: (.*))?\Z", error or "")):
+        return int(bool(error)), error
+    code = {None: "0", "False": "0", "True": "1"}.get(exited[1], exited[1])
+    return (int(code) & 255, None) if re.fullmatch(r"-?\d+", code) else (1, code)
 
 
 def plain(value: object) -> object:
@@ -66,7 +74,9 @@ def _read_code(source: str) -> str:
         if sys.stdin.isatty():
             raise typer.BadParameter("give code or a file, or pipe code in.")
         name, data = "stdin", sys.stdin.buffer.read()
-    elif os.path.exists(source) and not os.path.isdir(source):
+    elif os.path.isdir(source):
+        fail(f"{source} is a folder. Give a file or code, and the folder as --context or --repo.")
+    elif os.path.exists(source):
         name, data = source, Path(source).read_bytes()
     elif source.endswith(".py") and not set(source) & set("\n=(;#"):
         fail(f"There is no file {source}.")

@@ -12,7 +12,7 @@ from fleet_rlm.cli.console import print_json, print_rows, write
 if TYPE_CHECKING:
     from fleet_rlm.runtime.skills.store import Skill, Store
 
-app = typer.Typer(help="See the skills that --skills has learnt, and whether they help.", no_args_is_help=True)
+app = typer.Typer(help="See what --skills has learnt, and whether it helps.", no_args_is_help=True)
 
 Folder = Annotated[Path | None, typer.Option("--dir", exists=True, file_okay=False, help="Where the skills are kept.")]
 Id = Annotated[str, typer.Argument(metavar="ID", help="A skill's id, or its start.")]

@@ -9,7 +9,7 @@ import typer
 from fleet_rlm.cli import options
 from fleet_rlm.cli.console import print_json, print_rows, printable
 
-app = typer.Typer(help="Build, list and remove snapshots: ready-made Pythons with packages.", no_args_is_help=True)
+app = typer.Typer(help="Manage snapshots: ready-made Pythons with packages.", no_args_is_help=True)
 
 _AUTO = options.ProviderChoice.auto
 

@@ -18,7 +18,7 @@ from fleet_rlm.cli.console import fail, print_json, print_rows, write
 if TYPE_CHECKING:
     from fleet_rlm.sandbox.files import Files
 
-app = typer.Typer(help="Browse and change volumes, the storage that outlives sandboxes.", no_args_is_help=True)
+app = typer.Typer(help="Manage volumes: storage that outlives sandboxes.", no_args_is_help=True)
 
 _AUTO = options.ProviderChoice.auto
 Name = Annotated[str, typer.Argument(metavar="VOLUME")]
@@ -39,8 +39,8 @@ def _opened(name: str, provider: options.ProviderChoice, *, create: bool = False
 def ls(
     name: Annotated[str | None, typer.Argument(metavar="[VOLUME]")] = None,
     path: Annotated[str, typer.Argument()] = ".",
-    depth: Annotated[int, typer.Option(min=1)] = 8,
-    limit: Annotated[int, typer.Option(min=1)] = 2000,
+    depth: Annotated[int, typer.Option(min=1, help="Levels of folders to list.")] = 8,
+    limit: Annotated[int, typer.Option(min=1, help="Entries to list.")] = 2000,
     provider: options.Provider = _AUTO,
     as_json: options.Json = False,
 ) -> None:
