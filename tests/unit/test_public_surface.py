@@ -1,0 +1,84 @@
+"""What users may rely on is listed in tests/public_surface.txt. Add lines to it; change or remove none."""
+
+import dataclasses
+import functools
+import inspect
+from pathlib import Path
+
+import pydantic
+import typer.main
+from starlette.routing import Route
+
+import fleet_rlm
+from fleet_rlm import server, testing
+from fleet_rlm.cli import app
+from fleet_rlm.cli.chat.commands import COMMANDS
+from fleet_rlm.config import VARIABLES
+from fleet_rlm.driver.helpers import HELPERS
+
+PINNED = Path(__file__).parents[1] / "public_surface.txt"
+# Only the package and DSPy call these.
+INTERNAL = {"abandon", "adopt_checkout", "constants", "discard", "prepare_volume", "recall", "release", "share"}
+INTERNAL |= {"invoke_tool", "provide_dspy"}
+GIVEN = (fleet_rlm.DaytonaSandboxSession, fleet_rlm.Running)  # Users get these, and never make them.
+
+
+def call(name, function):
+    parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    return f"{name}{inspect.Signature([each.replace(annotation=each.empty) for each in parameters])}"
+
+
+def members(name, value):
+    if inspect.isfunction(value):
+        yield call(name, value)
+    elif not inspect.isclass(value):
+        yield name
+    elif issubclass(value, Exception):
+        yield f"{name} < {', '.join(base.__name__ for base in value.__bases__)}"
+    else:
+        ours = [base for base in value.__mro__ if base.__module__.startswith("fleet_rlm")]
+        if issubclass(value, pydantic.BaseModel):
+            yield from (f"{name}.{field}" for field in value.model_fields)
+        elif dataclasses.is_dataclass(value):
+            yield from (f"{name}.{field.name}" for field in dataclasses.fields(value))
+        elif any("__init__" in vars(base) for base in ours) and value not in GIVEN:
+            yield call(name, value.__init__)
+        for key in {key for base in ours for key in vars(base) if not key.startswith(("_", "model_"))} - INTERNAL:
+            if isinstance(member := getattr(value, key, None), property | functools.cached_property):
+                yield f"{name}.{key}"
+            elif inspect.isroutine(member):
+                yield call(f"{name}.{key}", member)
+
+
+def commands(name, command):
+    yield name
+    for each in command.params:
+        is_option = each.param_type_name == "option"
+        yield from (f"{name} {flag}" for flag in each.opts if is_option)
+    if arguments := [each.name.upper() for each in command.params if each.param_type_name == "argument"]:
+        yield f"{name} {' '.join(arguments)}"
+    for word, child in getattr(command, "commands", {}).items():
+        yield from commands(f"{name} {word}", child)
+
+
+def surface():
+    for module in fleet_rlm, server, testing:
+        for name in module.__all__:
+            yield from members(f"{module.__name__}.{name}".removeprefix("fleet_rlm."), getattr(module, name))
+    yield from (call(f"helper {name}", helper) for name, helper in HELPERS.items() if not name.startswith("_"))
+    for name, tool in fleet_rlm.RLMReActChatAgent(volume_name="notes").tools.items():
+        yield f"tool {name}({', '.join(tool.args)})"
+    yield from (f"setting {variable}" for variables in VARIABLES.values() for variable in variables)
+    yield from commands("fleet-rlm", typer.main.get_command(app))
+    yield from (f"chat /{name}" for name in COMMANDS)
+    web = server.create_app()
+    yield from (f"route {route.path}" for route in web.routes if isinstance(route, Route))
+    yield f"route {web.url_path_for('chat')} WEBSOCKET"
+    for path, methods in web.openapi()["paths"].items():
+        yield from (f"route {path} {method.upper()}" for method in methods)
+
+
+def test_the_surface_is_the_pinned_one():
+    found, pinned = set(surface()), set(PINNED.read_text().splitlines())
+    assert not pinned - found, "These have changed or gone:\n" + "\n".join(sorted(pinned - found))
+    assert not found - pinned, f"If these are to last, add them to {PINNED.name}:\n" + "\n".join(sorted(found - pinned))
