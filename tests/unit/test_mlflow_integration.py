@@ -9,6 +9,7 @@ import dspy
 import pytest
 
 from fleet_rlm import DaytonaInterpreter, ModelError, ask, start_ask
+from fleet_rlm.config import load_settings
 from fleet_rlm.integrations.observability.extras import load_mlflow
 from fleet_rlm.integrations.observability.mlflow_autolog import autolog
 from fleet_rlm.integrations.observability.mlflow_feedback import feedback_rows, find_trace, log_feedback
@@ -90,6 +91,16 @@ def test_turns_at_once_have_their_own_traces(make_agent):
             *("chat/step 2", "chat/step 2/scripted"),
         ]
         assert trace.search_spans(name="meet")[0].outputs == {"result": trace.info.request_preview}
+
+
+def test_a_first_use_that_is_stopped_leaves_the_store_usable(tmp_path, mocker):
+    settings = load_settings(home=tmp_path).model_copy(update={"mlflow_tracking_uri": None})
+    stop = mocker.patch("alembic.op.create_index", side_effect=KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt), experiment(settings):
+        pass
+    mocker.stop(stop)
+    with experiment(settings) as store:
+        assert not store.traces.search_traces(locations=[store.id])
 
 
 def test_commands_and_modules_are_traced(make_agent):

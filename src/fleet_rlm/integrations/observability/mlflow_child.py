@@ -3,8 +3,10 @@
 import os
 import signal
 import threading
+from pathlib import Path
 
 from fleet_rlm.integrations.observability.extras import load_mlflow
+from fleet_rlm.integrations.observability.mlflow_store import make_local_store
 
 
 def _end_with_owner() -> None:
@@ -15,6 +17,7 @@ def _end_with_owner() -> None:
 if __name__ == "__main__":
     threading.Thread(target=_end_with_owner, daemon=True).start()
     load_mlflow()
+    make_local_store(Path.cwd())
     from mlflow.cli import cli
 
     cli()

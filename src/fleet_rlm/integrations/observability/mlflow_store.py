@@ -5,6 +5,7 @@ import json
 import logging
 import re
 import sqlite3
+import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -35,6 +36,25 @@ def local_folder(settings: Settings) -> Path:
 
 def local_uri(settings: Settings) -> str:
     return f"sqlite:///{settings.home / 'mlflow' / 'mlflow.db'}"
+
+
+def make_local_store(folder: Path) -> None:
+    """Aside, and then moved: MLflow never recovers if it is stopped while it makes its tables."""
+    from mlflow.tracing.client import TracingClient
+
+    with _locked(folder):
+        if not (store := folder / "mlflow.db").exists():
+            with tempfile.TemporaryDirectory(dir=folder) as aside:
+                TracingClient(f"sqlite:///{aside}/{store.name}").store.engine.dispose()
+                Path(aside, store.name).rename(store)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Two processes that make the tables at once spoil them."""
+    with closing(sqlite3.connect(folder / "lock", _LOCK_SECONDS)) as lock:
+        lock.execute("BEGIN EXCLUSIVE")
+        yield
 
 
 @dataclass(frozen=True)
@@ -98,8 +118,9 @@ def _open(settings: Settings) -> Experiment:
         http_request(credentials, "/health", "GET", max_retries=0, timeout=_PROBE_SECONDS)  # type: ignore[no-untyped-call]
     logging.getLogger("mlflow.store.db.utils").setLevel(logging.WARNING)
     folder = local_folder(settings)
-    with closing(sqlite3.connect(folder / "lock", _LOCK_SECONDS)) as lock:
-        lock.execute("BEGIN EXCLUSIVE")  # Two processes that make the tables at once spoil them.
+    if uri == local_uri(settings):
+        make_local_store(folder)
+    with _locked(folder):
         client = TracingClient(uri)
         found = client.store.get_experiment_by_name(name)
         artifacts = None if served or "://" not in uri else (folder / "artifacts").as_uri()  # Not ./mlruns.
