@@ -107,6 +107,11 @@ def test_a_missing_extra_is_one_line(command, module, extra):
     )
 
 
+def test_an_import_names_the_missing_extra():
+    done = python("import sys; sys.modules['fastapi'] = None; from fleet_rlm.server import create_app")
+    assert done.stderr.endswith('pip install ".[server]"\n')
+
+
 def test_help_and_the_package_import_nothing_slow():
     report = "import atexit, sys; atexit.register(lambda: print({'dspy', 'fastapi', 'mcp'} & set(sys.modules)))"
     done = python(f"{report}; import fleet_rlm.server; from fleet_rlm.cli import main; main()", "serve-api", "--help")

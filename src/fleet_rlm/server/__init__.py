@@ -13,4 +13,8 @@ __all__ = ["MCPRuntimeConfig", "ServerRuntimeConfig", "create_app"]
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{'app' if name == 'create_app' else 'config'}"), name)
+    try:
+        return getattr(import_module(f"{__name__}.{'app' if name == 'create_app' else 'config'}"), name)
+    except ModuleNotFoundError as error:
+        error.add_note(f'{name} needs the extra server. In a clone, run: pip install ".[server]"')
+        raise
