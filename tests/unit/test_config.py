@@ -255,3 +255,24 @@ def test_the_delegate_falls_back_to_the_planner_but_keeps_its_key_from_other_ser
     lm = get_delegate_lm_from_env()
     assert connection(lm) == expected
     assert lm.kwargs["max_tokens"] == 512
+
+
+@pytest.mark.parametrize(
+    ("line", "remedy"),
+    [
+        ("export DSPY_LM_MODEL=openai/x DSPY_LLM_API_KEY=sk-secret", "a line of its own"),
+        ("DSPY_LM_MODEL=“openai/x”", "straight quotes"),
+        ("FLEET_RLM_HOME=$HOME/data", r"as \${NAME}"),
+        ("DAYTONA_API_KEY=$(secret)", "commands are not run"),
+        ('$env:DAYTONA_API_KEY="sk-secret"', "write DAYTONA_API_KEY=value"),
+        ("\ufeffDAYTONA_API_KEY=sk-secret", "write DAYTONA_API_KEY=value"),
+    ],
+)
+def test_a_line_from_a_shell_or_a_web_page_is_not_misread(dotenv, line, remedy):
+    others = 'ARGS="-e APP_ENV=test"\nBIN=$HOME/bin\nDAYTONA_TARGET=eu # or DAYTONA_TARGET=us\n'
+    dotenv.write_text(others)
+    assert load_settings().daytona_target == "eu"
+    dotenv.write_text(others + line, encoding="utf-8")
+    with pytest.raises(ConfigurationError, match=remedy) as refusal:
+        load_settings()
+    assert "secret" not in str(refusal.value)

@@ -11,6 +11,13 @@ from dotenv.parser import parse_stream
 
 from fleet_rlm.errors import ConfigurationError
 
+# What a value looks like when it was copied from a shell or a web page.
+_SLIPS = {
+    r"\s[A-Z][A-Z0-9_]+=": "put each variable on a line of its own",
+    r"^\$([A-Z][A-Z0-9_]+(/|$)|\()": "write another variable as ${NAME}; commands are not run",
+    "^[“”‘’]": "use straight quotes",
+}
+
 
 def file_variables(text: str) -> dict[str, str]:
     return {name: value for name, value in dotenv_values(stream=io.StringIO(text)).items() if value}
@@ -39,8 +46,13 @@ def read_env_file(path: Path | None) -> str:
 
 
 def refuse_broken_lines(path: Path | None, text: str, variables: Iterable[str]) -> None:
-    """python-dotenv skips a line that it cannot parse, and a skipped key would quietly select another provider."""
+    """python-dotenv skips or misreads these in silence, and a lost key would quietly select another provider."""
     ours = re.compile("|".join(rf"\b{variable}\b" for variable in variables))
     for line in parse_stream(io.StringIO(text)):
-        if line.error and (variable := ours.search(line.original.string)):
+        if not (variable := ours.search(line.original.string if line.error else line.key or "")):
+            continue
+        if line.error or re.match(r"\W", line.key or ""):  # Such as PowerShell's $env:NAME.
             raise ConfigurationError(f"Bad {variable[0]} in {path}: write {variable[0]}=value, and close any quotes")
+        for pattern, remedy in _SLIPS.items():
+            if line.key == variable[0] and re.search(pattern, line.value or ""):
+                raise ConfigurationError(f"Bad {variable[0]} in {path}: {remedy}")

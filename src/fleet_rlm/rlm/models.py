@@ -13,7 +13,7 @@ from fleet_rlm.errors import ConfigurationError, ModelError
 from fleet_rlm.rlm.redaction import Redactor
 
 _NO_MODEL = (
-    "No model is configured. Set DSPY_LM_MODEL, in the environment or .env:\n"
+    "No model is configured. Set DSPY_LM_MODEL, in the environment or in .env (one variable a line):\n"
     "  hosted: DSPY_LM_MODEL=openai/gpt-5-mini DSPY_LLM_API_KEY=...\n"
     "  local:  DSPY_LM_MODEL=openai/qwen3 DSPY_LM_API_BASE=http://localhost:11434/v1"
 )

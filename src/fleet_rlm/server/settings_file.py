@@ -14,7 +14,7 @@ from dotenv.parser import parse_stream
 from pydantic import BaseModel
 
 from fleet_rlm.config import MASK, VARIABLES, settings_from
-from fleet_rlm.config.env_file import file_variables, find_env_file, read_env_file
+from fleet_rlm.config.env_file import file_variables, find_env_file, read_env_file, refuse_broken_lines
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.key_flows import refuse_new_flows
@@ -47,6 +47,7 @@ def change(updates: Mapping[str, str | None]) -> list[str]:
         after = _edited(before, values)
         old, new = file_variables(before), file_variables(after)
         settings_from({}, {name: value for name, value in values.items() if value})  # Even if it is overridden.
+        refuse_broken_lines(path, _edited("", values), WRITABLE)
         if any(new.get(name, "") != value for name, value in values.items()):
             raise ApiError(409, "not_saved", f"{path} has a quote that is not closed. Mend it in an editor.")
         settings_from(os.environ, new).resolve_provider()
