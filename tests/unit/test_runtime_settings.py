@@ -69,6 +69,7 @@ def test_the_environment_overrides(monkeypatch):
         ("OPENAI_BASE_URL", NEW),
         ("DSPY_LM_MODEL", "a\nFLEET_RLM_ALLOW_UNCONFINED=1"),
         ("DSPY_LM_MODEL", "openai/${DAYTONA_API_KEY}"),
+        ("DSPY_LM_MODEL", "openai/a DSPY_LLM_API_KEY=hunter2"),
         ("DSPY_LM_MODEL", f"huggingface/{NEW}"),
         ("DSPY_LLM_API_KEY", "********"),
         ("DSPY_LLM_API_KEY", "hunter2 hunter2"),

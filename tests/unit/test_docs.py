@@ -1,0 +1,86 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+from markdown_it import MarkdownIt
+
+from fleet_rlm.cli import app
+
+ROOT = Path(__file__).parents[2]
+MANUAL = sorted(ROOT.glob("docs/*.md"))
+PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL, *sorted(ROOT.glob("src/**/*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
+
+
+def text(page):
+    return page.read_text(encoding="utf-8")
+
+
+def tokens(page):
+    return MarkdownIt().enable("table").parse(text(page))
+
+
+def python_blocks(page):
+    return [token.content for token in tokens(page) if token.info == "python"]
+
+
+def links(page):
+    """The file and the anchor of each link or image that stays in the project."""
+    for inline in (child for token in tokens(page) for child in token.children or ()):
+        if (target := inline.attrGet("href") or inline.attrGet("src")) and "://" not in target:
+            path, _, anchor = target.partition("#")
+            yield (page.parent / path).resolve() if path else page, anchor
+
+
+def anchors(page):
+    """As GitHub makes them."""
+    parsed = tokens(page)
+    titles = (parsed[index + 1].content for index, token in enumerate(parsed) if token.type == "heading_open")
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def options(command):
+    yield from (parameter.opts for parameter in command.params if parameter.param_type_name == "option")
+    for subcommand in getattr(command, "commands", {}).values():
+        yield from options(subcommand)
+
+
+def test_the_python_of_the_readme_runs(tmp_path):
+    blocks = python_blocks(ROOT / "README.md")
+    assert blocks
+    subprocess.run([sys.executable, "-c", "\n".join(blocks)], cwd=tmp_path, check=True)
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    assert not [(path, name) for path, name in links(page) if not path.exists() or (name and name not in anchors(path))]
+
+
+@each_page
+def test_imports_in_examples_work(page):
+    for statement in re.findall(r"^from fleet_rlm\S* import .+", "".join(python_blocks(page)), re.MULTILINE):
+        exec(statement, {})
+
+
+def test_the_readme_links_to_every_page():
+    assert set(MANUAL) <= {path for path, _ in links(ROOT / "README.md")}
+
+
+def test_every_option_is_in_the_manual():
+    written = set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", "".join(map(text, MANUAL))))
+    assert not [names for names in options(typer.main.get_command(app)) if written.isdisjoint(names)]
+
+
+def test_no_install_line_takes_the_name_from_an_index():
+    files = [*PAGES, *ROOT.glob("src/**/*.py"), *ROOT.glob("examples/*.py")]
+    by_name = re.compile(r"""(install|uv add|uvx) ["'`]?fleet-rlm(?!\S* @ )""")
+    assert not [file for file in files if by_name.search(text(file))]
+
+
+def test_every_example_is_run_by_a_test():
+    runners = "".join(source for source in map(text, ROOT.glob("tests/**/test_*.py")) if '"__main__")' in source)
+    examples = [path.name for path in ROOT.glob("examples/*.*")]
+    assert examples and not [name for name in examples if f'"examples/{name}"' not in runners]
