@@ -59,6 +59,19 @@ EMULATORS = {"daytona": "emulator", "daytona-v0": "emulator_v0"}
 LIVE = [pytest.param(name, marks=pytest.mark.live) for name in ("live", "live-v0")]
 
 
+SLOW_FIXTURES = {"browser", "cli", "mlflow_uri", "pytester"}
+
+
+def pytest_itemcollected(item):
+    """`make test-fast` leaves out what starts the emulator, a browser, MLflow or the command line."""
+    provider = item.callspec.params.get("provider") if hasattr(item, "callspec") else None
+    on_daytona = "emulator" in item.fixturenames or provider in EMULATORS
+    if on_daytona:
+        item.add_marker("daytona")
+    if on_daytona or SLOW_FIXTURES & set(item.fixturenames):
+        item.add_marker("slow")
+
+
 @pytest.fixture(params=["offline", *EMULATORS, *LIVE])
 def provider(request, clean_environment, monkeypatch):
     """Each provider in turn, as the one that a plain `DaytonaInterpreter()` uses."""

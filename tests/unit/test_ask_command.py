@@ -16,6 +16,8 @@ from fleet_rlm.rlm import runlog
 from fleet_rlm.rlm.events import StreamEvent
 from fleet_rlm.testing import ScriptedLM, ScriptedServer
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def log(tmp_path):

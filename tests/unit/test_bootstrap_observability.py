@@ -10,6 +10,8 @@ from fleet_rlm.integrations.observability.mlflow_feedback import find_trace
 from fleet_rlm.integrations.observability.mlflow_tracing import flush
 from fleet_rlm.testing.scripted import ScriptedServer, say
 
+pytestmark = pytest.mark.slow
+
 ASK_AND_SERVE = """
 import sys
 from fastapi.testclient import TestClient

@@ -18,6 +18,8 @@ from fleet_rlm.integrations.observability.mlflow_tracing import flush, writing
 from fleet_rlm.server import ServerRuntimeConfig, create_app
 from fleet_rlm.testing.scripted import say
 
+pytestmark = pytest.mark.slow
+
 OWNER = """
 from fleet_rlm.config import load_settings
 from fleet_rlm.integrations.observability.mlflow_server import local_server

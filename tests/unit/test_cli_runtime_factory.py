@@ -12,6 +12,8 @@ import pytest
 
 from fleet_rlm import DaytonaSandboxRuntime
 
+pytestmark = pytest.mark.slow
+
 HELLO = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
 
 

@@ -392,6 +392,7 @@ def test_windows_is_refused(run, monkeypatch):
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="these tests are running as an ordinary user already")
+@pytest.mark.slow
 def test_all_this_holds_for_an_ordinary_user():
     as_nobody = {"user": NOBODY, "group": NOBODY, "extra_groups": [], "capture_output": True, "text": True}
     packages = [*host_python().site_packages, str(Path(exposure.DRIVER).parents[1])]

@@ -3,11 +3,14 @@
 import asyncio
 import base64
 import contextlib
+import gc
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
+import time
 import tracemalloc
 
 import httpx
@@ -578,3 +581,12 @@ def test_a_missing_aiohttp_names_the_extra():
     script = "import sys; sys.modules['aiohttp'] = None; from fleet_rlm.testing import Emulator"
     said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
     assert 'pip install ".[testing]"' in said.splitlines()[-1]
+
+
+def test_a_connection_that_arrives_as_it_stops_is_closed():
+    with Emulator() as stopping:
+        stopping._loop.call_soon_threadsafe(time.sleep, 0.1)  # so that both come in one turn of its loop
+        time.sleep(0.02)
+        client = socket.create_connection(("127.0.0.1", int(stopping.url.rpartition(":")[2])))
+    client.close()
+    gc.collect()  # a ResourceWarning is an error here

@@ -13,6 +13,8 @@ import pytest
 from fleet_rlm import cli as launcher
 from fleet_rlm.testing import ScriptedServer, say, use_tool
 
+pytestmark = pytest.mark.slow
+
 FLEET = str(Path(sys.executable).with_name("fleet"))
 
 

@@ -11,6 +11,8 @@ from fleet_rlm.integrations.observability.mlflow_tracing import flush
 from fleet_rlm.runtime.evaluation.tracking import read_traces
 from fleet_rlm.testing import ScriptedLM
 
+pytestmark = pytest.mark.slow
+
 
 def saying(answer):
     step = {"plan": "p", "code": f"SUBMIT({answer!r})"}

@@ -1,6 +1,7 @@
 """No test reaches an outside host or a real key. The guard is shown audit events, never a real connection."""
 
 import os
+import shlex
 import socket
 import sys
 from pathlib import Path
@@ -69,4 +70,5 @@ def test_only_live_tests_see_the_daytona_key(pytester, monkeypatch, has_key, out
         monkeypatch.setenv(name, "real")
     pytester.makeconftest((Path(__file__).parents[1] / "conftest.py").read_text())
     pytester.makepyfile(SUITE)
+    pytester.makeini(f"[pytest]\npythonpath = {shlex.quote(str(Path(__file__).parents[1] / 'plugins'))}")
     pytester.runpytest_subprocess().assert_outcomes(**outcomes)

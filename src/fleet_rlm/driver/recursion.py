@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 import os
 
-from .cells import clip
 from .folders import folder
 from .text import add_buffer, clear_buffer
 
@@ -42,6 +41,8 @@ def sub_rlm_batched(prompts: Sequence[str] | str, context: Any = "", *, contexts
         raise ValueError(f"There are {len(prompts)} prompts for {len(contexts)} contexts.")
     results = _delegate(prompts, contexts)
     if failed := [position for position, (answered, _) in enumerate(results) if not answered]:
+        from .cells import clip
+
         clear_buffer(_BUFFER)
         for answered, text in results:
             add_buffer(_BUFFER, text if answered else None)

@@ -1,6 +1,7 @@
 """What holds for every route: the errors' shape, the limits, and the OpenAPI document."""
 
 import httpx
+import pytest
 import schemathesis
 from chat_server import _serving
 from hypothesis import HealthCheck, Phase, given, seed, settings
@@ -72,6 +73,7 @@ def test_the_document_says_which_routes_need_a_login(api):
     }
 
 
+@pytest.mark.slow
 def test_generated_requests_get_what_the_document_says():
     # The model and the provider are fixed, so no generated setting can make the server contact anything.
     config = ServerRuntimeConfig(lm=ScriptedLM(lambda _: "ready"), provider="offline")

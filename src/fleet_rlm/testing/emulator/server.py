@@ -158,6 +158,9 @@ class Emulator:
         self._loop = asyncio.get_running_loop()
         self._listening.set_result(listener.sockets[0].getsockname()[1])
         await self._stopping.wait()
+        # asyncio leaks a connection that it has accepted but not yet set up when the listener closes.
+        asyncio.get_running_loop().remove_reader(listener.sockets[0])
+        await asyncio.sleep(0.001)
         listener.close()
         await self._cloud.close()
         while True:
