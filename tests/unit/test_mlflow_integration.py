@@ -5,6 +5,7 @@ import threading
 import tracemalloc
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
+import alembic.op
 import dspy
 import pytest
 
@@ -95,10 +96,17 @@ def test_turns_at_once_have_their_own_traces(make_agent):
 
 def test_a_first_use_that_is_stopped_leaves_the_store_usable(tmp_path, mocker):
     settings = load_settings(home=tmp_path).model_copy(update={"mlflow_tracking_uri": None})
-    stop = mocker.patch("alembic.op.create_index", side_effect=KeyboardInterrupt)
+    create_table = alembic.op.create_table
+
+    def stop_in_mid_migration(name, *columns, **options):
+        create_table(name, *columns, **options)
+        if name == "datasets":
+            raise KeyboardInterrupt
+
+    mocker.patch("alembic.op.create_table", stop_in_mid_migration)
     with pytest.raises(KeyboardInterrupt), experiment(settings):
         pass
-    mocker.stop(stop)
+    mocker.stopall()
     with experiment(settings) as store:
         assert not store.traces.search_traces(locations=[store.id])
 
