@@ -64,8 +64,9 @@ SLOW_FIXTURES = {"browser", "cli", "mlflow_uri", "pytester"}
 
 def pytest_itemcollected(item):
     """`make test-fast` leaves out what starts the emulator, a browser, MLflow or the command line."""
-    provider = item.callspec.params.get("provider") if hasattr(item, "callspec") else None
-    on_daytona = "emulator" in item.fixturenames or provider in EMULATORS
+    chosen = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    names = [one for one in chosen if isinstance(one, str)]
+    on_daytona = "emulator" in item.fixturenames or any(one in [*EMULATORS, *EMULATORS.values()] for one in names)
     if on_daytona:
         item.add_marker("daytona")
     if on_daytona or SLOW_FIXTURES & set(item.fixturenames):

@@ -27,6 +27,7 @@ def expected():
     return counts
 
 
+@pytest.mark.slow
 def test_the_survey_counts_the_standard_library(provider, expected, capsys):
     runpy.run_path(SURVEY, run_name="__main__")
     printed = capsys.readouterr()

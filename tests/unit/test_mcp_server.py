@@ -81,6 +81,7 @@ def counted(tmp_path):
 
 
 @in_a_loop
+@pytest.mark.slow
 async def test_stdio(root):
     replies = [{"plan": "Look.", "code": "SUBMIT(answer='42, notes.txt:2')"}, say("Hello.")]
     with ScriptedServer(replies) as model:

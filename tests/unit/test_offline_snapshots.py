@@ -50,6 +50,7 @@ def build(offline, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("installer", ["uv", "pip"])
+@pytest.mark.slow
 def test_a_sandbox_sees_the_snapshots_packages_and_not_the_hosts(build, offline, monkeypatch, installer):
     if installer == "pip":
         monkeypatch.setenv("PATH", "")

@@ -40,6 +40,7 @@ sys.exit(any([process.join() or process.exitcode for process in processes]))
 """
 
 
+@pytest.mark.slow
 def test_after_sigkill_a_finished_turn_is_there_and_a_cut_one_says_so(database_url, chat_server):
     options = {"database_url": database_url, "jwt_secret": SECRET, "lease_seconds": 1}
     replies = [say("Saved"), use_tool("ask_user", question="Well?")]
