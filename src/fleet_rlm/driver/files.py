@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
     from typing import Any
 
-_BLOCK_CHARACTERS = 2**20
+_BLOCK_CHARACTERS = 2**16  # Each read allocates this much, however small the file.
 _NAMES_IN_A_NOTE = 5
 
 

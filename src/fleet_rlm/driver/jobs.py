@@ -139,7 +139,9 @@ def unpack(archive: str, place: str, path: str = "", stale: list[str] | None = N
                         os.unlink(target)
                     os.symlink(member.linkname, target)
                 elif content := tar.extractfile(member):
-                    volume.write_whole(target, iter(functools.partial(content.read, _CHUNK_BYTES), b""), member.mode)
+                    volume.write_whole(
+                        target, iter(functools.partial(content.read, min(member.size, _CHUNK_BYTES)), b""), member.mode
+                    )
     finally:
         discard(archive)
 

@@ -7,7 +7,7 @@ import os
 
 from .citations import files_under
 
-_BLOCK_BYTES = 2**22
+_BLOCK_BYTES = 2**16
 _OVERLAP_BYTES = 400
 _SAMPLE_BYTES = 16_384
 _SAMPLED_FILES = 8
