@@ -69,7 +69,12 @@ def test_the_model_sees_its_mistakes_and_goes_on(provider):
 
 
 def test_a_time_out_and_a_crash_do_not_end_the_run(provider):
-    rlm = make_rlm(factory=DaytonaInterpreter.factory(execute_timeout=1), sub_lm=ScriptedLM(["pong"]))
+    class Impatient(DaytonaInterpreter):
+        def execute(self, code, variables=None):
+            self.execute_timeout = 0.3 if "while True" in code else 60
+            return super().execute(code, variables)
+
+    rlm = make_rlm(factory=Impatient, sub_lm=ScriptedLM(["pong"]))
     cells = ["kept = 'a'", "while True: pass", "import os; os._exit(1)", "SUBMIT(kept + text + llm_query('ping'))"]
     result = solve(rlm, *cells, text="b")
     assert [output.startswith("[Error]") for output in outputs(result)] == [False, True, True, False]

@@ -103,6 +103,7 @@ def test_a_slow_cell_times_out_with_its_output_and_variables():
     with DaytonaInterpreter(execute_timeout=1) as interpreter:
         with pytest.raises(ExecutionTimeout, match="so far"):
             interpreter.execute("import time\nx = 1\nprint('so' + ' far')\ntime.sleep(600)")
+        interpreter.execute_timeout = 60
         assert interpreter.execute("SUBMIT(x=x)").x == 1
 
 

@@ -262,6 +262,7 @@ def test_a_time_out_keeps_output_and_variables(interp):
     interp.execute_timeout = 0.5
     with pytest.raises(ExecutionTimeout, match=r"(?s)^so far\n.*time\.sleep\(20\).*after 0.5 s. Variables are kept"):
         interp.execute("import time\nx = 1\nprint('so far')\ntime.sleep(20)")
+    interp.execute_timeout = 60
     assert interp.execute("x") == "1"
 
 

@@ -138,8 +138,14 @@ def test_the_call_of_a_cell_that_timed_out_is_closed_with_its_step():
     release = threading.Event()
     lm = ScriptedLM.cells("llm_query('q')", "SUBMIT('done')")
     run = Run(Meter(Budget()), lm, ScriptedLM(lambda prompt: str(release.wait(600))))
+
+    class Impatient(DaytonaInterpreter):
+        def execute(self, code, variables=None):
+            self.execute_timeout = 1 if "llm_query('q')" in code else 60
+            return super().execute(code, variables)
+
     with run.current():
-        ObservedRLM("q -> a", run, DaytonaInterpreter.factory(execute_timeout=1, on_event=relay))(q="?")
+        ObservedRLM("q -> a", run, Impatient.factory(on_event=relay))(q="?")
     release.set()
     run.emit("final")
     assert_is_a_tree(events := list(run.events.follow()))

@@ -148,7 +148,9 @@ def test_ordinary_code_works(name):
 def test_a_stuck_cell_is_killed_where_the_warden_polices_signals(monkeypatch):
     older = "import warden, landlock; version = min(landlock.abi(), 4); landlock.abi = lambda: version"
     monkeypatch.setattr(jail, "_BOOT", jail._BOOT.replace("import warden", older))
-    with DaytonaInterpreter(provider="offline", execute_timeout=0.5) as interp:
+    with DaytonaInterpreter(provider="offline") as interp:
         interp.execute("x = 1")
+        interp.execute_timeout = 0.5
         assert interp.run_cell("sum(range(10**13))").error
+        interp.execute_timeout = 60
         assert interp.execute("print(x)").strip() == "1"

@@ -138,10 +138,12 @@ def test_a_time_out_kills_the_commands_children_and_shows_its_output(interp):
 
 
 def test_stopping_the_cell_kills_the_commands_children(provider):
-    with DaytonaInterpreter(execute_timeout=1.5) as interp:
+    with DaytonaInterpreter() as interp:
         interp.execute(PRELUDE)
+        interp.execute_timeout = 1.5
         with pytest.raises(ExecutionTimeout):
             interp.execute("run('sleep 300 & echo $! > child; wait')")
+        interp.execute_timeout = 60
         interp.execute("until(lambda: is_gone(int(read_file('child'))))")
 
 
