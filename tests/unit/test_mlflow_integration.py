@@ -1,6 +1,7 @@
 """Real runs, read back from a real MLflow store."""
 
 import json
+import multiprocessing
 import threading
 import tracemalloc
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -69,6 +70,18 @@ def test_an_ask_is_one_nested_trace_whose_tokens_add_up():
     counts = [span.get_attribute("mlflow.chat.tokenUsage") for span in trace.search_spans(name="scripted")]
     for name in "input_tokens", "output_tokens", "total_tokens":
         assert sum(count[name] for count in counts) == trace.info.token_usage[name] == getattr(result.usage, name) > 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_process_forked_just_after_a_run_saves_its_own_trace():
+    def answer(question):
+        ask(question, lm=ScriptedLM.cells("SUBMIT(answer='42')"))
+
+    answer("parent")
+    child = multiprocessing.get_context("fork").Process(target=lambda: (answer("child"), flush()), daemon=True)
+    child.start()
+    child.join(60)
+    assert sorted(trace.info.request_preview for trace in stored()) == ["child", "parent"]
 
 
 def test_turns_at_once_have_their_own_traces(make_agent):

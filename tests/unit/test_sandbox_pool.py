@@ -2,6 +2,8 @@ import asyncio
 import copy
 import multiprocessing
 import pickle
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -119,6 +121,34 @@ def test_a_worker_process_has_one_pool_for_all_its_tasks_and_closes_it(emulator)
             assert list(workers.map(double_with, [pool] * 4, range(4))) == [0, 2, 4, 6]
             assert len(emulator.sandboxes) <= 1 + 2
         assert len(emulator.sandboxes) == 1
+
+
+FORK_DURING_AN_IMPORT = """
+import faulthandler, os, sys, threading, time
+from fleet_rlm import SandboxPool
+
+importing = threading.Event()
+def linger(event, arguments):
+    if event == "exec" and threading.current_thread() is not threading.main_thread() and not importing.is_set():
+        if "fleet_rlm/integrations/providers" in getattr(arguments[0], "co_filename", ""):
+            importing.set()
+            time.sleep(0.3)
+sys.addaudithook(linger)
+
+with SandboxPool(1) as pool:
+    assert importing.wait(30)
+    if os.fork():
+        sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+    faulthandler.dump_traceback_later(30, exit=True)
+    with pool() as interp:
+        print(interp.execute("6 * 7"))
+"""
+
+
+@pytest.mark.slow
+def test_a_process_that_forks_while_its_pool_warms_up_leaves_no_lock_held(provider):
+    result = subprocess.run([sys.executable, "-c", FORK_DURING_AN_IMPORT], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "42\n"), result.stderr
 
 
 def test_async_runs_past_the_limit_fail_instead_of_freezing_their_loop():

@@ -1,6 +1,7 @@
 """One trace for each run. It is written after the run, on another thread, so the run never waits for MLflow."""
 
 import atexit
+import os
 import threading
 import time
 from collections.abc import Mapping
@@ -64,3 +65,6 @@ def flush(run_id: str | None = None, seconds: float = FLUSH_SECONDS) -> None:
     """Wait until the trace of this run, or of every run that has ended, is written or given up."""
     if wait([written for id, written in _waiting.copy().items() if run_id in (None, id)], seconds).not_done:
         warn_once(f"MLflow has not taken every trace within {seconds:g} seconds.")
+
+
+os.register_at_fork(before=flush)  # A child forked during a write would inherit its locks, and save no trace.

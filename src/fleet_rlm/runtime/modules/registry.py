@@ -1,6 +1,5 @@
 """The one list of ready-made modules, from which their tools and their Python interface are made."""
 
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -31,7 +30,7 @@ class ReadyModule:
         """Then it is an RLM over its `paths`, in a sandbox. Any other is one model call."""
         return "paths" in self.signature.input_fields
 
-    @functools.cached_property
+    @property
     def inputs(self) -> type[BaseModel]:
         """Its arguments. `paths` can be left out wherever something is loaded already."""
         fields: dict[str, Any] = {

@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 _OF_THE_SANDBOX = ("repo_url", "repo_ref", "context_paths", "volume_name", "sandbox_spec", "limits")
 _FIRST_CELL_SECONDS = 0.01  # Making a replacement should not slow the first cell of the run that needed it.
+_FORK_WAIT_SECONDS = 30
 _pools: "weakref.WeakSet[SandboxPool]" = weakref.WeakSet()
 
 
@@ -59,7 +60,7 @@ class SandboxPool:
         self._size, self._limit, self._idle_seconds = size, max_sandboxes or math.inf, idle_seconds
         self._keywords, self._timeout = keywords, example.timeout
         self._id = secrets.token_hex(16)
-        self._closed = False
+        self._closed = self._has_tried = False
         self._empty()
         _pools.add(self)
         with self._changed:
@@ -168,8 +169,11 @@ class SandboxPool:
         except BaseException:
             with self._changed:
                 self._live -= 1
-                self._changed.notify_all()
             raise
+        finally:
+            with self._changed:
+                self._has_tried = True
+                self._changed.notify_all()
         self._sessions[session] = None
         session.on_released = self._retire
         return interpreter
@@ -216,6 +220,10 @@ class SandboxPool:
                 self._warming -= 1
                 self._changed.notify_all()
 
+    def _wait_for_first_start(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._has_tried or not self._keeper_runs, _FORK_WAIT_SECONDS)
+
     def _drain(self) -> None:
         while self._ready:
             self._ready.popleft().shutdown()
@@ -240,9 +248,15 @@ def _close_pools() -> None:
         pool.close()
 
 
+def _finish_importing() -> None:
+    """A first start imports the provider on another thread. A child forked then would wait for that import for ever."""
+    for pool in list(_pools):
+        pool._wait_for_first_start()
+
+
 def _leave_sandboxes_to_the_parent() -> None:
     for pool in _pools:
         pool._empty()
 
 
-os.register_at_fork(after_in_child=_leave_sandboxes_to_the_parent)
+os.register_at_fork(before=_finish_importing, after_in_child=_leave_sandboxes_to_the_parent)

@@ -1,6 +1,5 @@
 """Choosing a provider, and making sandboxes on it."""
 
-import functools
 import re
 import sys
 import threading
@@ -33,10 +32,12 @@ class DaytonaSandboxRuntime:
         self._choice = provider
         self._timeout = timeout
         self._allow_unconfined = allow_unconfined
+        self._provider: Provider | None = None
 
-    @functools.cached_property
+    @property
     def provider(self) -> Provider:
-        return choose_provider(self._choice, allow_unconfined=self._allow_unconfined)
+        self._provider = self._provider or choose_provider(self._choice, allow_unconfined=self._allow_unconfined)
+        return self._provider
 
     def create_session(
         self,

@@ -6,7 +6,6 @@ address that a reply names, and requires fields in replies that the last self-ho
 
 import contextlib
 import copy
-import functools
 import urllib.request
 from collections.abc import AsyncIterator, Awaitable
 from typing import TypeVar
@@ -39,10 +38,15 @@ class Client:
         self.sandboxes = SandboxApi(self._api)
         self.snapshots = SnapshotsApi(self._api)
         self.volumes = VolumesApi(self._api)
+        self._http: aiohttp.ClientSession | None = None
 
-    @functools.cached_property
+    @property
     def http(self) -> aiohttp.ClientSession:
         """Opened on first use, so that a client whose start was cancelled has nothing to close."""
+        self._http = self._http or self._open()
+        return self._http
+
+    def _open(self) -> aiohttp.ClientSession:
         # No limit: a stream or a write must never wait for a connection.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=30, ssl=self._api.rest_client.ssl_context)
         return aiohttp.ClientSession(
