@@ -1,3 +1,4 @@
+import gc
 import ipaddress
 import os
 import sys
@@ -71,6 +72,12 @@ def pytest_itemcollected(item):
         item.add_marker("daytona")
     if on_daytona or SLOW_FIXTURES & set(item.fixturenames):
         item.add_marker("slow")
+
+
+def pytest_collection_finish():
+    """Walking all that was imported makes each full collection a pause that tests with deadlines notice."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=["offline", *EMULATORS, *LIVE])
