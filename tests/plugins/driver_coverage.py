@@ -19,7 +19,7 @@ from fleet_rlm.integrations.providers.offline import exposure, jail
 
 TRACER = """
 def start_tracing(driver, path):
-    import os, sys, threading
+    import os, resource, sys, threading
     seen = set()
 
     def on_call(frame, *_):
@@ -35,8 +35,9 @@ def start_tracing(driver, path):
                 if jump not in seen:
                     seen.add(jump)
                     try:
-                        os.write(log := os.open(path, os.O_WRONLY | os.O_APPEND), (repr(jump) + "\\n").encode())
-                        os.close(log)
+                        if not 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < 2**30:  # or the log is too large
+                            os.write(log := os.open(path, os.O_WRONLY | os.O_APPEND), (repr(jump) + "\\n").encode())
+                            os.close(log)
                     except OSError:
                         pass
             return on_event

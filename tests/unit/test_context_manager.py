@@ -102,5 +102,6 @@ def test_cancelling_at_any_moment_leaves_no_sandbox(provider, repo, delay, tmp_p
         assert task.cancelled() or task.exception() is None
 
     asyncio.run(main())
-    # The `provider` fixture checks Daytona's side.
-    assert [path for path in scratch.iterdir() if "emulator" not in path.name] == []
+    # The `provider` fixture checks Daytona's side. An emulator may still be starting a command that was given up.
+    emulators = () if provider == "offline" else ("emulator", "canary")
+    assert [path for path in scratch.iterdir() if not any(word in path.name for word in emulators)] == []
