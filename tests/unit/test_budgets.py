@@ -10,6 +10,7 @@ import dspy
 import pytest
 from dspy import lm15
 
+from fleet_rlm import DaytonaInterpreter
 from fleet_rlm.errors import ConfigurationError, ModelError
 from fleet_rlm.rlm.budget import Budget, BudgetExceeded, Meter
 from fleet_rlm.rlm.run import Run
@@ -69,6 +70,14 @@ def test_calls_hold_however_they_are_made(spender):
     assert result.usage.calls == len(lm.requests) == 12
     [warning] = [event for event in events if event.payload.get("code") == "stopped"]
     assert "max_calls=12" in warning.text and events[-1].payload["usage"] == result.usage.to_dict()
+
+
+def test_outside_an_rlm_a_batch_that_cannot_be_finished_is_not_begun():
+    sub_lm = ScriptedLM(lambda prompt: "paid for")
+    with DaytonaInterpreter(sub_lm=sub_lm, max_llm_calls=3) as interp:
+        assert "needs 3 calls, and 2 of 3" in interp.run_cell("llm_query('q'); llm_query_batched(['q'] * 3)").error
+        assert len(sub_lm.requests) == 1
+        assert interp.execute("llm_query_batched(['q'] * 2)") == "['paid for', 'paid for']"
 
 
 @pytest.mark.parametrize("spender", ["steps", "batch", "threads", "children"])

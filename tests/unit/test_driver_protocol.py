@@ -84,6 +84,13 @@ def test_lost_torn_repeated_and_reordered_frames_arrive_once_and_in_order(sent, 
     assert (receiver.got, sender.link.backlog, receiver.link.has_gap) == (sent, 0, False)
 
 
+def test_early_messages_wait_for_the_gap_to_close_in_bounded_memory():
+    link, mebibyte = Link(b"e"), bytes(2**20)
+    assert not any(link.accept(number, 0, mebibyte) for number in range(2, 30)) and link.has_gap
+    assert len(link.accept(1, 0, b"first")) == link.received == 1 + 8
+    assert not link.has_gap
+
+
 def test_an_endless_line_is_dropped_and_the_next_is_read():
     lines = Lines()
     assert [lines.feed(b"x" * MAX_LINE_BYTES) for _ in range(3)] == [[], [], []]

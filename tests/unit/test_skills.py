@@ -317,6 +317,21 @@ def test_a_change_of_format_is_noticed(old, new, changed):
 
 
 @pytest.mark.parametrize(
+    ("heads", "header"),
+    [
+        ([["day,p95", "1,20"], ["day,p95", "2,30"]], "day,p95"),
+        ([["1,20", "2,30"]], None),
+        ([["ann,paid", "bob,due"], ["eve,due", "joe,paid"]], None),
+        ([["day,p95"]], None),
+    ],
+    ids=["shared", "numbers", "differs", "one line"],
+)
+def test_a_first_record_is_not_taken_for_a_header(heads, header):
+    files = Survey(digest="", names=[], samples=[[head] for head in heads], found=[])
+    assert Layout.of(files).header == header
+
+
+@pytest.mark.parametrize(
     ("replayed", "own", "agreed"),
     [
         ("There are 1234 errors.", "I count 1,234 of them (app.log:9).", True),

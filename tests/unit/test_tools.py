@@ -108,6 +108,7 @@ def test_search_says_what_it_left_out(interp):
         assert note in cell.stderr
     assert "limit=1; next is a:2" in interp.run_cell("search_files('hit', 'a', limit=1)").stderr
     assert interp.run_cell("search_files('hit', 'a', limit=2)").stderr == ""
+    assert "limit must be positive" in interp.run_cell("search_files('hit', limit=0)").error
 
 
 def test_run(interp):
