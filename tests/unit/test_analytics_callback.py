@@ -1,5 +1,6 @@
 """The real PostHog client, sending to a collector on loopback."""
 
+import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
 import dspy
@@ -22,6 +23,14 @@ def test_each_model_call_of_a_run_is_one_event(collector):
     assert sum(event["$ai_input_tokens"] for event in events) == result.usage.input_tokens
     assert sum(event["$ai_output_tokens"] for event in events) == result.usage.output_tokens
     assert {key for _, key in collector.requests} == {f"Bearer {collector.key}"}
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_worker_sends_its_events_before_it_ends(collector):
+    worker = multiprocessing.get_context("fork").Process(target=lambda: ask("?", lm=ScriptedLM.cells("SUBMIT('a')")))
+    worker.start()
+    worker.join()
+    assert [event["event"] for event in collector.events] == ["$ai_generation"]
 
 
 def test_a_streamed_call_names_its_provider_and_is_not_doubled_by_the_programs_callback(collector, make_agent):

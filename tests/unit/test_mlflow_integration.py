@@ -78,7 +78,7 @@ def test_a_process_forked_just_after_a_run_saves_its_own_trace():
         ask(question, lm=ScriptedLM.cells("SUBMIT(answer='42')"))
 
     answer("parent")
-    child = multiprocessing.get_context("fork").Process(target=lambda: (answer("child"), flush()), daemon=True)
+    child = multiprocessing.get_context("fork").Process(target=answer, args=["child"], daemon=True)
     child.start()
     child.join(60)
     assert sorted(trace.info.request_preview for trace in stored()) == ["child", "parent"]

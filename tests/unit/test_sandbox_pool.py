@@ -12,6 +12,7 @@ import dspy
 import pytest
 
 from fleet_rlm import AuthenticationError, ConfigurationError, DaytonaInterpreter, QuotaError, SandboxLost, SandboxPool
+from fleet_rlm.sandbox.threads import spawn
 from fleet_rlm.testing import ScriptedLM
 
 
@@ -149,6 +150,24 @@ with SandboxPool(1) as pool:
 def test_a_process_that_forks_while_its_pool_warms_up_leaves_no_lock_held(provider):
     result = subprocess.run([sys.executable, "-c", FORK_DURING_AN_IMPORT], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, "42\n"), result.stderr
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_workers_forked_while_a_pool_refills_do_not_keep_it_from_closing(monkeypatch):
+    fork_exec, starting = subprocess._fork_exec, threading.Event()
+
+    def slowly(*arguments):
+        starting.set()
+        time.sleep(0.2)
+        return fork_exec(*arguments)
+
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as workers:
+        pool = SandboxPool(1)
+        until(lambda: pool.ready)
+        monkeypatch.setattr(subprocess, "_fork_exec", slowly)
+        pool().shutdown()
+        assert starting.wait(30) and workers.submit(abs, -1).result() == 1
+        spawn(pool.close).result(30)
 
 
 def test_async_runs_past_the_limit_fail_instead_of_freezing_their_loop():

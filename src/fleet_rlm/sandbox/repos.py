@@ -12,6 +12,7 @@ from pathlib import Path
 from time import monotonic
 
 from fleet_rlm.errors import WorkspaceError
+from fleet_rlm.sandbox.forks import hold_forks
 from fleet_rlm.sandbox.threads import cancellable
 
 HISTORY_DEPTH = 100
@@ -87,15 +88,16 @@ class _Git:
         for setting in ("core.autocrlf=false", f"core.hooksPath={os.devnull}", "gc.auto=0", "fetch.unpackLimit=1"):
             options += ["-c", setting]
         try:
-            git = subprocess.Popen(
-                ["git", *options, *arguments],
-                cwd=folder,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                errors="replace",
-            )
+            with hold_forks():
+                git = subprocess.Popen(
+                    ["git", *options, *arguments],
+                    cwd=folder,
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.PIPE,
+                    errors="replace",
+                )
         except FileNotFoundError:
             raise WorkspaceError("repo_url needs git on this machine, and it is not installed.") from None
         with git, cancellable(git.terminate):

@@ -13,9 +13,9 @@ from urllib.parse import urlsplit
 
 from fleet_rlm.config import Settings
 from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.integrations.observability import mlflow_tracing
 from fleet_rlm.integrations.observability.extras import require, warn_once
 from fleet_rlm.integrations.observability.mlflow_store import local_folder, local_uri
-from fleet_rlm.integrations.observability.mlflow_tracing import writing
 from fleet_rlm.sandbox.threads import spawn
 
 _HOST = "127.0.0.1"
@@ -48,7 +48,7 @@ def local_server(settings: Settings) -> Iterator[subprocess.Popen[bytes] | None]
             start_new_session=True,
         )
     with process:
-        writing.acquire()
+        mlflow_tracing.writing.acquire()
         starting = spawn(lambda: _wait_until_up(process, port, log))
         try:
             yield process
@@ -80,7 +80,7 @@ def _wait_until_up(process: subprocess.Popen[bytes], port: int, log: Path) -> No
                 return
             time.sleep(0.1)
     finally:
-        writing.release()
+        mlflow_tracing.writing.release()
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:

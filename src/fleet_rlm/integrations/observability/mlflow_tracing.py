@@ -15,6 +15,7 @@ from fleet_rlm.integrations.observability.mlflow_spans import Span, grow
 from fleet_rlm.integrations.observability.mlflow_store import experiment
 from fleet_rlm.integrations.observability.model_calls import ModelCall, ModelCallback
 from fleet_rlm.rlm.run import Run
+from fleet_rlm.sandbox.forks import at_worker_exit, hold_forks
 from fleet_rlm.sandbox.threads import spawn
 
 FLUSH_SECONDS = 30
@@ -43,6 +44,7 @@ class RunTracer(ModelCallback):
         if len(_waiting) >= _MAX_WAITING:
             warn_once("Some traces were dropped, as MLflow does not keep up.")
             return
+        at_worker_exit(flush)
         run_id = self._run.id
         _waiting[run_id] = written = spawn(lambda: self._write(command, request, inputs))
         written.add_done_callback(lambda _: _waiting.pop(run_id))
@@ -50,7 +52,7 @@ class RunTracer(ModelCallback):
     def _write(self, command: str, request: str, inputs: Mapping[str, Any]) -> None:
         events, redactor = list(self._run.events.follow()), self._run.events.redactor
         calls = [*self._calls, *self.in_flight.copy().values()]
-        with writing:
+        with writing, hold_forks():
             try:
                 root = Span(command, "AGENT", self._started, redactor.data(inputs, _INPUT_CHARACTERS))
                 grow(root, events, calls, redactor)
@@ -67,4 +69,10 @@ def flush(run_id: str | None = None, seconds: float = FLUSH_SECONDS) -> None:
         warn_once(f"MLflow has not taken every trace within {seconds:g} seconds.")
 
 
-os.register_at_fork(before=flush)  # A child forked during a write would inherit its locks, and save no trace.
+def _leave_traces_to_the_parent() -> None:
+    global writing
+    writing = threading.Lock()
+    _waiting.clear()
+
+
+os.register_at_fork(after_in_child=_leave_traces_to_the_parent)

@@ -10,6 +10,7 @@ from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.integrations.observability.extras import require, warn_once
 from fleet_rlm.integrations.observability.model_calls import ModelCall, ModelCallback
 from fleet_rlm.rlm.redaction import Redactor
+from fleet_rlm.sandbox.forks import at_worker_exit
 
 
 class PostHogCallback(ModelCallback):
@@ -48,6 +49,7 @@ class PostHogCallback(ModelCallback):
             properties["$ai_error"] = call.failure(redactor)
         known = {name: value for name, value in properties.items() if value is not None}
         self.client.capture("$ai_generation", distinct_id=trace_id, properties=known)
+        at_worker_exit(self.client.flush, 1)
 
 
 @functools.cache

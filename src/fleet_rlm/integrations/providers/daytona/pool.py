@@ -2,10 +2,9 @@
 
 import asyncio
 import atexit
-import functools
+import contextlib
 import logging
 import math
-import multiprocessing.util
 import os
 import secrets
 import threading
@@ -18,6 +17,7 @@ import dspy
 
 from fleet_rlm.errors import ConfigurationError, QuotaError
 from fleet_rlm.integrations.providers.daytona.interpreter import DaytonaInterpreter
+from fleet_rlm.sandbox.forks import at_worker_exit, hold_forks
 from fleet_rlm.sandbox.session import DaytonaSandboxSession
 from fleet_rlm.sandbox.threads import async_twin, cancellable, spawn
 
@@ -25,7 +25,6 @@ logger = logging.getLogger(__name__)
 
 _OF_THE_SANDBOX = ("repo_url", "repo_ref", "context_paths", "volume_name", "sandbox_spec", "limits")
 _FIRST_CELL_SECONDS = 0.01  # Making a replacement should not slow the first cell of the run that needed it.
-_FORK_WAIT_SECONDS = 30
 _pools: "weakref.WeakSet[SandboxPool]" = weakref.WeakSet()
 
 
@@ -60,7 +59,7 @@ class SandboxPool:
         self._size, self._limit, self._idle_seconds = size, max_sandboxes or math.inf, idle_seconds
         self._keywords, self._timeout = keywords, example.timeout
         self._id = secrets.token_hex(16)
-        self._closed = self._has_tried = False
+        self._closed = self._has_warmed = False
         self._empty()
         _pools.add(self)
         with self._changed:
@@ -68,7 +67,7 @@ class SandboxPool:
 
     def __call__(self) -> DaytonaInterpreter:
         """A started interpreter. At the limit this waits, unless one of the pool's own runs is waiting for it."""
-        _close_when_worker_ends(os.getpid())
+        at_worker_exit(_close_pools)
         interpreter = self._take()
         self._sessions[interpreter.session] = self._sessions.get(interpreter.session) or asyncio._get_running_loop()
         return interpreter
@@ -169,11 +168,8 @@ class SandboxPool:
         except BaseException:
             with self._changed:
                 self._live -= 1
-            raise
-        finally:
-            with self._changed:
-                self._has_tried = True
                 self._changed.notify_all()
+            raise
         self._sessions[session] = None
         session.on_released = self._retire
         return interpreter
@@ -211,7 +207,9 @@ class SandboxPool:
 
     def _warm(self) -> None:
         try:
-            self._ready.append(self._start())
+            with contextlib.nullcontext() if self._has_warmed else hold_forks():  # The first imports the provider.
+                self._ready.append(self._start())
+            self._has_warmed = True
         except Exception:
             self._failing = True  # The next run makes its own sandbox, and so gets the error.
             logger.debug("A sandbox could not be made ahead of need", exc_info=True)
@@ -219,10 +217,6 @@ class SandboxPool:
             with self._changed:
                 self._warming -= 1
                 self._changed.notify_all()
-
-    def _wait_for_first_start(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._has_tried or not self._keeper_runs, _FORK_WAIT_SECONDS)
 
     def _drain(self) -> None:
         while self._ready:
@@ -236,22 +230,10 @@ def _unpickle(kind: type[SandboxPool], id: str, arguments: dict[str, Any]) -> Sa
     return pool
 
 
-@functools.cache
-def _close_when_worker_ends(pid: int) -> None:
-    if multiprocessing.parent_process():  # A forked one ends without running `atexit`.
-        multiprocessing.util.Finalize(None, _close_pools, exitpriority=0)
-
-
 @atexit.register
 def _close_pools() -> None:
     for pool in list(_pools):
         pool.close()
-
-
-def _finish_importing() -> None:
-    """A first start imports the provider on another thread. A child forked then would wait for that import for ever."""
-    for pool in list(_pools):
-        pool._wait_for_first_start()
 
 
 def _leave_sandboxes_to_the_parent() -> None:
@@ -259,4 +241,4 @@ def _leave_sandboxes_to_the_parent() -> None:
         pool._empty()
 
 
-os.register_at_fork(before=_finish_importing, after_in_child=_leave_sandboxes_to_the_parent)
+os.register_at_fork(after_in_child=_leave_sandboxes_to_the_parent)

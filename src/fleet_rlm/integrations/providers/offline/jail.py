@@ -20,6 +20,7 @@ from fleet_rlm.driver.jail.plan import Plan
 from fleet_rlm.errors import ConfigurationError, ConfinementError, SandboxError
 from fleet_rlm.integrations.providers.offline import exposure
 from fleet_rlm.integrations.providers.offline.python import Python, host_python
+from fleet_rlm.sandbox.forks import hold_forks
 
 DEFAULT_MEMORY_MIB = 8192
 DEFAULT_FILE_SIZE_MIB = 16384
@@ -141,7 +142,7 @@ def _launch(executable: str, plan: Plan, timeout: float, stdin: Stream, stdout: 
     ours, theirs = socket.socketpair()
     with contextlib.ExitStack() as undo:
         undo.enter_context(ours)
-        with theirs:
+        with hold_forks(), theirs:
             theirs.setblocking(True)  # whatever socket.setdefaulttimeout says
             process = subprocess.Popen(
                 [executable, "-I", "-S", "-X", "utf8", "-c", _BOOT, str(theirs.fileno()), exposure.DRIVER],
