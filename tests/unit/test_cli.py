@@ -20,7 +20,7 @@ def test_exec_takes_code_a_file_or_stdin(cli, tmp_path):
     code = "print('é')\n6 * 7"
     (script := tmp_path / "my script.py").write_bytes(code.replace("\n", "\r\n").encode("utf-8-sig"))
     outputs = [cli("exec", code).stdout, cli("exec", script).stdout, cli("exec", stdin=code.encode()).stdout]
-    assert outputs == ["é\n42\n"] * 3
+    assert outputs == ["é\n42\n", "é\n", "é\n42\n"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
@@ -85,6 +85,37 @@ def test_exec_behaves_like_a_script(cli, tmp_path, monkeypatch):
     assert (done.returncode, done.stdout, done.stderr) == (3, "job.py \\u20ac\n", "")
     assert cli("exec", "raise SystemExit").returncode == 0
     assert json.loads(cli("exec", "--json", "[float('nan')]").stdout)["value"] == ["NaN"]
+
+
+SCRIPTS = {
+    "a last expression": "import os, sys\nsys.stdout.write(os.path.basename(sys.argv[0]))",
+    "threads and atexit": """
+import atexit, concurrent.futures, threading, time
+atexit.register(print, "bye")
+idle = concurrent.futures.ThreadPoolExecutor()
+idle.submit(int).result()
+threading.Thread(target=lambda: (time.sleep(0.2), print("done"))).start()
+raise SystemExit(3)
+""",
+    "an error": "import atexit\natexit.register(print, 'bye')\ndef fail():\n    raise KeyError(1)\nfail()",
+    "processes": "import multiprocessing\nmultiprocessing.Process(target=print, args=['child']).start()",
+}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_exec_of_a_file_prints_what_python_does(cli, tmp_path, name):
+    (script := tmp_path / "job.py").write_text(SCRIPTS[name])
+    done = cli("exec", "--provider", "offline", script)
+    python = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (python.returncode, python.stdout)
+    assert done.stderr == python.stderr.replace(str(script), "job.py")
+
+
+def test_exec_warns_of_cut_output_and_can_keep_more(cli):
+    code = "print('x' * 3_000_000)"
+    assert "Raise --output-bytes" in cli("exec", "--provider", "offline", code).stderr
+    done = cli("exec", "--provider", "offline", "--output-bytes", "4000000", code)
+    assert (len(done.stdout), done.stderr) == (3_000_001, "")
 
 
 @pytest.mark.parametrize("value", ["False", "True", "-1", "'No such day'"])

@@ -1,5 +1,6 @@
 """`fleet-rlm exec`."""
 
+import dataclasses
 import json
 import os
 import re
@@ -16,6 +17,9 @@ from fleet_rlm.cli.console import fail, print_json, write
 if TYPE_CHECKING:
     from fleet_rlm.sandbox.results import CellEvent
 
+_CALLER = re.compile(r'  File "<cell \d+>".*\n    _run_script.*\n(?: +[~^]+\n)?')
+_CUT = re.compile(r"^\[\.\.\. [\d,]+ bytes of output cut \.\.\.\]$", re.MULTILINE)
+
 
 def execute(
     source: Annotated[str, typer.Argument(metavar="[CODE|FILE|-]", help="Python code, a file, or - for stdin.")] = "-",
@@ -25,11 +29,14 @@ def execute(
     context: options.Context = None,
     volume: options.Volume = None,
     timeout: Annotated[float, typer.Option(help="Seconds that the code may run.")] = 900,
+    output_bytes: Annotated[
+        int | None, typer.Option(min=1, help="Past this, the middle of the output is cut. 2 MiB by default.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Run Python in a new sandbox. Its output shows as it is printed."""
     code = _read_code(source)
-    from fleet_rlm import DaytonaInterpreter
+    from fleet_rlm import DaytonaInterpreter, Limits
 
     with DaytonaInterpreter(
         provider=provider.value,
@@ -38,9 +45,16 @@ def execute(
         context_paths=context,
         volume_name=volume,
         execute_timeout=timeout,
+        limits=Limits(output_bytes=output_bytes) if output_bytes else None,
         on_event=None if as_json else _show_output,
     ) as interpreter:
-        result = interpreter.run_cell(code, {"__file__": os.path.basename(source)} if os.path.isfile(source) else None)
+        if os.path.isfile(source):
+            result = interpreter.run_cell("_run_script(*_script)", {"_script": [code, os.path.basename(source)]})
+            result = dataclasses.replace(result, error=result.error and _CALLER.sub("", result.error, count=1))
+        else:
+            result = interpreter.run_cell(code)
+    if _CUT.search(result.stdout):
+        write("Warning: the middle of the output was cut. Raise --output-bytes to see it all.\n", sys.stderr)
     status, complaint = _ending(result.error)
     if as_json:
         print_json({name: plain(value) for name, value in vars(result).items()})

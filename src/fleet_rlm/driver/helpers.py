@@ -7,6 +7,7 @@ from .files import find_files, list_files, read_file, search_files
 from .previews import _enter_files, _preview, _preview_files
 from .processes import kill_process, read_process_logs, run, start_background_process
 from .recursion import _load_context, sub_rlm, sub_rlm_batched
+from .scripts import _run_script
 from .text import add_buffer, clear_buffer, get_buffer, grep, peek, regex_extract
 from .volume import load_from_volume, save_to_volume
 
@@ -45,5 +46,6 @@ HELPERS: dict[str, Callable[..., Any]] = {
         _load_context,
         _preview,
         _preview_files,
+        _run_script,
     )
 }

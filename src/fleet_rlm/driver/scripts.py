@@ -1,0 +1,21 @@
+"""Running a file as `python FILE` does."""
+
+import sys
+
+from .cells import compile_cell
+
+
+def _run_script(source: str, name: str) -> None:
+    import atexit
+    import threading
+
+    namespace = vars(sys.modules["__main__"])
+    namespace["__file__"], sys.argv = name, [name]
+    try:
+        for code in filter(None, compile_cell(source, name)):
+            exec(code, namespace)
+    finally:
+        if not isinstance(sys.exc_info()[1], KeyboardInterrupt):
+            # Python's own two last steps. Joining threads by hand would wait for ever for an idle executor.
+            threading._shutdown()  # type: ignore[attr-defined]
+            atexit._run_exitfuncs()
