@@ -69,6 +69,7 @@ def test_another_encoding_is_refused_until_it_is_named(write, encoding, row):
         (CLEAN + '"Why?,logs,1\nAnd?,logs,2\n', "row 4: its quotes"),
         (CLEAN + "Why?,logs,1.23457E+11\n", "row 4: the answer .* is ambiguous"),
         ("question;paths;answer\nWhy?;logs;3,5\n", "row 2: the answer '3,5' is ambiguous"),
+        ("question;paths;answer\nWhy?;logs;3,50 €\n", "row 2: the answer '3,50' is ambiguous"),
         ("question;paths;answer\nWhy?;logs;1.234\n", "row 2: the answer '1.234' is ambiguous"),
         ("id,question,paths,answer\na,Why?,logs,1\na,How?,logs,1\n", "row 3: its id 'a' is also that of row 2"),
         ("question,paths,answer,output\nWhy?,logs,1,n: integer\n", "row 2: Bad output"),
@@ -84,6 +85,13 @@ def test_a_bad_row_is_named_before_any_model_call(write, content, message):
     with pytest.raises(ConfigurationError, match=message):
         evaluate(write(content), lm=(lm := ScriptedLM([])))
     assert lm.requests == []
+
+
+def test_a_workbook_or_a_json_array_is_told_what_to_become(write):
+    with pytest.raises(ConfigurationError, match="Save the sheet as CSV"):
+        read_dataset(write(b"PK\x03\x04\xff", "set.XLSX"))
+    with pytest.raises(ConfigurationError, match="each question on a line of its own"):
+        read_dataset(write(json.dumps([json.loads(ROW)], indent=2), "set.json"))
 
 
 def test_a_last_line_torn_anywhere_loses_only_itself(write):

@@ -86,6 +86,21 @@ def test_a_line_is_the_answer_where_one_is_asked_for():
     assert [score("Line 17 (app.log:4)", line, "On which line is it?") for line in (17, 4)] == [1, 0]
 
 
+@pytest.mark.parametrize(
+    ("expected", "right", "wrong"),
+    [
+        ("$1200", "$1,200", "$120"),
+        ("12%", "It is 12%", "It is 1.2%"),
+        ("$5.00", "$5", "-$5"),
+        ("-$5.50", "It lost -$5.5", "$5.50"),
+        ("7 €", "7 euros", "8 €"),
+        ("$HOME", "$home", "HOME"),
+    ],
+)
+def test_amounts_as_a_spreadsheet_shows_them_are_numbers(expected, right, wrong):
+    assert (score(right, expected), score(wrong, expected)) == (1, 0)
+
+
 def test_tolerance_is_a_share_of_the_expected_number():
     assert [score(answer, 200, tolerance=0.01) for answer in ("198", "202", "202.1", "199 201")] == [1, 1, 0, 0]
 

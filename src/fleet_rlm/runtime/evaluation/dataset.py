@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from fleet_rlm.errors import ConfigurationError, WorkspaceError
+from fleet_rlm.runtime.evaluation.matching import without_signs
 from fleet_rlm.runtime.inputs import refuse_unreadable
 from fleet_rlm.runtime.output_type import parse_output
 
@@ -61,6 +62,8 @@ class Dataset:
 
 
 def read_dataset(path: Path, encoding: str = "utf-8-sig") -> Dataset:
+    if path.suffix.lower() in (".xlsx", ".xlsm", ".xls", ".ods", ".numbers"):
+        raise ConfigurationError(f"{path.name} is a workbook. Save the sheet as CSV.")
     try:
         text = path.read_text(encoding, errors="surrogateescape")  # So that an error can name the row.
     except (LookupError, UnicodeError) as error:
@@ -91,7 +94,8 @@ def _json_rows(dataset: Dataset, text: str) -> Iterator[Row]:
                     dataset.skip(f"{dataset.name}, {place}: this last line is torn, and was left out.")
                     return
                 _refuse_undecoded(line)
-                raise ValueError(f"it is not one JSON object ({error.msg}, column {error.colno}).") from None
+                advice = " Put each question on a line of its own." * (line.strip() == "{" or line[0] == "[")
+                raise ValueError(f"it is not one JSON object ({error.msg}, column {error.colno}).{advice}") from None
             _refuse_undecoded(line)
             if not isinstance(fields, dict):
                 raise ValueError("it is not one JSON object. Put each question on a line of its own.")
@@ -114,7 +118,7 @@ def _csv_rows(name: str, text: str) -> Iterator[Row]:
                 if "".join(cells[width:]).strip():
                     raise ValueError(f"it has more cells than the header. Put text with {delimiter!r} in quotes.")
                 fields = dict(zip(header, map(str.strip, cells), strict=False))
-                answer = fields.get("answer", "")
+                answer = without_signs(fields.get("answer", ""))
                 if _SPOILT.fullmatch(answer) or (delimiter != "," and _MARKS_THOUSANDS_OR_NOT.fullmatch(answer)):
                     raise ValueError(f"the answer {answer!r} is ambiguous. Write it as 1234 or 1.2340, or as [1, 234].")
             yield f"row {number}", fields

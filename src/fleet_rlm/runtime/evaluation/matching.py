@@ -21,6 +21,7 @@ _LINE_IN_WORDS = re.compile(r"\b(?:(?:on|at|see) )?lines? \d+(?:(?:-|\u2013| to 
 _ASKS_FOR_A_LINE = re.compile(r"\b(?:which|what) line|line number", re.I)
 _SCALES = {"k": 3, "M": 6, " thousand": 3, " million": 6, " billion": 9}
 _SCALED = re.compile(rf"(?<=\d)(?:{'|'.join(_SCALES)})\b")
+_SIGNS = re.compile(r"[$€£¥]\s?(?=[\d.-])|(?<=\d)\s?[%$€£¥]")
 _PUNCTUATION = ".,;:!?\"'`*()[]\u2018\u2019\u201c\u201d"
 
 
@@ -38,13 +39,18 @@ def matches(answer: Any, expected: Any, *, tolerance: float = 0, question: str =
         got, wanted = _as_text(got), _as_text(wanted)
         bare = without_citations(got, cited)
         bare = bare if _ASKS_FOR_A_LINE.search(question) else _LINE_IN_WORDS.sub("", bare)
-        if not _NUMBER.fullmatch(wanted) or re.match(r"0\d", wanted):  # 007 is a code.
+        if not _NUMBER.fullmatch(amount := without_signs(wanted)) or re.match(r"0\d", amount):  # 007 is a code.
             return _words(wanted) in (_words(got), _words(bare))
-        (number,), asked = _numbers(wanted), _numbers(question)
+        (number,), asked = _numbers(amount), _numbers(question)
         given = _numbers(bare) - (set() if number in asked else asked)
         return len(given) == 1 and abs(given.pop() - number) <= abs(number) * Decimal(str(tolerance))
 
     return same(answer, expected)
+
+
+def without_signs(text: str) -> str:
+    """A spreadsheet saves a cell as it shows it, with its currency or percent sign."""
+    return _SIGNS.sub("", text)
 
 
 def without_citations(text: str, paths: Sequence[str]) -> str:
@@ -67,7 +73,7 @@ def _as_text(value: Any) -> str:
 
 
 def _numbers(text: str) -> set[Decimal]:
-    text = _SCALED.sub(lambda scale: f"e{_SCALES[scale[0]]}", text)
+    text = _SCALED.sub(lambda scale: f"e{_SCALES[scale[0]]}", re.sub("-[$€£¥]", "-", text))
     return {Decimal(number.replace(",", "")) for number in _NUMBER.findall(text)}
 
 
