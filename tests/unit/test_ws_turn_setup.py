@@ -38,3 +38,9 @@ def test_the_context_follows_the_uploads(chat_server):
     assert chat.request("DELETE", "/uploads/app.log").status_code == 204
     chat.turn()
     assert ["app.log" in prompt for prompt in server.lm.requests] == [True, False]
+
+
+def test_a_form_is_not_stored_as_if_it_were_the_file(chat_server):
+    chat = chat_server().chat().create()
+    refusal = chat.request("PUT", "/uploads/app.log", files={"file": b"ERROR"})
+    assert refusal.status_code == 415 and "the file itself" in refusal.text

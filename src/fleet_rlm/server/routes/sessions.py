@@ -60,6 +60,8 @@ async def delete_session(user: CurrentUser, service: Service, session_id: str) -
 
 @router.put("/{session_id}/uploads/{name}", status_code=201, openapi_extra={"requestBody": _FILE})
 async def upload(user: CurrentUser, service: Service, request: Request, session_id: str, name: str) -> Upload:
+    if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise ApiError(415, "invalid_request", "Send the file itself as the body, not a form: curl -T, not -F.")
     try:
         return await service.upload(user, session_id, name, request.stream())  # `Gate` limits its size.
     except ClientDisconnect:
