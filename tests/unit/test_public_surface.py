@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import pkgutil
 from pathlib import Path
 
 import pydantic
@@ -14,12 +15,21 @@ from fleet_rlm.cli import app
 from fleet_rlm.cli.chat.commands import COMMANDS
 from fleet_rlm.config import VARIABLES
 from fleet_rlm.driver.helpers import HELPERS
+from fleet_rlm.server.mcp.tools import TOOLS
 
 PINNED = Path(__file__).parents[1] / "public_surface.txt"
 # Only the package and DSPy call these.
 INTERNAL = {"abandon", "adopt_checkout", "constants", "discard", "prepare_volume", "recall", "release", "share"}
-INTERNAL |= {"invoke_tool", "provide_dspy"}
+INTERNAL |= {"invoke_tool", "provide_dspy", "on_call", "on_lm_end", "on_lm_start"}
 GIVEN = (fleet_rlm.DaytonaSandboxSession, fleet_rlm.Running)  # Users get these, and never make them.
+DEEP = [
+    "config.load_settings",
+    "integrations.observability.mlflow_autolog.autolog",
+    "integrations.observability.mlflow_feedback.feedback_rows",
+    "integrations.observability.mlflow_feedback.find_trace",
+    "integrations.observability.mlflow_feedback.log_feedback",
+    "integrations.observability.posthog_callback.PostHogCallback",
+]
 
 
 def call(name, function):
@@ -60,7 +70,23 @@ def commands(name, command):
         yield from commands(f"{name} {word}", child)
 
 
+def attributes():
+    """The documented ones that only an instance has."""
+    with testing.Emulator() as emulator, fleet_rlm.DaytonaSandboxRuntime().create_session() as session:
+        for name in "url", "api_key":
+            yield from members(f"testing.Emulator.{name}", getattr(emulator, name))
+        for name in "sandbox_id", "provider", "isolation", "commit", "phase_timings_ms":
+            yield from members(f"DaytonaSandboxSession.{name}", getattr(session, name))
+        for name, fault in inspect.getmembers(emulator.faults, inspect.ismethod):
+            if not name.startswith("_") and name not in ("apply", "before_reply", "stream"):
+                yield call(f"testing.Emulator.faults.{name}", fault)
+
+
 def surface():
+    yield from attributes()
+    for name in DEEP:
+        yield from members(name, pkgutil.resolve_name(f"fleet_rlm.{name}"))
+    yield from (f"mcp {name}({', '.join(tool.model_fields)})" for name, tool in TOOLS.items())
     for module in fleet_rlm, server, testing:
         for name in module.__all__:
             yield from members(f"{module.__name__}.{name}".removeprefix("fleet_rlm."), getattr(module, name))
