@@ -2,12 +2,12 @@
 
 import sys
 
-from .cells import compile_cell
-
 
 def _run_script(source: str, name: str) -> None:
     import atexit
     import threading
+
+    from .cells import compile_cell
 
     namespace = vars(sys.modules["__main__"])
     namespace["__file__"], sys.argv = name, [name]
