@@ -128,6 +128,7 @@ def test_with_no_call_left_no_answer_is_made_up(calls, output, answer):
     assert result.text.strip().endswith(answer) and result.stopped_by == "max_calls" and len(lm.requests) == calls
 
 
+@pytest.mark.slow
 def test_time_stops_the_cell_and_its_children_and_keeps_what_was_printed():
     lm = ScriptedLM(
         repeating("print('found', 6 * 7)\nimport time\nsub_rlm('go') if 'files' in dir() else time.sleep(600)")
@@ -226,6 +227,7 @@ def test_a_rate_limit_is_retried_and_shown():
     assert (result.answer, result.usage.calls, codes(events).count("model_retry")) == ("ok", 1, 1)
 
 
+@pytest.mark.slow
 def test_a_cancel_ends_the_retries():
     with ScriptedServer(lambda prompt: failure(429)) as server:
         running = start_ask("?", lm=served(server, num_retries=50))

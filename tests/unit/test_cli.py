@@ -126,6 +126,7 @@ def test_exec_exits_as_python_does(cli, value):
     assert (done.returncode, done.stderr) == (python.returncode, python.stderr)
 
 
+@pytest.mark.slow
 def test_exec_fails_when_its_output_cannot_be_written():
     with open("/dev/full", "wb") as full:
         command = [sys.executable, "-m", "fleet_rlm", "exec", "print(1)"]

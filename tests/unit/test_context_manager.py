@@ -58,6 +58,7 @@ def test_threads_that_start_at_once_share_one_sandbox(emulator):
     assert emulator.created == 1
 
 
+@pytest.mark.slow
 def test_opening_and_closing_thirty_times_leaks_nothing():
     def use():
         with DaytonaInterpreter(tools={"size": len}) as interp:

@@ -152,6 +152,7 @@ def test_the_host_counts_the_budget_and_the_work_so_far_is_kept(provider):
     assert (result.answer, len(sub_lm.requests)) == ("ABCCC", 5)
 
 
+@pytest.mark.slow
 def test_an_image_goes_in_to_the_sub_model_and_out(provider):
     sub_lm = ScriptedLM(["a red dot"])
     rlm = make_rlm("photo: dspy.Image -> caption, same: dspy.Image", sub_lm=sub_lm)

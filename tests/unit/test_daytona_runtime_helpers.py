@@ -9,6 +9,7 @@ from fleet_rlm import AuthenticationError, DaytonaInterpreter, WorkspaceError
 from fleet_rlm.sandbox.repos import check_out
 
 
+@pytest.mark.slow
 def test_auto_says_once_that_it_is_offline_and_a_named_provider_says_nothing():
     def notices(provider):
         run = f"fleet_rlm.DaytonaInterpreter(provider={provider!r}).execute('1')"

@@ -170,6 +170,7 @@ def test_the_time_limit_is_for_the_whole_fetch(server, site, monkeypatch):
         web.fetch(f"{site}/drip")
 
 
+@pytest.mark.slow
 def test_a_page_is_read_as_text_and_fetched_again_for_a_new_sandbox(agent, server, site):
     headers = {"Content-Type": "text/html; charset=utf-8", "Content-Encoding": "gzip"}
     server.pages["/docs/guide"] = 200, headers, [gzip.compress(b"<html><h1>Guide</h1><p>Step one</p></html>")]

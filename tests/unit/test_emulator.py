@@ -559,6 +559,7 @@ async def test_the_mock_is_the_real_client_and_leaves_the_environment_alone():
     assert dict(os.environ) == before
 
 
+@pytest.mark.slow
 def test_the_mocks_sandboxes_are_gone_at_exit(tmp_path):
     script = """if True:
         import asyncio

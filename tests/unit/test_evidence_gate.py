@@ -136,6 +136,7 @@ def test_it_does_not_look_at_a_wrap_up_forced_by_the_step_limit(turn):
     assert turn.logged == []
 
 
+@pytest.mark.slow
 def test_post_write_convergence_turns_tools_off_and_is_not_looked_at(turn):
     steps = [BREAK, MEND, sh(TEST), *[use_tool("read_file", path="value.txt")] * 3, DONE]
     assert turn(*steps, post_write_convergence=True).stopped_by == "post_write_convergence"

@@ -39,6 +39,7 @@ def test_python_keeps_variables_and_reports_failure(tool):
     assert "characters cut" in tool("run_python", code="'y' * 10**5")["output"]
 
 
+@pytest.mark.slow
 def test_figures_and_artifacts_are_kept(tool, tmp_path):
     code = "import matplotlib.pyplot as plt\nplt.plot([1])\nopen(ARTIFACTS_PATH + '/t.csv', 'w').write('a,b')"
     assert tool("run_python", code=code)["artifacts"] == ["figure-1.png", "t.csv"]

@@ -25,6 +25,7 @@ def test_output_keeps_its_head_and_tail_and_the_next_cell_starts_afresh(provider
         assert interp.execute("'x' * 100") == "xxxx\n[... 92 characters cut ...]\nxxxx"
 
 
+@pytest.mark.slow
 def test_printing_200_mb_grows_the_host_by_under_20_mb():
     program = """
 from resource import *

@@ -100,6 +100,7 @@ async def test_stdio(root):
 
 @MODES
 @in_a_loop
+@pytest.mark.slow
 async def test_python_lasts_for_each_user_and_can_be_cancelled(chat_server, mode):
     server = chat_server()
     async with connect(server, mode=mode) as ann, connect(server, "bob", mode=mode) as bob:
@@ -115,6 +116,7 @@ async def test_python_lasts_for_each_user_and_can_be_cancelled(chat_server, mode
 
 
 @in_a_loop
+@pytest.mark.slow
 async def test_plots_long_output_and_time_limits(chat_server):
     async with connect(chat_server()) as client:
         plot = await python(client, "import matplotlib.pyplot as plt; plt.plot([1, 2]);")

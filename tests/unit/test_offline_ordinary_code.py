@@ -145,6 +145,7 @@ def test_ordinary_code_works(name):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="tests Landlock")
+@pytest.mark.slow
 def test_a_stuck_cell_is_killed_where_the_warden_polices_signals(monkeypatch):
     older = "import warden, landlock; version = min(landlock.abi(), 4); landlock.abi = lambda: version"
     monkeypatch.setattr(jail, "_BOOT", jail._BOOT.replace("import warden", older))

@@ -130,6 +130,7 @@ def test_kill_ends_everything(spawn, folder, script):
     assert not folder.exists()
 
 
+@pytest.mark.slow
 def test_a_hostile_folder_is_removed(spawn, folder, tmp_path):
     (tmp_path / "kept").mkdir()
     (tmp_path / "kept" / "file").touch()

@@ -19,6 +19,7 @@ def test_importing_the_package_or_its_commands_loads_neither_dspy_nor_an_sdk():
     assert loaded_by("import fleet_rlm, fleet_rlm.cli; fleet_rlm.chunk_by_size") == "[]"
 
 
+@pytest.mark.slow
 def test_an_offline_run_loads_no_sdk():
     assert "daytona" not in loaded_by("import fleet_rlm; fleet_rlm.DaytonaInterpreter().execute('1')")
 

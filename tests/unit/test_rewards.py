@@ -159,6 +159,7 @@ def test_demos_and_saved_instructions_reach_the_model(tmp_path):
         AskModule(max_iter=3)
 
 
+@pytest.mark.slow
 def test_the_example_improves_through_refines_advice_and_gepas_instructions(capsys):
     names = runpy.run_path(EXAMPLE, run_name="__main__")
     printed = capsys.readouterr()

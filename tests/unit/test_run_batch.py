@@ -31,6 +31,7 @@ def test_results_and_errors_come_in_order_and_runs_overlap():
         run_batch(invert, ["text"])
 
 
+@pytest.mark.slow
 def test_it_backs_off_at_the_accounts_quota(monkeypatch):
     with Emulator(max_sandboxes=2) as emulator, replying("SUBMIT(2 * n)"):
         for name, value in emulator.environment["daytona"].items():

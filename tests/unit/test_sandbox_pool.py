@@ -73,6 +73,7 @@ def test_nested_runs_at_the_limit_share_their_parents_sandbox(emulator):
     assert emulator.created == 1
 
 
+@pytest.mark.slow
 def test_a_full_pool_says_so_and_a_forgotten_interpreter_makes_room():
     with SandboxPool(0, max_sandboxes=1, timeout=2) as pool:
         held = pool()

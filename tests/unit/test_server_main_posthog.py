@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from fleet_rlm.testing.scripted import say
 
 
@@ -12,6 +14,7 @@ def test_the_shutdown_sends_what_is_queued(collector, chat_server):
     assert [event["properties"]["$ai_trace_id"] for event in collector.events] == [chat.turn_id]
 
 
+@pytest.mark.slow
 def test_a_collector_that_hangs_holds_up_neither_a_turn_nor_the_shutdown(collector, chat_server):
     collector.answering.clear()
     server = chat_server(say("Hi"))

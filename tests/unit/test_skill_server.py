@@ -1,6 +1,7 @@
 import asyncio
 
 import httpx2
+import pytest
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
@@ -18,6 +19,7 @@ async def ask(server, user, path):
         return await client.call_tool("ask", {"question": QUESTION, "paths": [path]})
 
 
+@pytest.mark.slow
 def test_a_skill_serves_its_user_in_mcp_and_chat_and_nobody_else(chat_server, tmp_path):
     (root := tmp_path / "root").mkdir()
     for errors in (2, 3, 7):

@@ -69,6 +69,7 @@ def test_learn_promote_and_replay_on_new_data(desk):
     assert "over 1 replay" in desk.report
 
 
+@pytest.mark.slow
 def test_it_is_off_by_default_and_kept_by_folder_scope_and_type(desk, tmp_path):
     desk.prove()
     for other in (None, Skills(tmp_path / "skills", "other"), Skills(tmp_path / "another user", "logs")):
@@ -104,6 +105,7 @@ def test_thrash(desk):
     assert "learnt or edited in 3 runs" in desk.report
 
 
+@pytest.mark.slow
 def test_a_changed_format_falls_back_then_demotes_and_is_learnt_again(desk):
     desk.prove()
     lower = "SUBMIT(f\"There are {read_file(files[0]).count('error')} errors.\")"
@@ -154,12 +156,14 @@ def test_code_too_deep_to_read_loses_no_answer(desk):
     assert desk.ask(2, LOOK, "n = len(text)" + " + 1" * 600, "SUBMIT(str(n > 0))").answer == "True"
 
 
+@pytest.mark.slow
 def test_a_quiet_day_does_not_quarantine_a_skill_for_good(desk):
     for errors in (2, 0, 3, 4):
         desk.ask(errors, LOOK, COUNT)
     assert (desk.events[1], desk.ask(5).answer) == ("quarantine", "There are 5 errors.")
 
 
+@pytest.mark.slow
 def test_a_part_that_does_not_fit_fails_the_whole_even_if_its_error_is_caught(desk):
     cell = f"try:\n    found = use_skill({desk.prove().id!r})\nexcept Exception:\n    found = ''\nSUBMIT(found)"
     desk.prove(cell, question="Tell me.")
@@ -169,6 +173,7 @@ def test_a_part_that_does_not_fit_fails_the_whole_even_if_its_error_is_caught(de
     )
 
 
+@pytest.mark.slow
 def test_composition_and_invalidation(desk):
     base = desk.prove()
     cell = f"SUBMIT(use_skill({base.id!r}).upper())"

@@ -135,6 +135,7 @@ def test_it_works_under_a_plain_rlm():
 
 
 @pytest.mark.parametrize("stop", [ExecutionTimeout, ExecutionInterrupted])
+@pytest.mark.slow
 def test_a_stopped_cell_stops_its_children_and_theirs(lm, stop):
     with DaytonaInterpreter(sub_lm=lm, execute_timeout=4 if stop is ExecutionTimeout else 600) as parent:
         workspace = Path(parent.session.workspace_path)

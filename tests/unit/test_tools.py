@@ -138,6 +138,7 @@ def test_a_time_out_kills_the_commands_children_and_shows_its_output(interp):
         interp.execute("run('exec sleep 300 >&- 2>&-', timeout=0.1)")
 
 
+@pytest.mark.slow
 def test_stopping_the_cell_kills_the_commands_children(provider):
     with DaytonaInterpreter() as interp:
         interp.execute(PRELUDE)

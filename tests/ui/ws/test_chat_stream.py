@@ -112,6 +112,7 @@ def test_an_earlier_turn_is_resumed_from_the_database_page_by_page(chat_server):
     assert {event["id"].partition(".")[0] for event in chat.turn()} == {chat.turn_id}
 
 
+@pytest.mark.slow
 def test_nothing_is_queued_for_a_client_that_does_not_read(chat_server, eventually, monkeypatch):
     server = chat_server(say("x" * 200_000))
     owner = server.chat()
@@ -134,6 +135,7 @@ def test_nothing_is_queued_for_a_client_that_does_not_read(chat_server, eventual
     assert all(event == last for event in got)
 
 
+@pytest.mark.slow
 def test_nobody_reaches_another_users_conversation(chat_server):
     server = chat_server(use_tool("run_python", code="open(f'{ARTIFACTS_PATH}/a', 'w').close()"), QUESTION, say("Yes"))
     ann = server.chat().create()
