@@ -1,6 +1,7 @@
 import gc
 import ipaddress
 import os
+import signal
 import sys
 
 import pytest
@@ -17,6 +18,9 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("quick")
+
+# A run started in the background inherits Ctrl-C ignored, and would hand that to the programs that it tests.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 live_test_is_running = False
 
