@@ -14,9 +14,7 @@ from pathlib import Path
 import pytest
 import uvicorn
 from playwright.sync_api import expect, sync_playwright
-from typer.testing import CliRunner
 
-from fleet_rlm.cli import app as cli
 from fleet_rlm.integrations.observability.mlflow_feedback import feedback_rows
 from fleet_rlm.rlm import runlog
 from fleet_rlm.rlm.events import StreamEvent
@@ -115,8 +113,9 @@ def unfold(page, text):
 
 
 def export(page, tmp_path):
-    result = CliRunner().invoke(cli, ["runs", "show", "--html"], catch_exceptions=False)
-    (path := tmp_path / "run.html").write_bytes(result.stdout_bytes)
+    # In this process the command would silence DSPy's log for every later test.
+    html = subprocess.check_output([sys.executable, "-m", "fleet_rlm", "runs", "show", "--html"])
+    (path := tmp_path / "run.html").write_bytes(html)
     page.goto(path.as_uri())
 
 
