@@ -112,9 +112,9 @@ def unfold(page, text):
     page.locator(".tree summary", has_text=text).last.click()
 
 
-def export(page, tmp_path):
+def export(page, tmp_path, start=("-m", "fleet_rlm")):
     # In this process the command would silence DSPy's log for every later test.
-    html = subprocess.check_output([sys.executable, "-m", "fleet_rlm", "runs", "show", "--html"])
+    html = subprocess.check_output([sys.executable, *start, "runs", "show", "--html"])
     (path := tmp_path / "run.html").write_bytes(html)
     page.goto(path.as_uri())
 
@@ -383,9 +383,7 @@ def test_an_export_shows_cost_and_keeps_a_childs_warning_with_the_child(page, tm
     ):
         log.write(event.model_dump(mode="json"))
     no_extra = "import sys; sys.modules.update(dict.fromkeys(['fastapi', 'starlette', 'sqlalchemy', 'uvicorn', 'jwt']))"
-    command = [sys.executable, "-c", f"{no_extra}; from fleet_rlm.cli import main; main()", "runs", "show", "--html"]
-    (path := tmp_path / "run.html").write_bytes(subprocess.check_output(command))
-    page.goto(path.as_uri())
+    export(page, tmp_path, start=("-c", f"{no_extra}; from fleet_rlm.cli import main; main()"))
     expect(page.locator(".notices")).to_have_text("The run stopped.")
     unfold(page, "$0.0123")
     expect(page.locator(".tree .note")).to_have_text("The child stopped.")
