@@ -10,6 +10,9 @@ from pydantic import SecretStr
 from fleet_rlm.config.env_file import file_variables, find_env_file, read_env_file
 from fleet_rlm.errors import ConfigurationError
 
+EXAMPLE_MODEL = "openai/gpt-6.1-terra"
+"""The model that messages, the page and the README suggest."""
+
 # DSPy will not call a server without a key, though a local one ignores it.
 PLACEHOLDER_KEY = "no-key"
 
