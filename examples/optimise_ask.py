@@ -31,7 +31,7 @@ def scripted(prompt: str) -> object:
     if "reward_value" in prompt:  # Refine asks for advice.
         return {"discussion": "The cited line does not exist.", "advice": {"planner": ADVICE}}
     if "new_instruction" in prompt:  # GEPA asks for new instructions.
-        return json.dumps({"new_instruction": NEW_INSTRUCTIONS})
+        return {"new_instruction": NEW_INSTRUCTIONS}
     is_refining = "Cite it." in prompt
     limit = None if is_refining or NEW_INSTRUCTIONS in prompt else 1
     first = 10**6 if is_refining and ADVICE not in prompt else 1

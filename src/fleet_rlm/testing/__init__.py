@@ -6,15 +6,28 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fleet_rlm.testing.emulator import Emulator
     from fleet_rlm.testing.mock_daytona import MockAsyncDaytona
-    from fleet_rlm.testing.scripted import ScriptedLM, ScriptedServer, say, use_tool
+    from fleet_rlm.testing.scripted import ScriptedLM, ScriptedServer, cut_off, rate_limit, refuse, say, use_tool
 
-__all__ = ["Emulator", "MockAsyncDaytona", "ScriptedLM", "ScriptedServer", "say", "use_tool"]
+__all__ = [
+    "Emulator",
+    "MockAsyncDaytona",
+    "ScriptedLM",
+    "ScriptedServer",
+    "cut_off",
+    "rate_limit",
+    "refuse",
+    "say",
+    "use_tool",
+]
 
 _MODULES = {
     "Emulator": "emulator",
     "MockAsyncDaytona": "mock_daytona",
     "ScriptedLM": "scripted",
     "ScriptedServer": "scripted",
+    "cut_off": "scripted",
+    "rate_limit": "scripted",
+    "refuse": "scripted",
     "say": "scripted",
     "use_tool": "scripted",
 }
