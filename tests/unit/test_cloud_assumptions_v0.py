@@ -1,13 +1,22 @@
 """What `daytona-v0` assumes of a real server. docs/daytona.md lists these, and what follows if one is wrong."""
 
 import asyncio
+import os
 import secrets
 import time
 
 import pytest
 
-from fleet_rlm import DaytonaInterpreter, DaytonaSandboxRuntime, ImageError, SandboxLost, SandboxSpec
+from fleet_rlm import (
+    ConfigurationError,
+    DaytonaInterpreter,
+    DaytonaSandboxRuntime,
+    ImageError,
+    SandboxLost,
+    SandboxSpec,
+)
 from fleet_rlm.integrations.providers.daytona.v0 import replies, sandboxes
+from fleet_rlm.integrations.providers.daytona.v0.client import is_cloud
 from fleet_rlm.integrations.providers.daytona.v0.specs import creation
 from fleet_rlm.integrations.providers.daytona.v0.translation import Refused
 from fleet_rlm.sandbox.snapshots import SnapshotRecipe
@@ -120,6 +129,10 @@ def test_labels_and_deletion(account, wait):
 @pytest.mark.parametrize("network", [False, ("192.0.2.0/24",), ("example.com",)])
 def test_network_policy(provider, network):
     with DaytonaInterpreter(sandbox_spec=SandboxSpec(network=network)) as interp:
+        if network == ("example.com",) and not is_cloud(os.environ.get("DAYTONA_API_URL")):
+            with pytest.raises(ConfigurationError, match="Self-hosted"):
+                interp.start()
+            return
         interp.start()
         if provider == "live-v0":
             fetch = "import urllib.request; urllib.request.urlopen('https://example.org', timeout=10)"

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import aiohttp
 import pytest
 from aiohttp import web
 from daytona_api_client_async import CreateSandbox
@@ -34,6 +36,7 @@ from fleet_rlm.sandbox.connection import Connection
 from fleet_rlm.sandbox.labels import is_orphan
 from fleet_rlm.sandbox.snapshots import SnapshotInfo, SnapshotRecipe, default_recipe
 from fleet_rlm.testing import Emulator
+from fleet_rlm.testing.emulator.refusal import Refusal
 from fleet_rlm.testing.emulator.v0 import sandboxes, snapshots, wire
 
 CREATE = "POST /api/sandbox$"
@@ -51,6 +54,12 @@ def emulator(clean_environment, request, monkeypatch):
 @pytest.fixture
 def account(emulator):
     return DaytonaSandboxRuntime().provider
+
+
+@pytest.fixture
+def cloud(emulator, monkeypatch):
+    """The emulator stands at the address of Daytona's own service."""
+    monkeypatch.setattr(client, "_CLOUD_URL", os.environ["DAYTONA_API_URL"])
 
 
 @pytest.fixture
@@ -113,7 +122,7 @@ def test_a_size_over_the_accounts_limit(emulator):
         (("a.invalid", "b.invalid"), {"domainAllowList": "a.invalid,b.invalid"}),
     ],
 )
-def test_network_policies(emulator, network, policy):
+def test_network_policies(emulator, cloud, network, policy):
     body = created_with(emulator, network=network)
     assert {key: body[key] for key in body if key.startswith(("network", "domain"))} == policy
 
@@ -128,6 +137,7 @@ def test_network_policies(emulator, network, policy):
         ({"network": ["2001:db8::/32"]}, "IPv4"),
         ({"network": [f"192.0.2.{n}" for n in range(11)]}, "at most 10"),
         ({"network": ["192.0.2.7", "a.invalid"]}, "not both"),
+        ({"network": ["a.invalid"]}, "Self-hosted Daytona .* leaves the network open"),
         ({"image": "python\nRUN true"}, "registry reference"),
     ],
 )
@@ -137,7 +147,7 @@ def test_what_it_cannot_do_is_refused_before_any_request(emulator, spec, cause):
     assert not emulator.requests
 
 
-def test_a_server_that_ignores_the_allow_list_runs_nothing(emulator, monkeypatch):
+def test_a_server_that_ignores_the_allow_list_runs_nothing(emulator, cloud, monkeypatch):
     rewrite_sandboxes(monkeypatch, lambda sandbox: sandbox.pop("domainAllowList"))
     with pytest.raises(ConfigurationError, match="did not apply"):
         created_with(emulator, network=["a.invalid"])
@@ -180,6 +190,95 @@ def test_a_sandbox_whose_creation_was_never_confirmed_is_deleted(emulator):
     with pytest.raises(SandboxError, match="connection"):
         DaytonaInterpreter(limits=Limits(outage_seconds=0.3)).start()
     assert emulator.created == 1
+
+
+def test_a_sandbox_that_fails_to_start_is_deleted_and_the_settings_are_not_blamed(emulator, account):
+    account.build_snapshot(SnapshotRecipe("mine", (), "unbootable/python"), len, 30)
+    for source in {"snapshot": "mine"}, {"image": "unbootable/python"}:
+        with pytest.raises(SandboxError, match="waiting for daemon") as raised:
+            created_with(emulator, **source)
+        assert type(raised.value) is SandboxError and not emulator.sandboxes
+    assert emulator.created == 2
+
+
+@pytest.mark.parametrize("said", ["No available runners", "Sandbox failed to start: disk quota exceeded"])
+def test_a_runners_trouble_is_blamed_on_neither_settings_nor_account(emulator, monkeypatch, said):
+    def refuse(body):
+        raise Refusal("BAD_REQUEST", said)
+
+    monkeypatch.setattr(sandboxes, "_check_settings", refuse)
+    with pytest.raises(SandboxError, match=f"could not start a sandbox: {said}"):
+        created_with(emulator)
+
+
+@pytest.mark.parametrize("status", [307, 400, 401])
+def test_the_proxys_refusals_during_a_blip_of_the_api_are_ridden_out(emulator, status):
+    routes = "POST .*/session$", "/exec$", "/input$", "/logs$", "/bulk-upload$", "/files/move$", "/files/download$"
+    for route in routes:
+        emulator.faults.fail(route, status)
+    with DaytonaInterpreter() as interp:
+        assert interp.execute("SUBMIT(data=data)", {"data": bytes(10**6)}).data == bytes(10**6)
+        assert emulator.faults.fired == len(routes)
+        for answer in 503, 401:  # what the API says meanwhile
+            emulator.faults.fail("GET /api/sandbox/", answer)
+        emulator.faults.fail("/toolbox/", status, times=4)
+        emulator.faults.cut_streams()
+        assert interp.execute("len(data)") == "1000000"
+    assert emulator.created == 1
+
+
+def test_a_proxy_that_keeps_refusing_is_quoted_after_the_outage(emulator):
+    with DaytonaInterpreter(limits=Limits(outage_seconds=2)) as interp:
+        interp.start()
+        emulator.faults.fail("/toolbox/", 401, times=None)
+        with pytest.raises(SandboxLost, match=r"proxy.*\(401\)"):
+            interp.execute("1")
+
+
+def test_the_proxys_401_for_a_deleted_sandbox_is_not_blamed_on_the_key(emulator):
+    with DaytonaInterpreter() as interp:
+        interp.start()
+        emulator.faults.silence_streams()
+        emulator.advance_clock(601)
+        with pytest.raises(SandboxLost, match="stopped or deleted"):
+            interp.execute("1")
+
+
+def test_a_file_that_the_sandbox_cannot_store_is_not_sent_again(emulator):
+    with DaytonaInterpreter() as interp:
+        interp.start()
+        transfer = emulator.sandboxes[0].disk.host_path("/tmp/fleet-rlm/transfer")
+        shutil.rmtree(transfer, ignore_errors=True)
+        transfer.touch()
+        with pytest.raises(SandboxError, match="could not store"):
+            interp.execute("len(data)", {"data": bytes(10**6)})
+    assert count(emulator, "/bulk-upload") == 1
+
+
+@pytest.mark.parametrize(
+    ("headers", "prefix"),
+    [
+        ({}, b""),
+        ({"X-Daytona-SDK-Version": "0.26.0", "X-Daytona-Split-Output": "true"}, b""),
+        ({"X-Daytona-SDK-Version": "0.190.0"}, b"\1\1\1"),
+        ({"X-Daytona-Split-Output": "true"}, b"\1\1\1"),
+    ],
+)
+def test_the_emulator_marks_a_logs_streams_only_when_asked(emulator, headers, prefix):
+    async def first_frame():
+        key = {"Authorization": f"Bearer {emulator.api_key}"}
+        async with aiohttp.ClientSession(f"{emulator.url}/api/", headers=key, raise_for_status=True) as http:
+            sandbox = (await (await http.post("sandbox", json={"autoDeleteInterval": 0})).json())["id"]
+            sessions = f"toolbox/{sandbox}/process/session"
+            await http.post(sessions, json={"sessionId": "s"})
+            started = await http.post(f"{sessions}/s/exec", json={"command": "echo hi", "runAsync": True})
+            log = f"{sessions}/s/command/{(await started.json())['cmdId']}/logs?follow=true"
+            async with http.ws_connect(log, headers=headers) as stream:
+                frame = await stream.receive_bytes()
+            await http.delete(f"sandbox/{sandbox}")
+            return frame
+
+    assert asyncio.run(first_frame()) == prefix + b"hi\n"
 
 
 def test_deletion_waits_out_a_change_of_state(emulator):
@@ -325,7 +424,29 @@ def test_a_redirect_is_not_followed_even_on_the_same_host(emulator, account, els
     ],
 )
 def test_which_addresses_belong_to_a_deployment(url, allowed):
-    assert client._is_within(URL(url), URL("https://daytona.invalid/api")) is allowed
+    assert client._belongs_to(URL(url), "https://daytona.invalid/api") is allowed
+
+
+@pytest.mark.parametrize(
+    ("api_url", "proxy", "allowed"),
+    [
+        ("https://app.daytona.io/api", "https://proxy.app-eu.daytona.io", True),
+        ("https://APP.daytona.io:443/api/", "wss://proxy.app-eu.daytona.io", True),
+        ("https://app.daytona.io/api", "http://proxy.app-eu.daytona.io", False),
+        ("https://app.daytona.io.invalid/api", "https://proxy.app-eu.daytona.io", False),
+    ],
+)
+def test_which_addresses_belong_to_the_cloud(api_url, proxy, allowed):
+    assert client._belongs_to(URL(proxy), api_url) is allowed
+
+
+@pytest.mark.parametrize("ending", ["", "/"])
+def test_the_clouds_documented_address_allows_another_regions_proxy(emulator, cloud, monkeypatch, ending):
+    region = f"localhost:{URL(emulator.url).port}"
+    monkeypatch.setenv("DAYTONA_API_URL", f"{emulator.url}/api{ending}")
+    monkeypatch.setattr(sandboxes, "address", lambda request: f"http://{region}/api")
+    created_with(emulator)
+    assert {request.host for request in emulator.requests if "/toolbox/" in request.path} == {region}
 
 
 def test_the_sdks_own_settings_send_nothing_elsewhere(emulator, elsewhere, tmp_path):

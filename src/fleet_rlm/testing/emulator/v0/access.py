@@ -23,7 +23,10 @@ class Access:
             if request.headers.get("Authorization") != f"Bearer {self._cloud.api_key}":
                 raise Refusal("UNAUTHORIZED", "Invalid credentials")
             if sandbox_id := request.match_info.get("sandbox"):
-                sandbox = request[SANDBOX] = self._cloud.get(sandbox_id)
+                sandbox = self._cloud.sandboxes.get(sandbox_id)
+                if sandbox is None or sandbox.status == "deleted":  # The proxy asks only whether the key may reach it.
+                    raise Refusal("UNAUTHORIZED", "authentication failed: Bearer token is invalid")
+                request[SANDBOX] = sandbox
                 sandbox.require_running()
                 self._cloud.renew(sandbox, sandbox.lease_seconds)  # Each toolbox request counts as activity.
             return await request.match_info.handler(request)

@@ -44,6 +44,9 @@ class Command:
                 raise Refusal("INTERNAL", f"failed to write to input pipe: {ended}") from None
             await asyncio.sleep(0)  # Other writes get in between.
 
+    def unmarked_log(self) -> bytes:
+        return re.sub(b"|".join(_PREFIXES.values()), b"", self.log)
+
     async def kill(self) -> None:
         if self._process:
             await self._process.kill()

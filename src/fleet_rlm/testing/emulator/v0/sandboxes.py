@@ -19,11 +19,12 @@ from fleet_rlm.testing.emulator.v2.wire import Json, number, require_supported
 
 _RESOURCES = {"cpu": 1, "memory": 1, "disk": 3}
 _LARGEST = {"cpu": 4, "memory": 8, "disk": 10}
-_ALLOW_LISTS = {"networkAllowList": 10, "domainAllowList": 100}
+_ALLOW_LISTS = {"networkAllowList": 10, "domainAllowList": 10}
 _ECHOED = {**_RESOURCES, **dict.fromkeys(_ALLOW_LISTS), "networkBlockAll": False, "target": "earth"}
 _SUPPORTED = (*_ECHOED, "name", "snapshot", "buildInfo", "env", "labels", "volumes", "autoStopInterval")
 _STATES = {"running": "started", "deleting": "destroying"}
 _NEVER_MINUTES = 10**7
+_BOOT_ERROR = "timeout waiting for daemon to start"
 
 
 class SandboxRoutes:
@@ -32,7 +33,7 @@ class SandboxRoutes:
         self._cloud = cloud
         self._volumes = volumes
         self._made: WeakSet[Sandbox] = WeakSet()
-        self._build_errors: dict[str, str] = {}
+        self._failures: dict[str, Json] = {}
 
     def routes(self) -> list[web.RouteDef]:
         one = f"{API}/sandbox/{{id}}"
@@ -74,7 +75,11 @@ class SandboxRoutes:
             raise
         self._made.add(sandbox)
         if error:
-            self._build_errors[sandbox.id] = error
+            self._fail(sandbox, "build_failed", error)
+        elif "unbootable" in (sandbox.source.reference or ""):
+            self._fail(sandbox, "error", _BOOT_ERROR)
+            if not built:  # Only a create from a snapshot waits for the start.
+                raise Refusal("BAD_REQUEST", f"Sandbox failed to start: {_BOOT_ERROR}")
         described = self._describe(request, sandbox)
         return reply(models.Sandbox, described | ({"state": "pending_build", "errorReason": None} if built else {}))
 
@@ -119,6 +124,11 @@ class SandboxRoutes:
         sandbox.lease_seconds = seconds
         return reply(models.Sandbox, self._describe(request, sandbox))
 
+    def _fail(self, sandbox: Sandbox, state: str, reason: str) -> None:
+        """It stays until it is deleted: auto-stop looks only at started sandboxes."""
+        self._failures[sandbox.id] = {"state": state, "errorReason": reason}
+        self._cloud.renew(sandbox, _seconds(0))
+
     def _pull(self, dockerfile: str) -> Image:
         base, requirements = builds.parse(dockerfile)
         require_supported(requirements, ())
@@ -141,7 +151,7 @@ class SandboxRoutes:
         return sandbox
 
     def _summarize(self, request: web.Request, sandbox: Sandbox) -> Json:
-        error = self._build_errors.get(sandbox.id)
+        failure = self._failures.get(sandbox.id, {}) if sandbox.status == "running" else {}
         return {
             **{key: sandbox.body.get(key, default) for key, default in _ECHOED.items()},
             "id": sandbox.id,
@@ -152,8 +162,9 @@ class SandboxRoutes:
             "labels": sandbox.labels,
             "public": False,
             "gpu": 0,
-            "state": "build_failed" if error and sandbox.status == "running" else _STATES[sandbox.status],
-            "errorReason": error,
+            "state": _STATES[sandbox.status],
+            "errorReason": None,
+            **failure,
             "autoStopInterval": sandbox.lease_seconds // 60 % _NEVER_MINUTES,
             "autoDeleteInterval": 0,
             "toolboxProxyUrl": f"{address(request)}/toolbox",

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import re
 from typing import Any
 
 import daytona_toolbox_api_client_async as models
@@ -19,6 +20,7 @@ from fleet_rlm.testing.emulator.v2.wire import Json
 _FRAME_BYTES = 1024
 _CLOSE_DELAY_SECONDS = 1
 _ACTIVITY_SECONDS = 50
+_FIRST_SDK_WITH_PREFIXES = [0, 27]
 
 Session = dict[str, Command]
 
@@ -102,10 +104,11 @@ class SessionRoutes:
 
     async def _send_log(self, stream: Stream, socket: _LogSocket, command: Command) -> None:
         """Always from the first byte: there is no offset."""
-        sandbox, sent = stream.request[SANDBOX], 0
+        sandbox, sent, marked = stream.request[SANDBOX], 0, _asks_for_prefixes(stream.request)
         with contextlib.suppress(ConnectionError):
             while sandbox.status == "running":
-                if frame := command.log[sent : sent + min(self._cloud.frame_bytes or _FRAME_BYTES, _FRAME_BYTES)]:
+                log = command.log if marked else command.unmarked_log()
+                if frame := log[sent : sent + min(self._cloud.frame_bytes or _FRAME_BYTES, _FRAME_BYTES)]:
                     await stream.send(functools.partial(bytes, frame))
                     sent += len(frame)
                 elif command.exit_code is not None:
@@ -136,6 +139,13 @@ class SessionRoutes:
         if command := self._session(request).get(request.match_info["command"]):
             return command
         raise Refusal("NOT_FOUND", "command not found")
+
+
+def _asks_for_prefixes(request: web.Request) -> bool:
+    if not (version := request.headers.get("X-Daytona-SDK-Version")):
+        return request.headers.get("X-Daytona-Split-Output") == "true"
+    release = re.match(r"v?(\d+)\.(\d+)", version)
+    return not release or "dev" in version or [*map(int, release.groups())] >= _FIRST_SDK_WITH_PREFIXES
 
 
 def _describe(command: Command) -> Json:

@@ -6,6 +6,7 @@ address that a reply names, and requires fields in replies that the last self-ho
 
 import contextlib
 import copy
+import importlib.metadata
 import urllib.request
 from collections.abc import AsyncIterator, Awaitable
 from typing import TypeVar
@@ -21,6 +22,7 @@ from fleet_rlm.integrations.providers.daytona.v0.translation import Refused, ref
 _CLOUD_URL = "https://app.daytona.io/api"
 _MAX_REPLY_BYTES = 32 * 2**20
 _SECURE = ("https", "wss")
+_SDK_VERSION = importlib.metadata.version("daytona-sdk")
 
 Request = Awaitable[aiohttp.ClientResponse]
 """From one of the SDK's `..._without_preload_content` methods, which leave the reply to us."""
@@ -30,8 +32,7 @@ Reply = TypeVar("Reply", bound=BaseModel)
 class Client:
     def __init__(self, api_key: str, api_url: str | None) -> None:
         self._api_key = api_key.strip()
-        self._api_url = api_url
-        url = (api_url or _CLOUD_URL).rstrip("/")
+        url = self._api_url = (api_url or _CLOUD_URL).rstrip("/")
         self._api = ApiClient(Configuration(host=url))
         with translated():
             self._proxy = _http_proxy(URL(url))
@@ -92,17 +93,25 @@ class Client:
 
     async def _guard(self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
         """Every request passes here before it connects, WebSockets included."""
-        if self._api_url and not _is_within(request.url, URL(self._api_url)):
+        if not _belongs_to(request.url, self._api_url):
             raise ConfigurationError(
                 f"Daytona points to {request.url.origin()}, which is outside DAYTONA_API_URL. Nothing was sent there. "
-                "Its proxy must be on the API's host or a subdomain, and use HTTPS if the API does."
+                "A proxy must use HTTPS if the API does, and if self-hosted be on the API's host or a subdomain."
             )
         request.headers["Authorization"] = f"Bearer {self._api_key}"
+        request.headers["X-Daytona-SDK-Version"] = _SDK_VERSION  # or a log does not tell stdout from stderr
         response = await send(request)
         if 300 <= response.status < 400:  # code in a sandbox could answer so, and be sent the key
             response.close()
             raise Refused(response.status, f"it redirects to {response.headers.get('Location')!r:.200}, not followed")
         return response
+
+
+def is_cloud(api_url: str | None) -> bool:
+    """Whether this is Daytona's own service, whose address its docs tell people to set although it is the default."""
+    with translated():
+        given, cloud = URL(api_url or _CLOUD_URL), URL(_CLOUD_URL)
+    return (given.scheme, given.host, given.port) == (cloud.scheme, cloud.host, cloud.port)
 
 
 def _http_proxy(url: URL) -> str | None:
@@ -111,10 +120,14 @@ def _http_proxy(url: URL) -> str | None:
     return f"http://{proxy}" if proxy and "://" not in proxy else proxy
 
 
-def _is_within(url: URL, api_url: URL) -> bool:
-    """Daytona serves toolboxes and build logs from a proxy, by default at `proxy.<the API's host>` on any port."""
-    downgraded = api_url.scheme in _SECURE and url.scheme not in _SECURE
-    return f".{url.host}".endswith(f".{api_url.host}") and not downgraded
+def _belongs_to(url: URL, api_url: str) -> bool:
+    """Daytona serves toolboxes and build logs from a proxy, by default at `proxy.<the API's host>` on any port.
+
+    In the cloud each region has its own, which can be on any host.
+    """
+    api = URL(api_url)
+    downgraded = api.scheme in _SECURE and url.scheme not in _SECURE
+    return not downgraded and (f".{url.host}".endswith(f".{api.host}") or is_cloud(api_url))
 
 
 async def _read(content: aiohttp.StreamReader) -> bytes:

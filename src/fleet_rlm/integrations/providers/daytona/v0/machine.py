@@ -2,14 +2,14 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
 
 from daytona_api_client_async import CreateSandbox, SandboxLabels, SandboxVolume
 from pydantic import BaseModel, PositiveInt
 
-from fleet_rlm.errors import ConfigurationError, ImageError, SandboxError
+from fleet_rlm.errors import AuthenticationError, ConfigurationError, ImageError, SandboxError, SandboxLost
 from fleet_rlm.integrations.providers.daytona.clients import ClientPool, SharedClient
 from fleet_rlm.integrations.providers.daytona.machine import (
     VOLUME_PATH,
@@ -25,11 +25,14 @@ from fleet_rlm.integrations.providers.daytona.v0.command import SessionCommand
 from fleet_rlm.integrations.providers.daytona.v0.files import Files
 from fleet_rlm.integrations.providers.daytona.v0.polling import until
 from fleet_rlm.integrations.providers.daytona.v0.specs import minutes, require_network_policy
-from fleet_rlm.integrations.providers.daytona.v0.translation import Refused, gone, lost_if_absent
+from fleet_rlm.integrations.providers.daytona.v0.translation import FAILED_TO_START, Refused, gone, lost_if_absent
 from fleet_rlm.sandbox.labels import detached_labels, owner_labels
 
 _LATE_REPLY_SECONDS = 5
+_SECOND_OPINION_SECONDS = 5
 _DOWN = ("stopping", "stopped", "archiving", "archived")
+_PROXY_REFUSALS = (307, 400)
+"""Besides a refusal of the key, in place of which older releases redirect to their login."""
 
 
 class Address(BaseModel):
@@ -76,6 +79,8 @@ class V0Machine:
         except Refused as error:
             if "snapshot" in error.said.lower():
                 raise ImageError(f"Daytona cannot use the image or snapshot: {error.said}") from error
+            if error.said.startswith((FAILED_TO_START, "No available runners")):
+                raise SandboxError(f"Daytona could not start a sandbox: {error.said}") from error
             hint = " Check DAYTONA_API_URL, which usually ends with /api." if error.status == 404 else ""
             raise ConfigurationError(f"Daytona refused the settings: {error.said}{hint}") from error
         require_network_policy(body, self._sandbox)
@@ -94,7 +99,7 @@ class V0Machine:
             request = self._client.sandboxes.create_sandbox_without_preload_content(body)
             self._sandbox = await self._client.fetch(replies.Sandbox, request)
         except (SandboxError, ConfigurationError) as error:
-            self._may_exist = doubted_before or (isinstance(error, Unavailable) and error.may_have_acted)
+            self._may_exist = doubted_before or _may_have_created(error)
             if not doubted_before or isinstance(error, Unavailable):
                 raise
             try:  # an earlier try may have taken the name, or the last of the quota
@@ -113,7 +118,8 @@ class V0Machine:
         self._open_toolbox()
 
     async def launch(self, argv: list[str], env: dict[str, str]) -> None:
-        await self._command.start(argv, env)
+        async with self._through_proxy():
+            await self._command.start(argv, env)
 
     async def touch(self) -> None:
         with contextlib.suppress(ConfigurationError):  # `launch` reports it
@@ -121,11 +127,12 @@ class V0Machine:
 
     async def write(self, data: bytes) -> None:
         with lost_if_absent(self.id):
-            await self._command.write(data)
+            async with self._through_proxy():
+                await self._command.write(data)
 
     async def read(self) -> AsyncGenerator[Output | Gap | Exit, None]:
         with lost_if_absent(self.id):
-            async with contextlib.aclosing(self._command.read()) as events:
+            async with self._through_proxy(), contextlib.aclosing(self._command.read()) as events:
                 async for event in events:
                     yield event
 
@@ -156,10 +163,12 @@ class V0Machine:
             raise
 
     async def upload(self, source: Path, path: str, on_progress: Callable[[int], None]) -> None:
-        await self._files.upload(source, path, on_progress)
+        async with self._through_proxy():
+            await self._files.upload(source, path, on_progress)
 
     async def download(self, path: str, target: Path, max_bytes: int, on_progress: Callable[[], None]) -> None:
-        await self._files.download(path, target, max_bytes, on_progress)
+        async with self._through_proxy():
+            await self._files.download(path, target, max_bytes, on_progress)
 
     async def delete(self, patience: Patience) -> None:
         try:
@@ -192,6 +201,31 @@ class V0Machine:
         if sandbox.is_deleted or sandbox.state in _DOWN:
             raise gone(self.id, f"It is {sandbox.state}.")
 
+    @contextlib.asynccontextmanager
+    async def _through_proxy(self) -> AsyncIterator[None]:
+        """The proxy refuses alike when a sandbox is gone and when it could not ask the API, so we ask the API."""
+        try:
+            yield
+        except (Refused, AuthenticationError) as error:
+            if isinstance(error, Refused) and error.status not in _PROXY_REFUSALS:
+                raise
+            if loss := await self._confirmed_loss():
+                raise loss from error
+            raise Unavailable(f"Daytona's proxy does not let requests through to the sandbox. {error}") from error
+
+    async def _confirmed_loss(self) -> SandboxLost | None:
+        try:
+            async with asyncio.timeout(_SECOND_OPINION_SECONDS):
+                with lost_if_absent(self.id):
+                    sandbox = await sandboxes.get(self._client, self.id)
+        except SandboxLost as loss:
+            return loss
+        except (SandboxError, TimeoutError):
+            return None
+        if sandbox.is_deleted or sandbox.state in (*_DOWN, "error"):
+            return gone(self.id, f"Its state is {sandbox.state}. {sandbox.error_reason or ''}".strip())
+        return None
+
     def _open_toolbox(self, session_id: str = "", command_id: str = "") -> None:
         url = f"{self._sandbox.toolbox_proxy_url.rstrip('/')}/{self.id}"
         self._command = SessionCommand(self._client, url, session_id, command_id)
@@ -208,3 +242,10 @@ class V0Machine:
         labels = SandboxLabels(labels={**self._sandbox.labels, **changes})
         with lost_if_absent(self.id):
             await self._client.send(self._client.sandboxes.replace_labels_without_preload_content(self.id, labels))
+
+
+def _may_have_created(error: Exception) -> bool:
+    """A sandbox that fails to start is a 400 too. It stays until it is deleted, as only started ones expire."""
+    if isinstance(error, Unavailable):
+        return error.may_have_acted
+    return isinstance(error, Refused) and error.status == 400

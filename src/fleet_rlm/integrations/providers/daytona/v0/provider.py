@@ -16,9 +16,9 @@ from fleet_rlm.integrations.providers.daytona.retries import Patience, account_p
 from fleet_rlm.integrations.providers.daytona.sandbox import DaytonaSandbox
 from fleet_rlm.integrations.providers.daytona.shipping import NoAnswer
 from fleet_rlm.integrations.providers.daytona.v0 import sandboxes, snapshots, volumes
-from fleet_rlm.integrations.providers.daytona.v0.client import Client
+from fleet_rlm.integrations.providers.daytona.v0.client import Client, is_cloud
 from fleet_rlm.integrations.providers.daytona.v0.machine import Address, V0Machine
-from fleet_rlm.integrations.providers.daytona.v0.specs import creation
+from fleet_rlm.integrations.providers.daytona.v0.specs import creation, refuse_domains
 from fleet_rlm.sandbox.provider import Receiver, Sandbox, SandboxInfo
 from fleet_rlm.sandbox.snapshots import DEFAULT_BASE_IMAGE, SnapshotInfo, SnapshotRecipe, default_recipe
 from fleet_rlm.sandbox.spec import SandboxSpec
@@ -56,6 +56,8 @@ class DaytonaV0Provider:
             return sandbox.start(patience)
 
         asked = creation(spec, self._target)
+        if not is_cloud(self._identity[1]):
+            refuse_domains(asked)
         if asked.snapshot or asked.build_info:
             return start()
         with contextlib.suppress(AuthenticationError):  # a key need not be allowed to read snapshots

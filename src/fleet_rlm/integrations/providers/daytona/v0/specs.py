@@ -41,8 +41,17 @@ def creation(spec: SandboxSpec, target: str | None) -> CreateSandbox:
     )
 
 
+def refuse_domains(asked: CreateSandbox) -> None:
+    """For a self-hosted server, whose API stores and echoes a list of domains that its runner never reads."""
+    if asked.domain_allow_list:
+        raise ConfigurationError(
+            "Self-hosted Daytona accepts domains in SandboxSpec.network but leaves the network open. "
+            "Give IPv4 ranges, or network=False."
+        )
+
+
 def require_network_policy(asked: CreateSandbox, made: replies.Sandbox) -> None:
-    """A server ignores the fields that are newer than it is, which would leave the network open."""
+    """A server drops the fields that are newer than it is. An echo shows that it knows them, and nothing more."""
     for field in "network_block_all", "network_allow_list", "domain_allow_list":
         if getattr(asked, field) and not (getattr(made, field) or made.network_block_all):
             raise ConfigurationError(f"This Daytona server did not apply SandboxSpec.network: it ignored {field}.")

@@ -10,6 +10,7 @@ import aiohttp
 from fleet_rlm.errors import AuthenticationError, ConfigurationError, QuotaError, SandboxError, SandboxLost
 from fleet_rlm.integrations.providers.daytona.retries import Unavailable
 
+FAILED_TO_START = "Sandbox failed to start"
 _MESSAGE_CHARACTERS = 2000
 
 
@@ -30,6 +31,11 @@ def refusal(status: int, body: str, headers: Mapping[str, str]) -> SandboxError:
         return Unavailable(f"Daytona is limiting requests: {said}", "throttled", _retry_after(headers))
     if status == 408 or (status >= 500 and status != 501):
         return Unavailable(f"Daytona keeps failing: {said}", "server", _retry_after(headers))
+    # These two come first: they quote a runner, whose disk quota is not the account's.
+    if status == 400 and body.startswith(FAILED_TO_START):
+        return Refused(status, said)
+    if status == 400 and body.startswith('{"errors"'):
+        return SandboxError(f"The sandbox could not store a file: {said}")
     if status == 402 or re.search(r"(limit|quota) exceeded|exceeds maximum allowed", said, re.IGNORECASE):
         return QuotaError(f"The Daytona account is at its limit: {said}")
     if status == 401:
@@ -68,11 +74,11 @@ def ignoring(*statuses: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def lost_if_absent(sandbox_id: str) -> Iterator[None]:
-    """For requests that name a sandbox and nothing else that could be wrong. A stopped one is a 400."""
+    """For requests that name a sandbox and nothing else that could be absent."""
     try:
         yield
     except Refused as error:
-        if error.status not in (400, 404):
+        if error.status != 404:
             raise
         raise gone(sandbox_id, error.said) from None
 
