@@ -9,7 +9,7 @@ import pydantic
 import pytest
 
 from fleet_rlm.config import get_planner_lm_from_env
-from fleet_rlm.testing.scripted import ScriptedLM, ScriptedServer
+from fleet_rlm.testing import ScriptedLM, ScriptedServer, cut_off, rate_limit, refuse
 
 PIXEL = (
     "data:image/png;base64,"
@@ -165,3 +165,57 @@ def test_a_lone_reply_is_refused():
 def test_each_server_has_its_own_cache_entries():
     with ScriptedServer([]) as first, ScriptedServer([]) as second:
         assert first.environment["DSPY_LM_MODEL"] != second.environment["DSPY_LM_MODEL"]
+
+
+@pytest.mark.parametrize("adapter", [dspy.XMLAdapter(), dspy.JSONAdapter(), dspy.ChatAdapter()])
+def test_fields_are_written_as_the_prompt_asks_whatever_it_quotes(script, adapter):
+    signature = dspy.Signature("question -> names: list[str], count: int")
+    others = dspy.XMLAdapter(), dspy.JSONAdapter(), dspy.ChatAdapter()
+    quoted = "\n".join(other.user_message_output_requirements(signature) for other in others)
+    lm, requests = script([{"names": ["a", "b"], "count": 2}])
+    with dspy.context(adapter=adapter):
+        result = dspy.Predict(signature)(question=quoted, lm=lm)
+    assert (result.names, result.count, len(requests)) == (["a", "b"], 2, 1)
+
+
+def test_gepa_gets_its_new_instructions(script):
+    def reply(prompt):
+        if "new_instruction" in prompt:
+            return {"new_instruction": "Answer in French."}
+        return {"answer": "oui" if "in French" in prompt else "yes"}
+
+    def metric(example, prediction, trace=None, pred_name=None, pred_trace=None):
+        return float(prediction.answer == "oui")
+
+    lm, _ = script(reply)
+    gepa = dspy.GEPA(metric, max_metric_calls=4, reflection_minibatch_size=1, reflection_lm=lm)
+    with dspy.context(lm=lm):
+        examples = [dspy.Example(question="Well?").with_inputs("question")]
+        better = gepa.compile(dspy.Predict("question -> answer"), trainset=examples)
+    assert better.signature.instructions == "Answer in French."
+
+
+def test_a_cut_off_a_refusal_and_a_rate_limit(script):
+    lm, _ = script([cut_off("one two"), refuse("Not that."), rate_limit(7)])
+    request = dspy.lm15.Request(model=lm.model, messages=(dspy.lm15.Message.user("Go"),))
+    cut = lm(request)
+    assert (cut.text, cut.finish_reason) == ("one two", "length")
+    assert lm(request).message.parts == (dspy.lm15.RefusalPart("Not that."),)
+    with pytest.raises(dspy.LMRateLimitError) as caught:
+        lm(request)
+    assert caught.value.retry_after == 7
+
+
+@pytest.mark.parametrize(
+    ("make", "complaint"),
+    [
+        (lambda: cut_off(refuse("No.")), "Only text or output fields"),
+        (lambda: refuse(""), "needs a reason"),
+        (lambda: rate_limit(-1), "from 0"),
+        (lambda: ScriptedLM(refuse("No.")), "in a list"),
+        (lambda: ScriptedServer([], api="claude"), "chat, responses, anthropic, gemini"),
+    ],
+)
+def test_a_bad_script_says_why(make, complaint):
+    with pytest.raises((TypeError, ValueError), match=complaint):
+        make()

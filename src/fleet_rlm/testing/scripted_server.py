@@ -81,7 +81,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.received.append(request := Received(self.path, self.headers, body))
         path = unquote(self.path.partition("?")[0])
         for api in APIS.values():
-            if self.command == "POST" and re.fullmatch(api.base + api.path, path):
+            if self.command == "POST" and re.fullmatch(api.path, path):
                 self._serve(api, request)
                 return
         self._fail(APIS["chat"].error(HTTPStatus.NOT_FOUND, f"Invalid URL ({self.command} {path})"))

@@ -174,7 +174,7 @@ def _events(request: Received, prompt: Prompt, answer: Answer, usage: Usage) -> 
 MESSAGES = Api(
     vendor="anthropic",
     base="/v1",
-    path="/messages",
+    path="/v1/messages",
     read=_read,
     objections=_objections,
     whole=_message,

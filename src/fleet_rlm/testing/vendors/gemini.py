@@ -125,7 +125,7 @@ def _chunks(request: Received, prompt: Prompt, answer: Answer, usage: Usage) -> 
 GENERATE = Api(
     vendor="gemini",
     base="/v1beta",
-    path="/models/[^/:]+:(generateContent|streamGenerateContent)",
+    path="/v1(beta)?/models/[^/:]+:(generateContent|streamGenerateContent)",
     read=_read,
     objections=_objections,
     whole=_whole,

@@ -249,7 +249,7 @@ def _response_events(request: Received, prompt: Prompt, answer: Answer, usage: U
 CHAT = Api(
     vendor="openai",
     base="/v1",
-    path="/chat/completions",
+    path="/v1/chat/completions",
     read=_read_chat,
     objections=_chat_objections,
     whole=_completion,
@@ -260,7 +260,7 @@ CHAT = Api(
 RESPONSES = Api(
     vendor="openai",
     base="/v1",
-    path="/responses",
+    path="/v1/responses",
     read=_read_responses,
     objections=_responses_objections,
     whole=_response,

@@ -63,7 +63,7 @@ class Api:
     """DSPy's prefix for its models."""
     base: str
     path: str
-    """A pattern for what follows `base`."""
+    """A pattern for the whole path."""
     read: Callable[[Received], Prompt]
     objections: Callable[[Received, Prompt], Iterator[Failure]]
     """Why the vendor would refuse the request."""
