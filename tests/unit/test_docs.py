@@ -8,6 +8,7 @@ import typer
 from markdown_it import MarkdownIt
 
 from fleet_rlm.cli import app
+from fleet_rlm.config.lms import EXAMPLE_MODEL
 
 ROOT = Path(__file__).parents[2]
 MANUAL = sorted(ROOT.glob("docs/*.md"))
@@ -78,6 +79,15 @@ def test_no_install_line_takes_the_name_from_an_index():
     files = [*PAGES, *ROOT.glob("src/**/*.py"), *ROOT.glob("examples/*.py")]
     by_name = re.compile(r"""(install|uv add|uvx) ["'`]?fleet-rlm(?!\S* @ )""")
     assert not [file for file in files if by_name.search(text(file))]
+
+
+def test_one_hosted_model_is_named_and_the_source_names_it_once():
+    files = [*PAGES, *ROOT.glob("src/**/*.py"), *ROOT.glob("src/**/*.js"), *ROOT.glob("examples/*.py")]
+    hosted = re.compile(r"(?:openai/gpt|anthropic/claude|gemini/gemini)-[\w.-]*\w")
+    named = {
+        (file.name, model) for file in files if "testing" not in file.parts for model in hosted.findall(text(file))
+    }
+    assert named == {("lms.py", EXAMPLE_MODEL), ("README.md", EXAMPLE_MODEL)}
 
 
 def test_every_example_is_run_by_a_test():

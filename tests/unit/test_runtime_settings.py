@@ -100,6 +100,7 @@ def test_a_bad_value_in_the_file_can_be_seen_and_mended(env_file):
         (AT_OLD, {"DSPY_LM_API_BASE": None}),
         (PLANNER, {"DSPY_LM_MODEL": "anthropic/a"}),
         ("DSPY_LM_MODEL=gpt-5\nDSPY_LM_API_KEY=stored", {"DSPY_LM_MODEL": "claude-3"}),
+        ("DSPY_LM_MODEL=anthropic/a\nANTHROPIC_API_KEY=stored", {"DSPY_LM_API_BASE": "http://new.test"}),
         ("DSPY_LM_MODEL=gpt-5\nDSPY_LM_API_KEY=stored", {"DSPY_DELEGATE_LM_MODEL": "claude-3"}),
         ("DSPY_LLM_API_KEY=stored", {"DSPY_LM_MODEL": "openai/a", "DSPY_LM_API_BASE": NEW}),
         (PLANNER, {"DSPY_LM_MODEL": None, "DSPY_DELEGATE_LM_MODEL": "anthropic/a"}),

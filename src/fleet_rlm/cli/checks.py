@@ -28,10 +28,10 @@ def daytona_smoke(
 
 
 def doctor(as_json: options.Json = False) -> None:
-    """Check the set-up. Shows the provider, confinement, model and extras, and how to get what is missing."""
+    """Check the set-up. Tries the provider, confinement and model, and shows how to get what is missing."""
     from fleet_rlm.integrations.diagnostics import diagnose
 
-    findings = diagnose()
+    findings = diagnose(call_models=True)
     if as_json:
         print_json([asdict(finding) for finding in findings])
     else:

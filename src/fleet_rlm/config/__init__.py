@@ -16,6 +16,7 @@ from platformdirs import user_data_path
 from pydantic import AfterValidator, AliasChoices, Field, PositiveInt, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from fleet_rlm.config.endpoints import ModelType
 from fleet_rlm.config.env_file import find_env_file, read_env_file, refuse_broken_lines
 from fleet_rlm.config.lms import build_lm, vendor_of
 from fleet_rlm.errors import ConfigurationError
@@ -41,6 +42,7 @@ def _header_safe(key: SecretStr) -> SecretStr:
 
 _Url = Annotated[str, AfterValidator(_http_url)]
 _Key = Annotated[SecretStr, AfterValidator(_header_safe)]
+_Seconds = Annotated[float, Field(gt=0, le=86_400)]
 _Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
 
@@ -74,11 +76,15 @@ class Settings(BaseSettings):
     lm_api_key: _Key | None = _variables("DSPY_LLM_API_KEY", "DSPY_LM_API_KEY")
     lm_api_base: _Url | None = _variables("DSPY_LM_API_BASE")
     lm_max_tokens: PositiveInt | None = _variables("DSPY_LM_MAX_TOKENS")
+    lm_model_type: ModelType | None = _variables("DSPY_LM_MODEL_TYPE")
+    lm_timeout: _Seconds = _variables("DSPY_LM_TIMEOUT", default=300)
+    lm_cache: bool = _variables("DSPY_LM_CACHE", default=False)
 
     delegate_lm_model: str | None = _variables("DSPY_DELEGATE_LM_MODEL")
     delegate_lm_api_key: _Key | None = _variables("DSPY_DELEGATE_LM_API_KEY")
     delegate_lm_api_base: _Url | None = _variables("DSPY_DELEGATE_LM_API_BASE")
     delegate_lm_max_tokens: PositiveInt | None = _variables("DSPY_DELEGATE_LM_MAX_TOKENS")
+    delegate_lm_model_type: ModelType | None = _variables("DSPY_DELEGATE_LM_MODEL_TYPE")
 
     database_url: str | None = _variables("DATABASE_URL")
     token: _Key | None = _variables("FLEET_RLM_TOKEN")
@@ -133,20 +139,26 @@ class Settings(BaseSettings):
         """The model that plans and writes code, or `None`. A vendor's own `variables` default to the real ones."""
         if not self.lm_model:
             return None
-        return build_lm("DSPY_LM", self.lm_model, self.lm_api_key, self.lm_api_base, self.lm_max_tokens, variables)
+        key, base, options = self.lm_api_key, self.lm_api_base, self._lm_options(self.lm_max_tokens)
+        return build_lm("DSPY_LM", self.lm_model, key, base, self.lm_model_type, variables, **options)
 
     def delegate_lm(self, variables: Mapping[str, str] | None = None) -> dspy.LM | None:
         """The model for sub-queries. What is not set for it comes from the planner."""
         model = self.delegate_lm_model or self.lm_model
         if not model:
             return None
-        key, base = self.delegate_lm_api_key, self.delegate_lm_api_base
+        key, base, model_type = self.delegate_lm_api_key, self.delegate_lm_api_base, self.delegate_lm_model_type
         # The planner's key goes only to the service that it is for.
         same_vendor = not self.lm_model or vendor_of(model) == vendor_of(self.lm_model)
         if base == self.lm_api_base is not None or (base is None and same_vendor):
             key, base = key or self.lm_api_key, self.lm_api_base
-        max_tokens = self.delegate_lm_max_tokens or self.lm_max_tokens
-        return build_lm("DSPY_DELEGATE_LM", model, key, base, max_tokens, variables)
+            if same_vendor:
+                model_type = model_type or self.lm_model_type
+        options = self._lm_options(self.delegate_lm_max_tokens or self.lm_max_tokens)
+        return build_lm("DSPY_DELEGATE_LM", model, key, base, model_type, variables, **options)
+
+    def _lm_options(self, max_tokens: int | None) -> dict[str, Any]:
+        return {"max_tokens": max_tokens, "timeout": self.lm_timeout, "cache": self.lm_cache}
 
 
 VARIABLES = {

@@ -7,6 +7,7 @@ from typing import Any
 import dspy
 from pydantic import SecretStr
 
+from fleet_rlm.config.endpoints import ModelType, TwoEndpointLM, endpoints, vendor_address
 from fleet_rlm.config.env_file import file_variables, find_env_file, read_env_file
 from fleet_rlm.errors import ConfigurationError
 
@@ -37,8 +38,9 @@ def build_lm(
     model: str,
     key: SecretStr | None,
     base: str | None,
-    max_tokens: int | None,
+    model_type: ModelType | None,
     variables: Mapping[str, str] | None,
+    **options: Any,
 ) -> dspy.LM:
     if variables is None:  # DSPy looks for a vendor's own in the process environment only, and not in `.env`.
         variables = file_variables(read_env_file(find_env_file())) | {
@@ -47,18 +49,24 @@ def build_lm(
     if base and not vendor_of(model):
         model = f"openai/{model}"
     route = find_route(model, variables)
-    vendor = (vendor_of(model) or (route.provider if route else "")).upper()
-    base = base or variables.get(f"{vendor}_API_BASE") or variables.get(f"{vendor}_BASE_URL")
+    provider, name = (route.provider, route.model) if route else ("", model)
+    if model_type == "responses" and route and provider not in ("openai", "azure"):
+        raise ConfigurationError(
+            f"Bad {prefix}_MODEL_TYPE: DSPy has no Responses API for {provider}. "
+            f"Unset it, or name the model openai/{name} and set {prefix}_API_BASE."
+        )
+    vendor = (vendor_of(model) or provider).upper()
+    base = base or vendor_address(vendor, provider, variables)
     api_key = key.get_secret_value() if key else variables.get(route.env_key if route else f"{vendor}_API_KEY")
     if base and not api_key and route and route.credential_policy == "key":
         api_key = PLACEHOLDER_KEY
-    connection: dict[str, Any] = {
-        name: value for name, value in {"api_key": api_key, "api_base": base}.items() if value
-    }
-    if base and vendor == "OPENAI":
-        # DSPy would use OpenAI's Responses API, which most compatible servers lack.
-        connection["model_type"] = "chat"
+    options |= {option: value for option, value in {"api_key": api_key, "api_base": base}.items() if value}
     try:
-        return dspy.LM(model, max_tokens=max_tokens, **connection)
+        candidates = endpoints(provider, name, base, model_type)
+    except ValueError:
+        raise ConfigurationError(f"Bad address for {model} in its vendor's variable: expected a URL") from None
+    options["model_type"] = candidates[0].model_type
+    try:
+        return TwoEndpointLM(model, candidates, **options) if len(candidates) > 1 else dspy.LM(model, **options)
     except (ValueError, dspy.LMConfigurationError) as error:
         raise ConfigurationError(f"Bad {prefix}_MODEL or {prefix}_MAX_TOKENS: {error}") from error

@@ -1,23 +1,34 @@
 """What works on this machine, and what to do about the rest."""
 
+import copy
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, Literal
 
+import anyio
+import anyio.to_thread
 import dspy
 from dspy.primitives.code_interpreter import CodeInterpreterError
+from dspy.utils.exceptions import AdapterParseError
 
 from fleet_rlm.config import Settings, load_settings
+from fleet_rlm.config.lms import EXAMPLE_MODEL, find_route
 from fleet_rlm.errors import ModelError
 from fleet_rlm.integrations.providers.daytona.interpreter import DaytonaInterpreter
 from fleet_rlm.integrations.providers.daytona.runtime import choose_provider
+from fleet_rlm.rlm.adapter import tolerant_adapter
 from fleet_rlm.rlm.models import choose_models, cleaned, explain
 from fleet_rlm.rlm.redaction import Redactor
 from fleet_rlm.sandbox.spec import SandboxSpec
 
 _MODEL_SECONDS = 60
 _SANDBOX_SECONDS = 180
+_REQUEST = "Reply with the one word: ready"
+_REFUSALS = (400, 403, 404, 405, 422, 501)
 
 _EXTRAS = {
     "documents": "markitdown",
@@ -40,30 +51,77 @@ class Finding:
     remedy: str = ""
 
 
-def diagnose(provider: str = "auto", lm: Any = None) -> list[Finding]:
+def diagnose(provider: str = "auto", lm: Any = None, *, call_models: bool = False) -> list[Finding]:
     try:
         settings = load_settings(provider=None if provider == "auto" else provider)
         provider = settings.resolve_provider()
     except CodeInterpreterError as error:
         return [Finding("settings", "failed", str(error))]
     extras = [_extra(name, module) for name, module in _EXTRAS.items()]
-    return [_provider(provider), _confinement(needed=provider == "offline"), _model(settings, lm), _git(), *extras]
+    model = _model(settings, lm, call=call_models)
+    return [_provider(provider), _confinement(needed=provider == "offline"), model, _git(), *extras]
 
 
 def try_models(lm: Any = None, sub_lm: Any = None) -> str:
-    """Call the planner, and the delegate if it is another. Raises `ModelError` or `ConfigurationError`."""
+    """Call the planner as a turn does, and any other delegate. Raises `ModelError` or `ConfigurationError`."""
     planner, delegate = choose_models(lm, sub_lm)
-    models = [planner] if delegate is planner else [planner, delegate]
-    for model in models:
-        limit = {"timeout": _MODEL_SECONDS} if isinstance(model.engine, str) else {}  # A custom engine has its own.
+    trials = [(planner, "DSPY_LM", _take_a_step)]
+    if delegate is not planner:
+        trials.append((delegate, "DSPY_DELEGATE_LM", _answer_a_query))
+    for model, prefix, call in trials:
+        limit = {}
+        if isinstance(model.engine, str):  # A custom engine has its own.
+            own = model.kwargs.get("timeout")
+            limit["timeout"] = min(own, _MODEL_SECONDS) if isinstance(own, int | float) else _MODEL_SECONDS
         try:
             with dspy.context(disable_history=True):  # From the cache, a dead server would answer too.
-                model.copy(cache=False, num_retries=0, **limit)("Reply with the one word: ready")
+                call(model.copy(cache=False, num_retries=0, **limit))
         except dspy.LMError as error:
-            raise ModelError(
-                f"{model.model}: {explain(cleaned(error, Redactor([model.kwargs.get('api_key')])))}"
-            ) from None
-    return f"{' and '.join(model.model for model in models)} answered."
+            problem = cleaned(error, Redactor([model.kwargs.get("api_key")]))
+            raise ModelError(f"{model.model}: {explain(problem)}{_advice(model, prefix, problem)}") from None
+    return f"{' and '.join(model.model for model, _, _ in trials)} answered."
+
+
+def _answer_a_query(model: Any) -> None:
+    model(_REQUEST)
+
+
+def _take_a_step(model: Any) -> None:
+    """One request, with tools and streamed: a service may refuse either, and still answer plain text."""
+    agent = dspy.ReAct(dspy.make_signature("message -> assistant_response"), tools=[])
+    adapter = copy.copy(tolerant_adapter())
+    adapter.use_json_adapter_fallback = False
+    streams = isinstance(model.engine, str) or hasattr(model.engine, "stream")
+
+    def step() -> None:
+        tools, history = list(agent.tools.values()), dspy.History(messages=[])
+        agent.react(message=_REQUEST, tools=tools, history=history, turn_budget="Submit now.")
+
+    # A turn asks again after a reply in the wrong form, so one such reply is no failure.
+    with (
+        suppress(AdapterParseError),
+        dspy.context(lm=model, adapter=adapter, send_stream=_Discard() if streams else None),
+        ThreadPoolExecutor(1) as thread,
+    ):
+        # DSPy streams only on AnyIO's threads, and the caller's thread may have an event loop already.
+        thread.submit(copy_context().run, lambda: anyio.run(anyio.to_thread.run_sync, step)).result()
+
+
+class _Discard:
+    async def send(self, chunk: object) -> None:
+        pass
+
+
+def _advice(model: Any, prefix: str, error: dspy.LMError) -> str:
+    if isinstance(error, dspy.LMTimeoutError):
+        return f" This test waits {_MODEL_SECONDS} s at most, whatever is set."
+    route = find_route(model.model, {})
+    if not (route and route.provider == "openai" and model.kwargs.get("api_base")) or error.status not in _REFUSALS:
+        return ""
+    used, other = ("Chat", "responses") if model.model_type == "chat" else ("Responses", "chat")
+    return (
+        f" If this server or model does not take such a call through the {used} API, set {prefix}_MODEL_TYPE={other}."
+    )
 
 
 def try_sandbox(provider: str = "auto", spec: SandboxSpec | None = None) -> str:
@@ -95,13 +153,15 @@ def _confinement(*, needed: bool) -> Finding:
     return Finding("confinement", "ok", isolation)
 
 
-def _model(settings: Settings, lm: Any) -> Finding:
+def _model(settings: Settings, lm: Any, *, call: bool) -> Finding:
     try:
+        if call and (lm or settings.lm_model):
+            return Finding("model", "ok", try_models(lm))
         lm = lm or settings.planner_lm()
     except CodeInterpreterError as error:
         return Finding("model", "failed", str(error))
     if lm is None:
-        remedy = "Set DSPY_LM_MODEL (such as openai/gpt-5-mini) and its key; for a local server, DSPY_LM_API_BASE too."
+        remedy = f"Set DSPY_LM_MODEL (such as {EXAMPLE_MODEL}) and its key; for a local server, DSPY_LM_API_BASE too."
         return Finding("model", "missing", "none is set", remedy)
     return Finding("model", "ok", f"{lm.model} (not called)")
 

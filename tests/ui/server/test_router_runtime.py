@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from fleet_rlm import DaytonaInterpreter, DaytonaSandboxRuntime, SandboxSpec
+from fleet_rlm.config.lms import EXAMPLE_MODEL
 from fleet_rlm.server.access import Access
 from fleet_rlm.server.auth import LOCAL_USER, Identity
 from fleet_rlm.testing import ScriptedLM, ScriptedServer
@@ -24,6 +25,7 @@ def test_from_a_first_start_to_a_model_that_works(api):
         saved = client.patch("runtime/settings", json={"updates": model.environment | {"DSPY_LLM_API_KEY": "hunter2"}})
         assert saved.json() == client.get("runtime/settings").json() | {"overridden": []}
         assert "hunter2" not in saved.text
+        assert saved.json()["example_model"] == EXAMPLE_MODEL
         status = client.get("runtime/status").json()
         assert (status["ready"], status["model"], model.requests) == (True, model.environment["DSPY_LM_MODEL"], [])
         assert client.post("runtime/tests/lm").json()["ok"] is True

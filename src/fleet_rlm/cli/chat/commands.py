@@ -59,7 +59,7 @@ def _model(chat: "Chat", name: str) -> None:
     if name:
         settings = load_settings()
         # Made as a delegate is, so that the planner's key goes only to the service that it is for.
-        own = {"model": name, "api_key": None, "api_base": None, "max_tokens": None}
+        own = {"model": name, "api_key": None, "api_base": None, "max_tokens": None, "model_type": None}
         chat.agent.lm = settings.model_copy(update={f"delegate_lm_{k}": v for k, v in own.items()}).delegate_lm()
         chat.agent.sub_lm = settings.delegate_lm() if settings.delegate_lm_model else None
     choose_models(chat.agent.lm, chat.agent.sub_lm)

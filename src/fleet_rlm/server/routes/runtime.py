@@ -10,6 +10,7 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict, Field
 
 from fleet_rlm.config import load_settings
+from fleet_rlm.config.lms import EXAMPLE_MODEL
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.integrations.diagnostics import Finding, diagnose, try_models, try_sandbox
 from fleet_rlm.rlm.models import choose_models
@@ -36,6 +37,7 @@ class Status(BaseModel):
 class Settings(BaseModel):
     editable: bool
     settings: list[settings_file.Setting]
+    example_model: str = EXAMPLE_MODEL
 
 
 class SettingsChange(BaseModel):
@@ -97,7 +99,7 @@ async def change_settings(user: CurrentUser, request: Request, body: SettingsCha
 
 @router.post("/tests/lm")
 async def try_lm(user: CurrentUser, request: Request) -> Trial:
-    """One short call of the planner, and one of the delegate if it is another model."""
+    """One short call of the planner, made as a turn makes it, and one of the delegate if it is another model."""
     config: ServerRuntimeConfig = request.app.state.config
     return await _trial(request.app.state.work, user, lambda: try_models(config.lm, config.sub_lm))
 

@@ -5,7 +5,7 @@ import { duration } from "./run/format.js";
 import { essential, finding } from "./welcome.js";
 
 const MODEL = {
-  DSPY_LM_MODEL: ["Model", "Such as openai/gpt-5-mini"],
+  DSPY_LM_MODEL: ["Model"],
   DSPY_LLM_API_KEY: ["API key"],
   DSPY_LM_API_BASE: ["Address", "Only for a local or compatible server"],
   DSPY_DELEGATE_LM_MODEL: ["Model for sub-queries", "The same model"],
@@ -13,9 +13,13 @@ const MODEL = {
 const SANDBOX = { FLEET_RLM_PROVIDER: ["Provider"], DAYTONA_API_KEY: ["Daytona API key"] };
 const MORE = {
   DSPY_LM_MAX_TOKENS: ["Longest reply, in tokens"],
+  DSPY_LM_MODEL_TYPE: ["OpenAI API", "chat or responses"],
+  DSPY_LM_TIMEOUT: ["Longest silence of a model, in seconds"],
+  DSPY_LM_CACHE: ["Keep replies on disk and reuse them"],
   DSPY_DELEGATE_LM_API_KEY: ["Key for sub-queries"],
   DSPY_DELEGATE_LM_API_BASE: ["Address for sub-queries"],
   DSPY_DELEGATE_LM_MAX_TOKENS: ["Longest reply to a sub-query"],
+  DSPY_DELEGATE_LM_MODEL_TYPE: ["OpenAI API for sub-queries", "chat or responses"],
   DAYTONA_TARGET: ["Daytona region"],
   DAYTONA_API_URL: ["Self-hosted Daytona", "For daytona-v0"],
   DAYTONA_V2_API_URL: ["Other Daytona address", "For daytona"],
@@ -75,7 +79,8 @@ export function settings({ setTitle }) {
     return h("div.buttons", h("button", { type: "button", onclick }, label), result);
   }
 
-  function draw({ editable, settings: all }) {
+  function draw({ editable, settings: all, example_model }) {
+    const model = { ...MODEL, DSPY_LM_MODEL: [...MODEL.DSPY_LM_MODEL, `Such as ${example_model}`] };
     const group = (labels) =>
       all.filter(({ name }) => name in labels).map((each) => field(each, editable, labels[each.name]));
     const rest = all
@@ -84,7 +89,7 @@ export function settings({ setTitle }) {
     fill(
       form,
       !editable && h("p.muted", "This server is shared, so only whoever runs it can change its settings."),
-      h("section.card.stack", h("h2", "Model"), group(MODEL), tester("lm", "Test the model")),
+      h("section.card.stack", h("h2", "Model"), group(model), tester("lm", "Test the model")),
       h("section.card.stack", h("h2", "Sandbox"), group(SANDBOX), tester("daytona", "Test the sandbox")),
       rest.length > 0 && h("details.card", h("summary", "More settings"), h("div.stack", rest)),
       editable && h("div.buttons.save", h("button.primary", "Save"), outcome),
