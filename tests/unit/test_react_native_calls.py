@@ -72,11 +72,11 @@ def test_calls_are_answered_by_their_ids_and_the_reply_is_streamed(make_agent):
     assert results[0].content[0].text == "8"
 
 
-def test_the_step_limit_forces_the_reply(make_agent):
+def test_the_step_limit_asks_for_the_reply(make_agent):
     lm = NativeLM([("double", {"number": 4})], submit("So far, 8."))
     result = make_agent(lm=lm, extra_tools=[double], max_iters=1).chat_turn("Go")
     assert (result.reply, result.stopped_by) == ("So far, 8.", "max_iters")
-    assert "submit" in repr(lm.requests[1].config.tool_choice)
+    assert "Call `submit` now" in repr(lm.requests[1].messages[-1])
 
 
 @pytest.mark.parametrize("reasons", [False, True])

@@ -3,16 +3,20 @@
 import copy
 import dataclasses
 import re
+import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
 import anyio.to_thread
 import dspy
 import tenacity
+from dspy.clients.call_result import response_text
 from dspy.clients.requests import build_request
-from dspy.utils.exceptions import is_retryable_lm_error
+from dspy.utils.exceptions import AdapterParseError, is_retryable_lm_error
 
+from fleet_rlm.rlm import vendors
+from fleet_rlm.rlm.adapter import tolerant_adapter
 from fleet_rlm.rlm.budget import TOKENS_PER_BYTE, BudgetExceeded, Call, Role, Usage
 from fleet_rlm.rlm.models import cleaned
 from fleet_rlm.sandbox.threads import in_thread
@@ -20,7 +24,11 @@ from fleet_rlm.sandbox.threads import in_thread
 if TYPE_CHECKING:
     from fleet_rlm.rlm.run import Run
 
-_LONGEST_WAIT_SECONDS = 60
+T = TypeVar("T")
+
+_LONGEST_BACKOFF_SECONDS = 60
+_LONGEST_WAIT_SECONDS = 300
+"""A vendor that asks for more has a quota used up, and the user should hear of that at once."""
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -42,6 +50,24 @@ class MeteredLM(dspy.BaseLM):
         self._lm, self._run, self._role, self._fallback = lm, run, role, fallback
         self._on_text: Callable[[str], None] | None = None
         self._amend: Callable[[Any, Any], Any] = lambda prompt, reply: reply
+        self._prompt_grows = self._afresh = False
+        self._used_cache = threading.Event()
+
+    def predict(self, predictor: Callable[[], T], *, prompt_grows: bool = False) -> T:
+        """Call a DSPy predictor on this model. If it cannot read a reply from DSPy's cache, the model is asked afresh.
+
+        With `prompt_grows`, later prompts will start with this one, so the vendor is asked to cache it.
+        """
+        twin = copy.copy(self)
+        twin._prompt_grows, twin._used_cache = prompt_grows, threading.Event()
+        with dspy.context(lm=twin, adapter=tolerant_adapter()):
+            try:
+                return predictor()
+            except AdapterParseError:
+                if not twin._used_cache.is_set():
+                    raise
+            twin._afresh = True
+            return predictor()
 
     def amended(self, amend: Callable[[dspy.lm15.Request, dspy.lm15.Response], dspy.lm15.Response]) -> "MeteredLM":
         """The same model, whose replies pass through `amend` before an adapter reads them."""
@@ -68,7 +94,7 @@ class MeteredLM(dspy.BaseLM):
     def __call__(self, prompt: Any = None, **options: Any) -> Any:
         prompt = _encodable(options.pop("request", prompt))
         try:
-            return self._run.call(lambda: self._ask(self._lm, prompt, options), role=self._role, grace=0)
+            return self._await_reply(self._lm, prompt, options)
         except dspy.LMError as error:
             if isinstance(error, BudgetExceeded) or self._fallback in (None, self._lm):
                 raise
@@ -78,19 +104,33 @@ class MeteredLM(dspy.BaseLM):
             )
         if isinstance(prompt, dspy.lm15.Request):
             prompt = _addressed_to(self._fallback, prompt)
-        return self._run.call(lambda: self._ask(self._fallback, prompt, options), role=self._role, grace=0)
+        return self._await_reply(self._fallback, prompt, options)
 
     async def acall(self, prompt: Any = None, **options: Any) -> Any:
         return await in_thread(lambda: self(prompt, **options))
 
-    def _ask(self, lm: Any, prompt: Any, options: dict[str, Any]) -> Any:
+    def _await_reply(self, lm: Any, prompt: Any, options: dict[str, Any]) -> Any:
+        name, is_writing = getattr(lm, "model", "the model"), threading.Event()
+
+        def announce(seconds: float) -> None:
+            if not is_writing.is_set():
+                text = f"Waiting for {name} to reply: {seconds:.0f} s so far."
+                self._run.emit("status", text, code="model_waiting", model=name, seconds=round(seconds))
+            is_writing.clear()
+
+        sink = self._on_text and _Sink(self._on_text, self._run, is_writing)
+        return self._run.call(
+            lambda: self._ask(lm, prompt, options, sink), role=self._role, grace=0, meanwhile=announce
+        )
+
+    def _ask(self, lm: Any, prompt: Any, options: dict[str, Any], sink: "_Sink | None") -> Any:
         call, used = self._describe(lm, prompt, options), Usage()
         self._run.meter.reserve(call, lambda: self._run.check(self._role))
         self._run.charge(Usage(calls=call.count))
         try:
             # The model's own retries would go on after a cancel.
             for attempt in tenacity.Retrying(
-                retry=tenacity.retry_if_exception(lambda e: isinstance(e, Exception) and is_retryable_lm_error(e)),
+                retry=_is_worth_a_retry,
                 stop=tenacity.stop_after_attempt(getattr(lm, "num_retries", 0) + 1),
                 wait=self._announce_wait,
                 sleep=lambda seconds: self._run.sleep(seconds, self._role),
@@ -98,15 +138,31 @@ class MeteredLM(dspy.BaseLM):
             ):
                 with attempt:
                     # A second stream would run on from where the first broke off.
-                    on_text = self._on_text if attempt.retry_state.attempt_number == 1 else None
-                    reply, record = self._once(lm, prompt, options, on_text)
+                    is_first = attempt.retry_state.attempt_number == 1
+                    reply, record = self._once(lm, prompt, options, sink if is_first else None)
             used = _usage(record, call)
-            return self._amend(prompt, reply)
-        except dspy.LMError as error:
-            raise cleaned(error, self._run.events.redactor) from None
+            return self._amend(prompt, self._checked(reply, record))
+        except vendors.Refusal as refusal:
+            self._run.emit("warning", f"The model refused: {refusal.message}", code="model_refused")
+            raise
         finally:
             self._run.charge(used)
             self._run.meter.settle(call, used)
+
+    def _checked(self, reply: Any, record: dict[str, Any]) -> Any:
+        if _was_cached(record):
+            self._used_cache.set()
+            self._run.emit("status", "This reply is from DSPy's cache.", code="model_cached")
+        if not isinstance(response := record.get("response"), dspy.lm15.Response):
+            return reply
+        if reason := vendors.refusal_in(response):
+            raise cleaned(vendors.Refusal(reason, model=record["model"]), self._run.events.redactor)
+        if not vendors.is_cut_off(response):
+            return reply
+        self._run.emit("warning", "The model's reply was cut off at its max_tokens.", code="reply_cut_off")
+        if isinstance(reply, dspy.lm15.Response):  # DSPy would close the JSON, and half a cell or call would run.
+            return vendors.with_only(reply, dspy.lm15.TextPart(vendors.CUT_OFF))
+        return reply
 
     def _describe(self, lm: Any, prompt: Any, options: dict[str, Any]) -> Call:
         name, size = getattr(lm, "model", ""), _size(prompt)
@@ -119,25 +175,31 @@ class MeteredLM(dspy.BaseLM):
     def _announce_wait(self, state: tenacity.RetryCallState) -> float:
         error = state.outcome.exception() if state.outcome else None
         hint = getattr(error, "retry_after", None)
-        seconds = float(min(2 ** (state.attempt_number - 1) if hint is None else hint, _LONGEST_WAIT_SECONDS))
+        seconds = min(2 ** (state.attempt_number - 1), _LONGEST_BACKOFF_SECONDS) if hint is None else hint
         if not state.retry_object.stop(state):
             self._run.emit("status", f"The model failed; trying again in {seconds:g} s. ({error})", code="model_retry")
         return seconds
 
-    def _once(
-        self, lm: Any, prompt: Any, options: dict[str, Any], on_text: Callable[[str], None] | None
-    ) -> tuple[Any, dict[str, Any]]:
+    def _once(self, lm: Any, prompt: Any, options: dict[str, Any], sink: "_Sink | None") -> tuple[Any, dict[str, Any]]:
         """The reply, and DSPy's record of the call, which alone has its cost."""
         record: dict[str, Any] = {}
         probe = lm
         if isinstance(lm, dspy.BaseLM):
             probe = copy.copy(lm)
             vars(probe).update(num_retries=0, update_history=record.update, history=[record])
-        with dspy.context(disable_history=False, send_stream=on_text and _Sink(on_text, self._run)):
-            if on_text:  # DSPy streams only on AnyIO's threads.
-                reply = anyio.run(anyio.to_thread.run_sync, lambda: probe(prompt, **options))
-            else:
-                reply = probe(prompt, **options)
+            probe.cache = getattr(lm, "cache", False) and not self._afresh
+        try:
+            if self._prompt_grows and isinstance(prompt, dspy.lm15.Request):
+                prompt = vendors.with_cache_marks(lm, prompt)
+            with dspy.context(disable_history=False, send_stream=sink):
+                if sink:  # DSPy streams only on AnyIO's threads.
+                    reply = anyio.run(anyio.to_thread.run_sync, lambda: probe(prompt, **options))
+                else:
+                    reply = probe(prompt, **options)
+        except dspy.LMError as error:
+            raise cleaned(error, self._run.events.redactor) from None
+        if _was_cached(record) and _is_useless(record["response"]):
+            return self._once(lm, prompt, options | {"cache": False}, sink)
         if record:
             lm.update_history(record)
         return reply, record or {"outputs": reply}
@@ -147,12 +209,31 @@ class MeteredLM(dspy.BaseLM):
 class _Sink:
     on_text: Callable[[str], None]
     run: "Run"
+    is_writing: threading.Event
 
     async def send(self, chunk: Any) -> None:
         self.run.check("wrap_up")  # Raising closes the stream, so the service stops writing.
+        self.is_writing.set()
         for choice in getattr(chunk, "choices", ())[:1]:
             calls = getattr(choice.delta, "tool_calls", None) or ()
             self.on_text((choice.delta.content or "") + "".join(call.function.arguments or "" for call in calls))
+
+
+def _is_worth_a_retry(state: tenacity.RetryCallState) -> bool:
+    error = state.outcome.exception() if state.outcome else None
+    if not isinstance(error, dspy.LMError) or (error.retry_after or 0) > _LONGEST_WAIT_SECONDS:
+        return False
+    return state.attempt_number == 1 if isinstance(error, vendors.Silence) else is_retryable_lm_error(error)
+
+
+def _was_cached(record: dict[str, Any]) -> bool:
+    """DSPy says so only by leaving out the usage of a reply that has some."""
+    usage = getattr(record.get("response"), "usage", None)
+    return not record.get("usage") and bool(getattr(usage, "input_tokens", None))
+
+
+def _is_useless(response: dspy.lm15.Response) -> bool:
+    return bool(vendors.refusal_in(response)) or not (response.tool_calls or (response_text(response) or "").strip())
 
 
 def _addressed_to(lm: Any, request: dspy.lm15.Request) -> dspy.lm15.Request:
@@ -191,9 +272,9 @@ def _size(value: object) -> int:
 
 
 def _usage(record: dict[str, Any], call: Call) -> Usage:
+    if _was_cached(record):
+        return Usage()  # It was paid for when it was made.
     counts = record.get("usage") or {}
-    if not counts and getattr(getattr(record.get("response"), "usage", None), "input_tokens", None):
-        return Usage()  # It came from DSPy's cache, and was paid for when it was made.
     return Usage(
         input_tokens=counts.get("prompt_tokens") or round(call.count * call.size * TOKENS_PER_BYTE),
         output_tokens=counts.get("completion_tokens") or round(_size(record["outputs"]) * TOKENS_PER_BYTE),

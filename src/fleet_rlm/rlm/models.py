@@ -1,6 +1,5 @@
 """Choosing a run's models, and saying what went wrong with one."""
 
-import re
 from importlib.util import find_spec
 from typing import Any, NoReturn
 
@@ -8,17 +7,16 @@ import dspy
 from dspy.utils.exceptions import AdapterParseError
 
 from fleet_rlm.config import load_settings
-from fleet_rlm.config.lms import find_route
+from fleet_rlm.config.lms import EXAMPLE_MODEL, find_route
 from fleet_rlm.errors import ConfigurationError, ModelError
+from fleet_rlm.rlm import vendors
 from fleet_rlm.rlm.redaction import Redactor
 
 _NO_MODEL = (
     "No model is configured. Set DSPY_LM_MODEL, in the environment or in .env (one variable a line):\n"
-    "  hosted: DSPY_LM_MODEL=openai/gpt-5-mini DSPY_LLM_API_KEY=...\n"
+    f"  hosted: DSPY_LM_MODEL={EXAMPLE_MODEL} DSPY_LLM_API_KEY=...\n"
     "  local:  DSPY_LM_MODEL=openai/qwen3 DSPY_LM_API_BASE=http://localhost:11434/v1"
 )
-# DSPy knows a full context window by OpenAI's error code, which compatible servers do not send.
-_TOO_LONG = re.compile(r"context[ _](length|window|size)|prompt is too long", re.IGNORECASE)
 _ERROR_CHARACTERS = 2000
 _ADVICE: dict[type[Exception], str] = {
     dspy.LMAuthError: "The model's service refused the key, or has none. Check DSPY_LLM_API_KEY",
@@ -27,6 +25,8 @@ _ADVICE: dict[type[Exception], str] = {
     dspy.ContextWindowExceededError: "The prompt is too long for this model's context window",
     dspy.LMUnsupportedModelError: "The service does not know this model. Check DSPY_LM_MODEL",
     dspy.LMTransportError: "The model's service cannot be reached. Check DSPY_LM_API_BASE and the network",
+    vendors.Refusal: "The model refused, or its vendor's filter stopped it",
+    vendors.Silence: "The model did not reply in time. Raise DSPY_LM_TIMEOUT, or your own model's `timeout`",
     dspy.LMTimeoutError: "The model did not reply in time",
     dspy.LMConfigurationError: "The model is not set up. Check DSPY_LM_MODEL and DSPY_LLM_API_KEY",
 }
@@ -47,7 +47,7 @@ def choose_models(lm: Any = None, sub_lm: Any = None) -> tuple[Any, Any]:
         if not (find_spec("litellm") or find_route(configured.model, {})):
             raise ConfigurationError(
                 f"DSPy has no route of its own to the model {configured.model}. Check the vendor's name, as in "
-                'openai/gpt-5-mini, or add other vendors with: pip install "dspy[litellm]"'
+                f'{EXAMPLE_MODEL}, or add other vendors with: pip install "dspy[litellm]"'
             )
     if planner and not sub_lm and (planner.model, planner.kwargs) == (delegate.model, delegate.kwargs):
         return planner, planner
@@ -56,19 +56,25 @@ def choose_models(lm: Any = None, sub_lm: Any = None) -> tuple[Any, Any]:
 
 def cleaned(error: dspy.LMError, redactor: Redactor) -> dspy.LMError:
     """A service may quote the key in an error, whose text goes on to the sandbox and the planner."""
-    error.message = redactor.text(error.message, _ERROR_CHARACTERS)
-    error.args = (redactor.text(str(error), _ERROR_CHARACTERS),)
-    if type(error) is dspy.LMInvalidRequestError and _TOO_LONG.search(error.message):
-        return dspy.ContextWindowExceededError(model=error.model, message=error.message, status=error.status)
+    kind, text = vendors.as_reported(error)
+    wait = vendors.seconds_to_wait(error)
+    if kind is not type(error):
+        error = kind(model=error.model, message=text, status=error.status)
+    error.message, error.retry_after = redactor.text(text, _ERROR_CHARACTERS), wait
+    error.args = (f"[{error.model}] {error.message}" if error.model else error.message,)
     return error
 
 
 def explain(error: dspy.LMError | AdapterParseError) -> ModelError:
     if isinstance(error, AdapterParseError):
         reply = " ".join(str(error.lm_response).split())
+        if reply == vendors.CUT_OFF:
+            return ModelError("The model's replies are cut off at the limit on their length. Raise DSPY_LM_MAX_TOKENS.")
+        if not reply:
+            return ModelError("The model's replies are empty. Try again, or try another model.")
         return ModelError(
-            f"The model's reply is not in the form that was asked for, so it may be too small for this, "
-            f"or DSPY_LM_MAX_TOKENS too low. It began: {reply[:200]!r}"
+            f"The model's reply is not in the form that was asked for, so it may be too small for this. "
+            f"It began: {reply[:200]!r}"
         )
     advice = next((text for kind, text in _ADVICE.items() if isinstance(error, kind)), "The model failed")
     return ModelError(f"{advice}. ({' '.join(str(error).split())[:400]})")

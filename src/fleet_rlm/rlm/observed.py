@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import dspy
@@ -12,11 +13,15 @@ from dspy.utils.exceptions import AdapterParseError
 from fleet_rlm.driver.cells import clip
 from fleet_rlm.errors import SandboxError
 from fleet_rlm.rlm.budget import BudgetExceeded
+from fleet_rlm.rlm.metered import MeteredLM
 from fleet_rlm.rlm.run import Run
+from fleet_rlm.rlm.vendors import Refusal
 
 NO_ANSWER = "There is no answer yet."
 PARSE_RETRIES = 2
 UNREADABLE = "Your last reply could not be read, so nothing was run. Reply in exactly the output format that is given."
+STOPS = (BudgetExceeded, AdapterParseError, Refusal, dspy.ContextWindowExceededError)
+"""Once some work is done, these end it with the best answer so far."""
 _PREVIEW_CHARACTERS = 8000
 _SHORT_OUTPUT_CHARACTERS = 500
 
@@ -44,6 +49,8 @@ def has_failed(output: str) -> bool:
 def stop_reason(error: Exception) -> str:
     if isinstance(error, BudgetExceeded):
         return error.limit
+    if isinstance(error, Refusal):
+        return "refusal"
     return "unreadable_reply" if isinstance(error, AdapterParseError) else "context_window"
 
 
@@ -71,11 +78,11 @@ class ObservedRLM(dspy.RLM):
     def forward(self, **inputs: Any) -> dspy.Prediction:
         run = self._run
         task = next((value for value in inputs.values() if isinstance(value, str)), self.signature.instructions)
-        lm = run.delegate if self._depth else run.planner
-        with run.node("rlm_executing", depth=self._depth).open(task, depth=self._depth) as node, dspy.context(lm=lm):
+        node = run.node("rlm_executing", depth=self._depth)
+        with node.open(task, depth=self._depth), dspy.context(lm=self._model()):
             try:
                 prediction = super().forward(**inputs)
-            except (BudgetExceeded, AdapterParseError, dspy.ContextWindowExceededError) as error:
+            except STOPS as error:
                 has_worked = any(entry.code for entry in self._entries)
                 if self._depth or not (has_worked or isinstance(error, BudgetExceeded)):
                     raise
@@ -85,6 +92,11 @@ class ObservedRLM(dspy.RLM):
             outputs = {name: prediction[name] for name in self.signature.output_fields}
             node.outcome = {"result": outputs, "stopped_by": prediction.stopped_by}
             return prediction
+
+    def _model(self, *, to_wrap_up: bool = False) -> MeteredLM:
+        if self._depth:
+            return self._run.delegate
+        return self._run.closer if to_wrap_up else self._run.planner
 
     def _build_variables(self, **inputs: Any) -> list[REPLVariable]:
         self._variables = [
@@ -122,13 +134,15 @@ class ObservedRLM(dspy.RLM):
         sub_agent_rules: str,
     ) -> tuple[REPLEntry, dict[str, Any] | None]:
         with self._run.node("reasoning_step") as step:
+            plan = partial(
+                self.generate_action,
+                history=history,
+                signature=self._action_signature_for_current_factory(factory, sub_agent_rules),
+                variables_info=[variable.format() for variable in variables],
+                iteration=self._iteration_label(iteration),
+            )
             try:
-                action = self.generate_action(
-                    history=history,
-                    signature=self._action_signature_for_current_factory(factory, sub_agent_rules),
-                    variables_info=[variable.format() for variable in variables],
-                    iteration=self._iteration_label(iteration),
-                )
+                action = self._model().predict(plan, prompt_grows=True)
             except AdapterParseError:
                 self._unreadable += 1
                 if self._unreadable > PARSE_RETRIES:
@@ -167,10 +181,10 @@ class ObservedRLM(dspy.RLM):
         shown = _SHORT_OUTPUT_CHARACTERS if reason == "context_window" else self.max_output_chars
         # With no step behind it, an answer could only be made up.
         for characters in dict.fromkeys([shown, _SHORT_OUTPUT_CHARACTERS]) if self._entries else ():
+            steps = REPLHistory(entries=self._entries, max_output_chars=characters)
+            extract = partial(self.extract, variables_info=[v.format() for v in self._variables], repl_history=steps)
             try:
-                with dspy.context(lm=run.delegate if self._depth else run.closer):
-                    steps = REPLHistory(entries=self._entries, max_output_chars=characters)
-                    extracted = self.extract(variables_info=[v.format() for v in self._variables], repl_history=steps)
+                extracted = self._model(to_wrap_up=True).predict(extract)
                 outputs = {name: extracted[name] for name in fields}
                 break
             except (dspy.LMError, AdapterParseError) as error:

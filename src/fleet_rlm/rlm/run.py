@@ -6,6 +6,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from time import monotonic
 from typing import Any, TypeVar
 
 import dspy
@@ -22,6 +23,8 @@ from fleet_rlm.sandbox.threads import Cancellation, Cancelled, spawn
 from fleet_rlm.sandbox.tools import Abandoned
 
 T = TypeVar("T")
+
+NOTICE_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -110,13 +113,25 @@ class Run:
         if self.meter.seconds_left(role) == 0:
             raise self.meter.out_of_time()
 
-    def call(self, function: Callable[[], T], *, role: Role = "planner", grace: float | None = 0.8) -> T:
-        """Call something that blocks. As soon as `check` would raise, it is stopped, with `grace` seconds to end."""
+    def call(
+        self,
+        function: Callable[[], T],
+        *,
+        role: Role = "planner",
+        grace: float | None = 0.8,
+        meanwhile: Callable[[float], None] | None = None,
+    ) -> T:
+        """Call something that blocks. As soon as `check` would raise, it is stopped, with `grace` seconds to end.
+
+        While it lasts, `meanwhile` is called now and then with the seconds so far.
+        """
         self.check(role)
-        running = spawn(function, stop := Cancellation())
+        running, started = spawn(function, stop := Cancellation()), monotonic()
         try:
             while not running.done():
-                self._wait(running, None, role)
+                self._wait(running, NOTICE_SECONDS if meanwhile else None, role)
+                if meanwhile and not running.done():
+                    meanwhile(monotonic() - started)
         except BaseException:
             stop.cancel()
             if not wait([running], grace).done or running.exception():

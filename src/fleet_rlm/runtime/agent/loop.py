@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import dspy
@@ -14,7 +15,7 @@ from fleet_rlm.driver.cells import clip
 from fleet_rlm.errors import AuthenticationError, ConfinementError, ImageError, QuotaError, SandboxError, SandboxLost
 from fleet_rlm.rlm.budget import BudgetExceeded
 from fleet_rlm.rlm.nodes import Node
-from fleet_rlm.rlm.observed import PARSE_RETRIES, UNREADABLE, stop_reason, why_stopped
+from fleet_rlm.rlm.observed import PARSE_RETRIES, STOPS, UNREADABLE, stop_reason, why_stopped
 from fleet_rlm.runtime.agent.replies import as_meant
 from fleet_rlm.runtime.agent.reply_stream import ReplyStream
 from fleet_rlm.runtime.agent.state import History
@@ -62,7 +63,7 @@ class TurnLoop(dspy.ReAct):
                 if (reply := self._step(turn, history, index, {} if index else inputs)) is not None:
                     refusal = turn.run.meter.refusal
                     return dspy.Prediction(assistant_response=reply, stopped_by=refusal and refusal.limit)
-        except (BudgetExceeded, AdapterParseError, dspy.ContextWindowExceededError) as error:
+        except STOPS as error:
             if not history.messages and not isinstance(error, BudgetExceeded):
                 raise
             reason = stop_reason(error)
@@ -86,7 +87,7 @@ class TurnLoop(dspy.ReAct):
                     outcomes[position] = self._use_tool(turn, call.name, call.args)
                     used = {"reasoning": thought, "tool": call.name, "args": call.args}
                     turn.trajectory.append(used | {"output": outcomes[position][0]})
-                elif not isinstance(reply := call.args.get("assistant_response"), str) or not reply.strip():
+                elif not (reply := _reply_in(call)):
                     outcomes[position] = "submit needs assistant_response: your reply, as text.", True
                 elif any(failed for _, failed in outcomes.values()):
                     outcomes[position] = "Not submitted: a call of this step failed. Take that into account.", True
@@ -106,17 +107,12 @@ class TurnLoop(dspy.ReAct):
         planner = run.planner.amended(as_meant)
         while True:
             tokens = ReplyStream(lambda text: step.write("assistant_token", text))
-            # Numbered, so that DSPy's cache does not give the same bad reply again.
-            notice = (
-                f" {UNREADABLE} Call a tool, or submit, in few words. (Attempt {failures + 1}.)" if failures else ""
-            )
+            notice = f" {UNREADABLE} Call a tool, or submit, in few words." if failures else ""
+            told = {**inputs, "turn_budget": inputs["turn_budget"] + notice}
+            # A second stream would run on from the first, and DSPy drops a refusal from OpenAI's.
+            lm = planner.streaming(tokens) if turn.streams and not failures else planner
             try:
-                with dspy.context(lm=planner.streaming(tokens) if turn.streams else planner):
-                    told = {**inputs, "turn_budget": inputs["turn_budget"] + notice}
-                    plan = self.react(history=history, tools=list(self.tools.values()), **told)
-                if not (calls := _coerce_tool_calls(plan.tool_calls)).tool_calls:
-                    raise AdapterParseError("ReAct", Chat, str(plan.next_thought))  # type: ignore[arg-type]
-                return plan, calls
+                return lm.predict(partial(self._next_calls, history, told), prompt_grows=True)
             except AdapterParseError:
                 if (failures := failures + 1) > PARSE_RETRIES:
                     raise
@@ -125,6 +121,13 @@ class TurnLoop(dspy.ReAct):
                 if not _shorten(history):
                     raise
                 run.emit("warning", "The model's context is full, so tool results were cut.", code="context_window")
+
+    def _next_calls(self, history: dspy.History, inputs: Mapping[str, Any]) -> tuple[dspy.Prediction, dspy.ToolCalls]:
+        plan = self.react(history=history, tools=list(self.tools.values()), **inputs)
+        calls = _coerce_tool_calls(plan.tool_calls)
+        if not calls.tool_calls:
+            raise AdapterParseError("ReAct", Chat, str(plan.next_thought))  # type: ignore[arg-type]
+        return plan, calls
 
     def _use_tool(self, turn: Turn, name: str, args: dict[str, Any]) -> tuple[str, bool]:
         """What the model is shown, and whether that is an error."""
@@ -147,18 +150,25 @@ class TurnLoop(dspy.ReAct):
         run = turn.run
         why = why_stopped(run, reason)
         run.emit("warning", f"{why} The reply is the best so far.", code="stopped", stopped_by=reason)
+        # It is told to submit, and not made to: the newest Claude models refuse a forced `tool_choice`.
+        last_step = partial(self._next_calls, history, inputs | self._turn_budget_inputs(None, None))
         while True:
             try:
-                with dspy.context(lm=run.closer.amended(as_meant)):
-                    reply = self._forced_submit(history, inputs, reason, self.max_iters).assistant_response
-                if reply and reply.strip():
-                    return str(reply)
+                _, calls = run.closer.amended(as_meant).predict(last_step, prompt_grows=True)
+                for call in calls.tool_calls:
+                    if call.name == "submit" and (reply := _reply_in(call)):
+                        return reply
                 break
             except (dspy.LMError, AdapterParseError, ValueError) as error:
                 if not (isinstance(error, BudgetExceeded | dspy.ContextWindowExceededError) and _shorten(history)):
                     break
         last = "".join(f"\n\nThe last tool, {used['tool']}, gave:\n{used['output']}" for used in turn.trajectory[-1:])
         return turn.draft or f"I had to stop before I had a reply. {why}{clip(last, 2000)}"
+
+
+def _reply_in(submit: dspy.ToolCalls.ToolCall) -> str | None:
+    reply = submit.args.get("assistant_response")
+    return reply if isinstance(reply, str) and reply.strip() else None
 
 
 def _as_text(result: object) -> str:

@@ -1,9 +1,9 @@
-"""Two replies of hosted models that DSPy would misread."""
-
-import dataclasses
+"""A model that calls tools natively ends its turn with plain text, which DSPy would find unreadable."""
 
 from dspy import lm15
 from dspy.clients.call_result import response_text
+
+from fleet_rlm.rlm.vendors import CUT_OFF, with_only
 
 _FIELDS = ("<", "{", "[[")
 """How a reply starts that is in an adapter's format."""
@@ -11,13 +11,7 @@ _FIELDS = ("<", "{", "[[")
 
 def as_meant(request: lm15.Request, response: lm15.Response) -> lm15.Response:
     text = (response_text(response) or "").strip()
-    part: lm15.TextPart | lm15.ToolCallPart
-    if response.finish_reason == "length":  # DSPy would close the arguments' JSON, and half a file would be written.
-        part = lm15.TextPart("[Cut off at the limit on its length.]")
-    elif request.tools and text and not response.tool_calls and not text.startswith(_FIELDS):
-        # A model that calls tools natively ends its turn with plain text.
-        part = lm15.ToolCallPart(f"reply_{len(request.messages)}", "submit", {"assistant_response": text})
-    else:
+    if not request.tools or response.tool_calls or text in ("", CUT_OFF) or text.startswith(_FIELDS):
         return response
-    thoughts = response.message.parts_of(lm15.ThinkingPart)
-    return dataclasses.replace(response, message=lm15.Message.assistant([*thoughts, part]))
+    submit = lm15.ToolCallPart(f"reply_{len(request.messages)}", "submit", {"assistant_response": text})
+    return with_only(response, submit)

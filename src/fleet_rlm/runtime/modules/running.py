@@ -78,7 +78,8 @@ def start_module(
 
     def work() -> ModuleResult:
         if not module.reads_files:
-            return result(module.outputs(dspy.Predict(module.signature)(**inputs)), [], None)
+            prediction = run.planner.predict(lambda: dspy.Predict(module.signature)(**inputs))
+            return result(module.outputs(prediction), [], None)
         workspace = Workspace(provider=provider, sandbox_spec=sandbox_spec)
         try:
             run.call(lambda: workspace.configure(repo_url, repo_ref, inputs["paths"]), grace=None)

@@ -98,8 +98,9 @@ class MapTools(SandboxTools):
 
 def _ask(question: str, chunk: _Chunk) -> dspy.Prediction | Exception:
     try:
-        with dspy.context(lm=this_run().delegate):
-            reply: dspy.Prediction = dspy.Predict(AskChunk)(question=question, chunk=chunk.text)
+        reply: dspy.Prediction = this_run().delegate.predict(
+            lambda: dspy.Predict(AskChunk)(question=question, chunk=chunk.text)
+        )
     except BudgetExceeded as error:
         return error
     except (dspy.LMError, AdapterParseError) as error:

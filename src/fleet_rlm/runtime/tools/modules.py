@@ -21,8 +21,7 @@ def module_tool(module: ReadyModule, children: DelegationTools, memory: CoreMemo
         if "core_memory" in inputs:
             inputs["core_memory"] = str(memory)
         if not module.reads_files:
-            with dspy.context(lm=run.delegate):
-                return module.outputs(dspy.Predict(module.signature)(**inputs))
+            return module.outputs(run.delegate.predict(lambda: dspy.Predict(module.signature)(**inputs)))
         task = inputs | {"paths": files_at(children.places(inputs["paths"]))}
         [prediction] = delegate(run, children.workspace.factory(), module.signature, [task])
         if isinstance(prediction, str):
