@@ -127,7 +127,7 @@ def test_a_proxy_that_lacks_responses_is_called_through_chat_from_then_on(config
     assert (type(loaded), loaded.model_type) == (dspy.LM, "chat")
 
 
-@pytest.mark.parametrize("status", [403, 404])
+@pytest.mark.parametrize("status", [400, 401, 403, 404])
 def test_ask_works_through_a_proxy_that_lacks_responses(configure, status):
     with ScriptedServer([refusal(status), {"code": "SUBMIT(answer='42', citations=[])"}]) as server:
         configure(DSPY_LM_MODEL="openai/gpt-5", DSPY_LM_API_BASE=server.url)
@@ -141,7 +141,7 @@ def test_an_address_is_also_tried_as_it_was_written(configure):
     assert paths(server) == ["/claude/v1/messages", "/claude/messages"]
 
 
-@pytest.mark.parametrize("replies", [[refusal(400, "first")], [refusal(404, "first"), refusal(404, "second")]])
+@pytest.mark.parametrize("replies", [[refusal(422, "first")], [refusal(400, "first"), refusal(400, "second")]])
 def test_another_failure_is_reported_as_it_is(configure, replies):
     with ScriptedServer(replies) as server, pytest.raises(dspy.LMError, match="first"):
         configure(DSPY_LM_MODEL="openai/gpt-5", DSPY_LM_API_BASE=server.url)("ping")

@@ -3,9 +3,11 @@
 import dataclasses
 import inspect
 import pkgutil
+import re
 from pathlib import Path
 
 import pydantic
+import pytest
 import typer.main
 from starlette.routing import Route
 
@@ -103,7 +105,25 @@ def surface():
         yield from (f"route {path} {method.upper()}" for method in methods)
 
 
+def extends(new, old):
+    """Whether `new` is the call `old`, with more keywords that have defaults."""
+    (name, _, mine), (old_name, _, theirs) = new.partition("("), old.partition("(")
+    mine, theirs = (re.findall(r"[^, ][^,]*", text.removesuffix(")")) for text in (mine, theirs))
+    star = next((place for place, each in enumerate(mine) if re.fullmatch(r"\*\w*", each)), len(mine))
+    kept = mine[: star + 1] + [each for each in mine[star + 1 :] if each in theirs or "=" not in each]
+    return name == old_name and [each for each in kept if each != "*" or "*" in theirs] == theirs
+
+
+@pytest.mark.parametrize(
+    ("new", "is_extension"),
+    [("f(a, b=1, *, c=2)", True), ("f(a, b=1, *, c)", False), ("f(a, *, b=1)", False), ("f(a, c=2, b=1)", False)],
+)
+def test_only_a_new_optional_keyword_extends_a_call(new, is_extension):
+    assert extends(new, "f(a, b=1)") is is_extension
+
+
 def test_the_surface_is_the_pinned_one():
     found, pinned = set(surface()), set(PINNED.read_text().splitlines())
-    assert not pinned - found, "These have changed or gone:\n" + "\n".join(sorted(pinned - found))
+    gone = [old for old in pinned - found if not any(extends(new, old) for new in found)]
+    assert not gone, "These have changed or gone:\n" + "\n".join(sorted(gone))
     assert not found - pinned, f"If these are to last, add them to {PINNED.name}:\n" + "\n".join(sorted(found - pinned))

@@ -2,7 +2,8 @@
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 from urllib.parse import urlsplit
 
@@ -19,7 +20,7 @@ _VERSIONED = re.compile(r"/v\d+\w*$")
 _OPENAI_HOST = re.compile(r"(.+\.)?api\.openai\.com")
 _OPENAI_REASONING_MODEL = re.compile(r"(o\d+|gpt-([5-9]|[12]\d))([.-].*)?", re.IGNORECASE)
 _NO_SUCH_PATH = (404, 405, 501)
-_MAYBE_NO_SUCH_PATH = (403, *_NO_SUCH_PATH)  # A gateway may forbid every path that it does not list.
+_MAYBE_NO_SUCH_PATH = (400, 401, 403, *_NO_SUCH_PATH)  # Gateways differ in how they refuse a path that they lack.
 
 
 class Endpoint(NamedTuple):
@@ -76,34 +77,29 @@ class TwoEndpointLM(dspy.LM):
         self._endpoints = candidates  # Shared with its copies, so that one finds out for all.
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        first, second = self._endpoints
-        try:
-            return dspy.LM.__call__(self._at(first), *args, **options)
-        except dspy.LMError as error:
-            if error.status not in _MAYBE_NO_SUCH_PATH:
-                raise
-            missing = error
-        try:
-            reply = dspy.LM.__call__(self._at(second), *args, **options)
-        except dspy.LMError as error:
-            raise (missing if error.status in _NO_SUCH_PATH else error) from None
-        self._endpoints[:] = second, first
-        return reply
+        refusals: list[dspy.LMError] = []
+        for endpoint in list(self._endpoints):
+            with self._trying(endpoint, refusals) as lm:
+                return dspy.LM.__call__(lm, *args, **options)
+        raise _most_telling(refusals)
 
     async def acall(self, *args: Any, **options: Any) -> Any:
-        first, second = self._endpoints
+        refusals: list[dspy.LMError] = []
+        for endpoint in list(self._endpoints):
+            with self._trying(endpoint, refusals) as lm:
+                return await dspy.LM.acall(lm, *args, **options)
+        raise _most_telling(refusals)
+
+    @contextmanager
+    def _trying(self, endpoint: Endpoint, refusals: list[dspy.LMError]) -> Iterator["TwoEndpointLM"]:
         try:
-            return await dspy.LM.acall(self._at(first), *args, **options)
+            yield self._at(endpoint)
         except dspy.LMError as error:
             if error.status not in _MAYBE_NO_SUCH_PATH:
                 raise
-            missing = error
-        try:
-            reply = await dspy.LM.acall(self._at(second), *args, **options)
-        except dspy.LMError as error:
-            raise (missing if error.status in _NO_SUCH_PATH else error) from None
-        self._endpoints[:] = second, first
-        return reply
+            refusals.append(error)
+        else:
+            self._endpoints[:] = [endpoint]
 
     def dump_state(self) -> dict[str, Any]:
         """As a plain `dspy.LM`: DSPy loads another class only from a file that it is told to trust."""
@@ -119,3 +115,7 @@ class TwoEndpointLM(dspy.LM):
         if base and endpoint.added_path:
             lm.kwargs = self.kwargs | {"api_base": base.removesuffix(endpoint.added_path) + endpoint.added_path}
         return lm
+
+
+def _most_telling(refusals: list[dspy.LMError]) -> dspy.LMError:
+    return min(refusals, key=lambda error: (error.status in _NO_SUCH_PATH, error.status == 403))

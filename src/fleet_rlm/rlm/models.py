@@ -1,6 +1,7 @@
 """Choosing a run's models, and saying what went wrong with one."""
 
 from importlib.util import find_spec
+from operator import attrgetter
 from typing import Any, NoReturn
 
 import dspy
@@ -49,7 +50,8 @@ def choose_models(lm: Any = None, sub_lm: Any = None) -> tuple[Any, Any]:
                 f"DSPy has no route of its own to the model {configured.model}. Check the vendor's name, as in "
                 f'{EXAMPLE_MODEL}, or add other vendors with: pip install "dspy[litellm]"'
             )
-    if planner and not sub_lm and (planner.model, planner.kwargs) == (delegate.model, delegate.kwargs):
+    identity = attrgetter("model", "model_type", "kwargs")
+    if planner and not sub_lm and identity(planner) == identity(delegate):
         return planner, planner
     return planner or delegate, delegate
 

@@ -27,7 +27,8 @@ def refuse_new_flows(old_file: Variables, new_file: Variables, changes: Variable
     # What the environment overrides now takes effect on the day that it no longer does.
     environments = [dict(os.environ), {name: value for name, value in os.environ.items() if name not in changes}]
     # A bad limit hides no address, so mending it needs no key.
-    old_file = {name: value for name, value in old_file.items() if not name.endswith("_MAX_TOKENS")}
+    limits = ("_MAX_TOKENS", "_MODEL_TYPE", "_TIMEOUT", "_CACHE")
+    old_file = {name: value for name, value in old_file.items() if not name.endswith(limits)}
     known: set[Flow] = set()
     for environment in environments:
         with suppress(ConfigurationError):
