@@ -128,11 +128,12 @@ def test_labels_and_deletion(account, wait):
 @on_both
 @pytest.mark.parametrize("network", [False, ("192.0.2.0/24",), ("example.com",)])
 def test_network_policy(provider, network):
-    with DaytonaInterpreter(sandbox_spec=SandboxSpec(network=network)) as interp:
-        if network == ("example.com",) and not is_cloud(os.environ.get("DAYTONA_API_URL")):
-            with pytest.raises(ConfigurationError, match="Self-hosted"):
-                interp.start()
-            return
+    interp = DaytonaInterpreter(sandbox_spec=SandboxSpec(network=network))
+    if network == ("example.com",) and not is_cloud(os.environ.get("DAYTONA_API_URL")):
+        with pytest.raises(ConfigurationError, match="Self-hosted"):
+            interp.start()
+        return
+    with interp:
         interp.start()
         if provider == "live-v0":
             fetch = "import urllib.request; urllib.request.urlopen('https://example.org', timeout=10)"

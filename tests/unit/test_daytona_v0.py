@@ -36,6 +36,7 @@ from fleet_rlm.sandbox.connection import Connection
 from fleet_rlm.sandbox.labels import is_orphan
 from fleet_rlm.sandbox.snapshots import SnapshotInfo, SnapshotRecipe, default_recipe
 from fleet_rlm.testing import Emulator
+from fleet_rlm.testing.emulator.faults import Stream, cut
 from fleet_rlm.testing.emulator.refusal import Refusal
 from fleet_rlm.testing.emulator.v0 import sandboxes, snapshots, wire
 
@@ -351,6 +352,38 @@ def test_the_replay_of_a_reopened_stream_is_skipped(emulator, mocker):
         assert interp.execute("1") == "1"
     assert sum(len(call.args[1]) for call in fed.call_args_list) - before < 5000 < before
     assert count(emulator, "/logs") == 2
+
+
+def test_a_replay_longer_than_the_outage_counts_as_life(emulator, monkeypatch):
+    send = Stream.send
+
+    async def slowly(stream, frame):
+        await asyncio.sleep(0.01)
+        await send(stream, frame)
+
+    with DaytonaInterpreter(limits=Limits(outage_seconds=2)) as interp:
+        interp.execute("import os; print(os.urandom(150_000).hex())")
+        monkeypatch.setattr(Stream, "send", slowly)
+        emulator.faults.cut_streams()
+        assert interp.execute("1") == "1"
+
+
+@pytest.mark.parametrize("cut_short", [False, True])
+def test_replays_that_never_bring_news_do_not_hide_a_loss(emulator, monkeypatch, cut_short):
+    send = Stream.send
+
+    async def then_cut(stream, frame):
+        await send(stream, frame)
+        await asyncio.sleep(0.05)
+        cut(stream.request)
+
+    with DaytonaInterpreter(limits=Limits(outage_seconds=2)) as interp:
+        interp.execute("import os, time; print(os.urandom(5000).hex())")
+        if cut_short:
+            monkeypatch.setattr(Stream, "send", then_cut)
+            emulator.faults.cut_streams()
+        with pytest.raises(SandboxLost):
+            interp.execute("os.kill(os.getppid(), 19); time.sleep(60)")
 
 
 def test_the_end_of_the_driver_is_reported_with_its_status(emulator):

@@ -34,13 +34,12 @@ class FileRoutes:
             if field[2] == "path":
                 paths[field[1]] = await part.text()
                 continue
-            path = paths.get(field[1], "")
             try:
-                with request[SANDBOX].disk.write(path, atomic=False) as file:
+                with request[SANDBOX].disk.write(paths.get(field[1], ""), atomic=False) as file:
                     while not part.at_eof():
                         file.write(await part.read_chunk(_CHUNK_BYTES))
             except Refusal as refusal:
-                return web.json_response({"errors": [f"{path}: {refusal}"]}, status=400)
+                return web.json_response({"errors": [str(refusal)]}, status=400)
         return web.Response()
 
     async def move(self, request: web.Request) -> web.Response:

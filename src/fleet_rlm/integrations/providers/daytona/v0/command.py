@@ -29,6 +29,7 @@ _EXIT = re.compile(rb"fleet-rlm-exit (\d{1,3})")
 _ATOMIC_WRITE_BYTES = 4096
 _SMALL_WRITES_AT_ONCE = 32
 _FIRST_OUTPUT_SECONDS = 0.5
+_REPLAYS_WITHOUT_NEWS = 3
 
 
 class SessionCommand:
@@ -40,6 +41,7 @@ class SessionCommand:
         self._api = ProcessApi(client.at(toolbox_url))
         self._lines = Lines()
         self._bytes_read = 0
+        self._replays_left = _REPLAYS_WITHOUT_NEWS
         self._has_spoken = asyncio.Event()
         self._queue = asyncio.Lock()
         self._lanes = asyncio.Semaphore(_SMALL_WRITES_AT_ONCE)
@@ -80,8 +82,16 @@ class SessionCommand:
                     if message.type is not aiohttp.WSMsgType.BINARY:
                         break
                     self._has_spoken.set()
+                    if replayed == self._bytes_read:  # the stream's first frame
+                        self._replays_left -= 1
                     news, replayed = message.data[replayed:], max(replayed - len(message.data), 0)
                     self._bytes_read += len(news)
+                    if news:
+                        self._replays_left = _REPLAYS_WITHOUT_NEWS
+                    elif not replayed:  # a dead driver's log is replayed too, so from here only news is life
+                        self._replays_left = 0
+                    elif self._replays_left >= 0:
+                        yield Output(b"", is_stderr=False)
                     for line in self._lines.feed(news):
                         for event in _events(line):
                             yield event
