@@ -106,6 +106,11 @@ def test_allow_list(provider):
             assert "gaierror" in interp.run_cell("socket.gethostbyname('example.com')").error
 
 
+async def test_applied_policy(create):
+    policy = await (await create(network_policy={"block_all": True})).get_network_policy()
+    assert (policy.desired.block_all, policy.applied.block_all, policy.error) == (True, True, None)
+
+
 async def test_lease(client, create, pass_time):
     sandbox = await create(lease=30)
     for _ in range(3):

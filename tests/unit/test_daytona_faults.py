@@ -1,5 +1,6 @@
 """The interpreter on Daytona while the network and the service misbehave."""
 
+import asyncio
 import gc
 import os
 import random
@@ -11,6 +12,7 @@ from dspy.primitives.code_interpreter import CodeInterpreterError
 
 from fleet_rlm import DaytonaInterpreter, ExecutionTimeout, ImageError, Limits, SandboxLost, SandboxSpec
 from fleet_rlm.testing import Emulator
+from fleet_rlm.testing.emulator.faults import Stream
 
 WRITE, STREAM = "POST .*/(stdin|input)$", "GET .*/logs"
 
@@ -97,6 +99,27 @@ def test_text_split_inside_characters_is_exact(emulator):
         interpreter.execute("pass")
         emulator.faults.split_output(7)
         assert interpreter.execute('print("ż🙂" * 9000)').strip() == "ż🙂" * 9000
+
+
+def slow_down_streams(monkeypatch):
+    """To at most 100 frames a second. On daytona-v0 a frame is 1 KiB."""
+    send = Stream.send
+
+    async def slowly(stream, events):
+        await asyncio.sleep(0.01)
+        await send(stream, events)
+
+    monkeypatch.setattr(Stream, "send", slowly)
+
+
+def test_attaching_outlasts_a_slow_replay(monkeypatch):
+    limits = Limits(outage_seconds=3)
+    with DaytonaInterpreter() as first:
+        first.execute("import os\nx = 1\nprint(os.urandom(200_000).hex())")
+        handle = first.detach(60)
+    slow_down_streams(monkeypatch)
+    with DaytonaInterpreter.attach(handle, limits=limits) as second:
+        assert second.execute("x") == "1"
 
 
 def test_a_slow_cell_times_out_with_its_output_and_variables():

@@ -33,6 +33,7 @@ from fleet_rlm.testing import Emulator
 
 CREATE, LAUNCH, WRITE, STREAM = "POST /sandboxes$", "POST .*/processes$", "POST .*/stdin", "GET .*/logs"
 RENEW, DELETE, LOOKUP = "PATCH .*/lifecycle-policy", "DELETE /sandboxes", "GET .*/processes$"
+CLOSED = {"version": 2, "block_all": True, "allow_cidrs": []}
 
 ECHO = """
 import os, sys
@@ -90,6 +91,10 @@ def amend(emulator, pattern, times=1, **changes):
         return web.json_response(json.loads((await handler(request)).body) | changes)
 
     emulator.faults._add(pattern, times, fault)
+
+
+def page_of_one(request, name, default):
+    return 1 if name == "limit" else int(request.query.get(name, default))
 
 
 @pytest.fixture(autouse=True)
@@ -209,6 +214,25 @@ class TestCreate:
         with pytest.raises(ConfigurationError, match=cause):
             create(**spec)
         assert emulator.created == 0
+
+    @pytest.mark.parametrize(
+        ("policy", "error", "cause"),
+        [
+            ({}, ConfigurationError, "it was ignored"),
+            ({"desired": CLOSED, "error": "no firewall"}, ConfigurationError, "no firewall"),
+            ({"desired": CLOSED, "status": "pending"}, SandboxError, "has not applied .* pending"),
+        ],
+    )
+    def test_nothing_runs_under_a_network_policy_that_is_not_applied(self, create, emulator, policy, error, cause):
+        answer(emulator, "/network-policy", 200, {"desired_revision": 1, **policy}, {"ETag": "1"}, times=None)
+        with pytest.raises(error, match=cause):
+            create(network=False, outage=1)
+        assert (count(emulator, "POST", "/processes"), emulator.sandboxes) == (0, [])
+
+    def test_a_network_policy_that_comes_late_is_waited_for(self, create, emulator):
+        answer(emulator, "/network-policy", 200, {"desired_revision": 1, "desired": CLOSED}, {"ETag": "1"})
+        create(network=("example.com",))
+        assert count(emulator, "GET", "/network-policy") == 2
 
     def test_wrong_key_fails_at_once_and_is_never_shown(self, create, emulator):
         key = "dtn_" + "wrong"
@@ -399,6 +423,31 @@ class TestChannel:
             time.sleep(0.3)
             emulator.faults.cut_streams()
         echo(sandbox, inbox)
+
+    @pytest.mark.parametrize("step", [WRITE, STREAM])
+    @pytest.mark.parametrize(("status", "code"), [(400, "BAD_REQUEST"), (401, "UNAUTHORIZED")])
+    def test_a_passing_refusal_of_the_proxy_is_ridden_out(self, create, emulator, inbox, step, status, code):
+        sandbox = create()
+        answer(emulator, step, status, {"code": code, "message": "no API", "source": "DAYTONA_PROXY"}, times=3)
+        emulator.faults.cut_streams()
+        sandbox.send(b"hello\n")
+        until(lambda: inbox.errors or b"hello" in inbox.data)
+        assert not inbox.errors
+
+    def test_a_token_that_expires_while_the_api_is_down_is_replaced_later(self, create, emulator, inbox):
+        sandbox = create(lease_seconds=86400)
+        emulator.faults.fail("/access-token", 503, times=3)
+        emulator.advance_clock(7200)
+        sandbox.send(b"hello\n")
+        until(lambda: inbox.errors or b"hello" in inbox.data)
+        assert (inbox.errors, emulator.faults.fired) == ([], 3)
+
+    def test_a_lasting_refusal_of_the_proxy_is_quoted(self, create, emulator, inbox):
+        sandbox = create(outage=2)
+        answer(emulator, WRITE, 401, {"code": "UNAUTHORIZED", "message": "no", "source": "DAYTONA_PROXY"}, times=None)
+        sandbox.send(b"hello\n")
+        until(lambda: inbox.errors)
+        assert "proxy keeps refusing: no (401" in str(inbox.errors[0])
 
     def test_eviction_asks_for_a_resync(self, create, emulator, inbox):
         sandbox = create()
@@ -596,6 +645,17 @@ class TestLifetime:
             (sandbox_id, "started", owner_labels()) for sandbox_id in ours[1:]
         ]
         assert len(emulator.sandboxes) == 105
+
+    @pytest.mark.parametrize(("status", "code"), [(501, "SEARCH_NOT_CONFIGURED"), (404, "NOT_FOUND")])
+    def test_a_deployment_without_search_lists_only_ours_on_every_page(
+        self, create, emulator, monkeypatch, status, code
+    ):
+        foreign, *ours = [create() for _ in range(3)]
+        next(one for one in emulator.sandboxes if one.id == foreign.id).labels = {}
+        monkeypatch.setattr("fleet_rlm.testing.emulator.v2.wire.number", page_of_one)
+        answer(emulator, "GET /sandboxes/search", status, {"code": code, "message": "no search"}, times=None)
+        assert [one.id for one in provider_for(emulator).list_sandboxes()] == [one.id for one in ours]
+        assert count(emulator, "GET", "/sandboxes") == 3
 
     def test_works_across_fork_and_from_atexit(self, emulator):
         script = """

@@ -80,12 +80,16 @@ class Connection:
                     self._check_pulse()
 
     def feed(self, data: bytes) -> None:
+        if not data:  # A replay is under way. The answer is behind it, and a new stream would only begin it again.
+            self._missed_beats = 0
         for line in self._lines.feed(data):
             if self.error:
                 return
             if (frame := parse_frame(line)) is None:
                 self._stray = (self._stray + b"\n" + line)[-_STRAY_BYTES:]
-            elif frame[0] == self._link.epoch:
+                continue
+            self._missed_beats = 0  # An earlier host's frames too, which come first after attaching.
+            if frame[0] == self._link.epoch:
                 self._on_frame(*frame[1:])
 
     def resync(self) -> None:
@@ -103,7 +107,6 @@ class Connection:
             listener.on_end(error)
 
     def _on_frame(self, number: int, acknowledged: int, message: bytes) -> None:
-        self._missed_beats = 0
         with self._lock:
             messages = self._link.accept(number, acknowledged, message)
         try:

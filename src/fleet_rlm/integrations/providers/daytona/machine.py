@@ -18,6 +18,7 @@ def volume_environment(*, object_store: bool) -> dict[str, str]:
 @dataclass(frozen=True)
 class Output:
     data: bytes
+    """Empty for output that is skipped because an earlier stream gave it: the stream is alive."""
     is_stderr: bool
 
 

@@ -8,12 +8,14 @@ from aiohttp import web
 from daytona.v2._gen.api.models.async_operation import AsyncOperation
 from daytona.v2._gen.api.models.create_sandbox_request import CreateSandboxRequest
 from daytona.v2._gen.api.models.mint_sandbox_access_token_request import MintSandboxAccessTokenRequest
+from daytona.v2._gen.api.models.network_policy import NetworkPolicy
 from daytona.v2._gen.api.models.sandbox import Sandbox as SandboxBody
 from daytona.v2._gen.api.models.sandbox_access_token import SandboxAccessToken
 from daytona.v2._gen.api.models.sandbox_create_operation import SandboxCreateOperation
 from daytona.v2._gen.api.models.sandbox_labels import SandboxLabels
 from daytona.v2._gen.api.models.sandbox_lifecycle_policy import SandboxLifecyclePolicy
 from daytona.v2._gen.api.models.sandbox_list import SandboxList
+from daytona.v2._gen.api.models.sandbox_page import SandboxPage
 from daytona.v2._gen.api.models.sandbox_search_page import SandboxSearchPage
 from daytona.v2._gen.api.models.set_sandbox_labels_request import SetSandboxLabelsRequest
 from daytona.v2._gen.api.models.update_sandbox_lifecycle_policy_request import UpdateSandboxLifecyclePolicyRequest
@@ -37,10 +39,12 @@ class SandboxRoutes:
     def routes(self) -> list[web.RouteDef]:
         return [
             web.post("/sandboxes", self.create),
+            web.get("/sandboxes", self.list_all),
             web.get("/sandboxes/search", self.search),
             web.get("/sandboxes/batch-wait", self.batch_wait),
             web.get("/sandboxes/{id}", self.get),
             web.delete("/sandboxes/{id}", self.delete),
+            web.get("/sandboxes/{id}/network-policy", self.get_network_policy),
             web.put("/sandboxes/{id}/labels", self.set_labels),
             web.patch("/sandboxes/{id}/lifecycle-policy", self.renew),
             web.post("/sandboxes/{id}/access-token", self.mint_token),
@@ -98,11 +102,26 @@ class SandboxRoutes:
         }
         return reply(SandboxSearchPage, page(request, "sandboxes", found))
 
+    async def list_all(self, request: web.Request) -> web.Response:
+        """For a test that makes search fail. A deployment that has search answers 410 here."""
+        require_supported(request.query, ("limit", "cursor"))
+        found = json.loads((await self.search(request)).text or "")
+        return reply(SandboxPage, {"sandboxes": found["sandboxes"], "next_cursor": found.get("next_cursor")})
+
     async def delete(self, request: web.Request) -> web.Response:
         sandbox = self._cloud.get(request.match_info["id"])
         if sandbox.status != "deleting":
             self._cloud.delete(self._running(request))
         return reply(AsyncOperation, {"id": sandbox.id, "status": sandbox.status}, 202)
+
+    async def get_network_policy(self, request: web.Request) -> web.Response:
+        """It is reported as applied, though nothing here enforces it."""
+        asked = self._running(request).body.get("network_policy", {})
+        closed = asked.get("block_all") or asked.get("allow_domains") is not None
+        in_force = {"version": 2, "allow_cidrs": [], **asked, "block_all": True} if closed else None
+        response = reply(NetworkPolicy, {"desired": in_force, "desired_revision": 1, "applied": in_force})
+        response.etag = "1"
+        return response
 
     async def set_labels(self, request: web.Request) -> web.Response:
         body = await read(request, SetSandboxLabelsRequest)

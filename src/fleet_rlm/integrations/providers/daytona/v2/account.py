@@ -48,12 +48,12 @@ class Account:
         return await patience.retry(attempt)
 
     async def all_pages(
-        self, request: Callable[[str | None], Awaitable[ListResult[T] | SearchResult[T]]], patience: Patience
+        self, request: Callable[..., Awaitable[ListResult[T] | SearchResult[T]]], patience: Patience
     ) -> list[T]:
         items: list[T] = []
         cursor = None
         while True:
-            page = await self.call(functools.partial(request, cursor), patience)
+            page = await self.call(functools.partial(request, limit=100, cursor=cursor), patience)
             items += page.items
             if not page.next_cursor or page.next_cursor == cursor:
                 return items

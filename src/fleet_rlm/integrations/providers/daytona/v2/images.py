@@ -37,9 +37,7 @@ class Images:
 
     async def all(self) -> list[SnapshotInfo]:
         async with self._account.sdk() as client:
-            images = await self._account.all_pages(
-                lambda cursor: client.images.list(limit=100, cursor=cursor), self._patience
-            )
+            images = await self._account.all_pages(client.images.list, self._patience)
         return [_describe(image) for image in images]
 
     async def find(self, name: str) -> SnapshotInfo | None:

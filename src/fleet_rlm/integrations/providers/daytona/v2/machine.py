@@ -144,6 +144,16 @@ class V2Machine:
                     await self._sandbox.wait(timeout=patience.request_seconds)
             except Unavailable:  # that wait hides failures by retrying them, so a plain read judges
                 await self._account.call(self._sandbox.refresh_data, patience)
+        if self._spec.network not in (None, True):
+            await self._account.call(self._require_network_policy, patience)
+
+    async def _require_network_policy(self) -> None:
+        """Daytona tells the rules that it has accepted from those that are in force."""
+        policy = await self._sandbox.get_network_policy()
+        if policy.error or not policy.desired:
+            raise ConfigurationError(f"Daytona did not apply SandboxSpec.network: {policy.error or 'it was ignored'}")
+        if not (policy.applied and policy.applied.block_all):
+            raise Unavailable(f"Daytona has not applied SandboxSpec.network: its status is {policy.status}.")
 
     async def launch(self, argv: list[str], env: dict[str, str]) -> None:
         processes = self._sandbox.process

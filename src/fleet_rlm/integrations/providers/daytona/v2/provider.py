@@ -137,9 +137,12 @@ class DaytonaProvider:
 
 async def _list_sandboxes(account: Account) -> list[SandboxInfo]:
     async with account.sdk() as client:
-        found = await account.all_pages(
-            lambda cursor: client.search(labels=OURS, limit=100, cursor=cursor), _patience()
-        )
+        try:
+            found = await account.all_pages(functools.partial(client.search, labels=OURS), _patience())
+        except SandboxError as error:
+            if not isinstance(error.__cause__, sdk.SearchNotConfiguredError | sdk.NotFoundError):
+                raise
+            found = await account.all_pages(client.list, _patience())  # no search here, so every sandbox is read
     return [
         SandboxInfo(sandbox.id, sandbox.state, dict(sandbox.labels or {}))
         for sandbox in found

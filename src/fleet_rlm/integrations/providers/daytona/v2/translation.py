@@ -68,6 +68,9 @@ def _translate(error: sdk.DaytonaError, sandbox_id: str) -> Exception:
     # An error without a status came inside a stream.
     if status is None or status == 408 or (status >= 500 and status != 501) or code.endswith("_IN_PROGRESS"):
         return Unavailable(f"Daytona keeps failing: {said}", "server", retry_after_seconds(error))
+    # The proxy sees a token, not the key. The token may have expired while the API could not give another.
+    if status in (400, 401) and error.source == "DAYTONA_PROXY":
+        return Unavailable(f"Daytona's proxy keeps refusing: {said}")
     if isinstance(error, sdk.FileNotFoundError | sdk.FileAccessDeniedError):
         return SandboxError(f"A file in the sandbox is out of reach: {said}")
     if status == 401:

@@ -35,7 +35,7 @@ async def ready_volume(account: Account, name: str, patience: Patience) -> Volum
 
 async def list_volumes(account: Account, patience: Patience) -> list[str]:
     async with account.sdk() as client:
-        volumes = await account.all_pages(lambda cursor: client.volumes.list(limit=100, cursor=cursor), patience)
+        volumes = await account.all_pages(client.volumes.list, patience)
     return [volume.name for volume in volumes if volume.status not in _GOING]
 
 
