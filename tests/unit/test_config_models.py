@@ -13,7 +13,7 @@ from fleet_rlm.config import get_delegate_lm_from_env, get_planner_lm_from_env
 from fleet_rlm.config.lms import EXAMPLE_MODEL
 from fleet_rlm.errors import ConfigurationError, ModelError
 from fleet_rlm.integrations.diagnostics import diagnose, try_models
-from fleet_rlm.testing import ScriptedServer
+from fleet_rlm.testing import ScriptedServer, cut_off, refuse
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 GENERATE = "/v1beta/models/m:generateContent"
@@ -127,12 +127,19 @@ def test_a_proxy_that_lacks_responses_is_called_through_chat_from_then_on(config
     assert (type(loaded), loaded.model_type) == (dspy.LM, "chat")
 
 
-@pytest.mark.parametrize("status", [400, 401, 403, 404])
+@pytest.mark.parametrize("status", [400, 401, 403, 404, 422, 500])
 def test_ask_works_through_a_proxy_that_lacks_responses(configure, status):
     with ScriptedServer([refusal(status), {"code": "SUBMIT(answer='42', citations=[])"}]) as server:
         configure(DSPY_LM_MODEL="openai/gpt-5", DSPY_LM_API_BASE=server.url)
         assert ask("What is 6 * 7?").answer == "42"
     assert paths(server) == [RESPONSES, CHAT]
+
+
+def test_one_unrelated_refusal_does_not_rule_out_responses(configure):
+    with ScriptedServer([refusal(400), "one", refusal(400), "two"]) as server:
+        lm = configure(DSPY_LM_MODEL="openai/gpt-5", DSPY_LM_API_BASE=server.url)
+        assert lm("ping") and lm("ping")
+    assert paths(server) == [RESPONSES, CHAT, CHAT, RESPONSES]
 
 
 def test_an_address_is_also_tried_as_it_was_written(configure):
@@ -141,7 +148,7 @@ def test_an_address_is_also_tried_as_it_was_written(configure):
     assert paths(server) == ["/claude/v1/messages", "/claude/messages"]
 
 
-@pytest.mark.parametrize("replies", [[refusal(422, "first")], [refusal(400, "first"), refusal(400, "second")]])
+@pytest.mark.parametrize("replies", [[refusal(402, "first")], [refusal(400, "first"), refusal(400, "second")]])
 def test_another_failure_is_reported_as_it_is(configure, replies):
     with ScriptedServer(replies) as server, pytest.raises(dspy.LMError, match="first"):
         configure(DSPY_LM_MODEL="openai/gpt-5", DSPY_LM_API_BASE=server.url)("ping")
@@ -191,9 +198,16 @@ def test_the_trial_is_one_call_such_as_a_turn_makes(configure, model, has_tools)
     assert "submit" in json.dumps(request.body)
 
 
+@pytest.mark.parametrize(("reply", "said"), [("", "empty"), (refuse("No."), "refused"), (cut_off("re"), "cut off")])
+def test_the_trial_fails_on_a_reply_that_no_turn_could_use(configure, reply, said):
+    with ScriptedServer([reply]) as server, pytest.raises(ModelError, match=said):
+        configure(DSPY_LM_MODEL=EXAMPLE_MODEL, DSPY_LM_API_BASE=server.url)
+        try_models()
+
+
 @pytest.mark.parametrize(("chosen", "advised"), [("chat", "responses"), ("", "chat")])
 def test_doctor_fails_on_a_refused_call_and_says_what_to_set(configure, chosen, advised):
-    with ScriptedServer([refusal(400, "Function tools are not supported.")]) as server:
+    with ScriptedServer(lambda _: refusal(400, "Function tools are not supported.")) as server:
         configure(DSPY_LM_MODEL=EXAMPLE_MODEL, DSPY_LM_API_BASE=server.url, DSPY_LM_MODEL_TYPE=chosen)
         (found,) = (finding for finding in diagnose("offline", call_models=True) if finding.subject == "model")
     assert found.status == "failed"

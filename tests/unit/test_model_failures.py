@@ -11,6 +11,7 @@ import pytest
 
 from fleet_rlm import ModelError, ask, run_module
 from fleet_rlm.rlm import run as run_module_source
+from fleet_rlm.rlm import vendors
 from fleet_rlm.rlm.budget import Budget, Meter
 from fleet_rlm.rlm.run import Run
 from fleet_rlm.testing import ScriptedLM, ScriptedServer, cut_off, rate_limit, refuse, say, use_tool
@@ -65,6 +66,20 @@ def test_a_failure_in_the_users_cache_is_asked_for_afresh(memory_cache, make_age
         assert question(lm) == "ok"
 
 
+def test_a_cached_failure_is_asked_for_afresh_also_with_no_usage(memory_cache):
+    replies = ["?"]
+
+    class Engine:
+        def complete(self, request):
+            return dspy.lm15.Response(None, "m", dspy.lm15.Message.assistant(replies[-1]), "stop", dspy.lm15.Usage())
+
+    lm = dspy.BaseLM("m", cache=True, engine=Engine())
+    with pytest.raises(ModelError):
+        ask("?", lm=lm)
+    replies.append("<plan>Go.</plan><code>SUBMIT('ok')</code>")
+    assert ask("?", lm=lm).answer == "ok"
+
+
 def test_a_cached_reply_is_marked(memory_cache):
     first, second = [], []
     with hosted("chat", [step("SUBMIT('ok')")], cache=True) as (_, lm):
@@ -92,9 +107,12 @@ def test_a_cell_that_was_cut_off_is_not_run():
         assert ask("?", lm=lm).answer == "whole"
 
 
-def test_replies_that_are_all_cut_off_name_the_setting():
-    with hosted("anthropic", lambda _: cut_off(step("x = 1"))) as (_, lm), pytest.raises(ModelError) as caught:
-        ask("?", lm=lm)
+@pytest.mark.parametrize("reply", [step("x = 1"), say("It is 6."), "It is"])
+@pytest.mark.parametrize("asker", ["ask", "chat"])
+def test_replies_that_are_all_cut_off_name_the_setting(make_agent, asker, reply):
+    with hosted("anthropic", lambda _: cut_off(reply)) as (server, lm), pytest.raises(ModelError) as caught:
+        ask("?", lm=lm) if asker == "ask" else make_agent(lm=lm).chat_turn("?")
+    assert len(server.requests) == 3 and "Write less at a time" in server.requests[1]
     assert "cut off" in str(caught.value) and "DSPY_LM_MAX_TOKENS" in str(caught.value)
 
 
@@ -137,6 +155,16 @@ def test_geminis_delay_is_found_when_only_the_details_have_it(waits, streams):
         finally:
             server.shutdown()
     assert waits == [7]
+
+
+@pytest.mark.parametrize(("said", "seconds"), [("1m23.5s", 83.5), ("250ms", 0.25), ("7h12m3s", 25923)])
+def test_a_wait_is_read_from_the_message(said, seconds):
+    assert vendors.seconds_to_wait(dspy.LMRateLimitError(f"Please try again in {said}.")) == seconds
+
+
+def test_azures_content_filter_is_a_refusal():
+    error = dspy.LMInvalidRequestError("Filtered.", provider_code="content_filter", status=400)
+    assert vendors.as_reported(error) == (vendors.Refusal, "Filtered.")
 
 
 def test_a_quota_that_is_used_up_for_hours_fails_at_once(waits):
@@ -198,8 +226,10 @@ def test_a_refusal_gives_the_vendors_reason(make_agent, api, streams):
 
 
 def test_a_refusal_after_some_work_keeps_that_work():
-    with hosted("anthropic", [step("print(1)"), refuse("No."), {"answer": "So far, 1."}]) as (_, lm):
-        result = ask("?", lm=lm)
+    events = []
+    with hosted("anthropic", [step("print(1)"), refuse("Not that."), {"answer": "So far, 1."}]) as (_, lm):
+        result = ask("?", lm=lm, on_event=events.append)
+    assert "Not that." in events[codes(events).index("stopped")].text
     assert (result.answer, result.stopped_by) == ("So far, 1.", "refusal")
 
 
@@ -222,6 +252,8 @@ def test_no_message_passes_on_a_librarys_advice(api, status):
         "<plan>\nNot this:\n<code>SUBMIT('no')</code>\n</plan>\n<x/>\n<code>\nSUBMIT('ok')\n</code>",
         "<think>\n<code>SUBMIT('no')</code>\n</think>\n<x/>\n<code>\nSUBMIT('ok')\n</code>",
         "<x/>\n<code>\nhtml = '''<code>ok</code>\n'''\nSUBMIT(html[6:8])\n</code>",
+        "Or\n<code>SUBMIT('no')</code>\n</think>\n<plan>Go.</plan>\n<code>\nSUBMIT('ok')\n</code>",
+        "<plan>Not <b>this</b>:\n<code>SUBMIT('no')</code>\n</plan> So\n<code>\nSUBMIT('ok')</code> Done.",
         "<code>\nSUBMIT('ok')\n</code>\n<output>made up</output>\n<code>\nSUBMIT('no')\n</code>",
     ],
 )

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from fleet_rlm.cli import options
-from fleet_rlm.cli.console import fail, print_json, printable
+from fleet_rlm.cli.console import fail, print_json, printable, quiet_libraries
 
 
 def daytona_smoke(
@@ -31,6 +31,7 @@ def doctor(as_json: options.Json = False) -> None:
     """Check the set-up. Tries the provider, confinement and model, and shows how to get what is missing."""
     from fleet_rlm.integrations.diagnostics import diagnose
 
+    quiet_libraries()
     findings = diagnose(call_models=True)
     if as_json:
         print_json([asdict(finding) for finding in findings])

@@ -20,7 +20,7 @@ _VERSIONED = re.compile(r"/v\d+\w*$")
 _OPENAI_HOST = re.compile(r"(.+\.)?api\.openai\.com")
 _OPENAI_REASONING_MODEL = re.compile(r"(o\d+|gpt-([5-9]|[12]\d))([.-].*)?", re.IGNORECASE)
 _NO_SUCH_PATH = (404, 405, 501)
-_MAYBE_NO_SUCH_PATH = (400, 401, 403, *_NO_SUCH_PATH)  # Gateways differ in how they refuse a path that they lack.
+_MAYBE_NO_SUCH_PATH = (400, 401, 403, 422, 500, *_NO_SUCH_PATH)  # Gateways differ in how they refuse a path.
 
 
 class Endpoint(NamedTuple):
@@ -69,11 +69,12 @@ def endpoints(provider: str, name: str, base: str | None, model_type: ModelType 
 
 
 class TwoEndpointLM(dspy.LM):
-    """Tries a second endpoint if the server lacks the first, and keeps to the one that answered."""
+    """Tries a second endpoint if the server lacks the first, and from then on starts with the one that answered."""
 
     def __init__(self, model: str, candidates: list[Endpoint], **options: Any) -> None:
         super().__init__(model, **options)
         self._own_type = self.model_type
+        self._likelier = candidates[0]
         self._endpoints = candidates  # Shared with its copies, so that one finds out for all.
 
     def __call__(self, *args: Any, **options: Any) -> Any:
@@ -99,7 +100,9 @@ class TwoEndpointLM(dspy.LM):
                 raise
             refusals.append(error)
         else:
-            self._endpoints[:] = [endpoint]
+            is_certain = endpoint == self._likelier or any(error.status in _NO_SUCH_PATH for error in refusals)
+            others = [other for other in self._endpoints if other != endpoint and not is_certain]
+            self._endpoints[:] = [endpoint, *others]
 
     def dump_state(self) -> dict[str, Any]:
         """As a plain `dspy.LM`: DSPy loads another class only from a file that it is told to trust."""

@@ -2,15 +2,10 @@
 
 import copy
 import shutil
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from contextvars import copy_context
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, Literal
 
-import anyio
-import anyio.to_thread
 import dspy
 from dspy.primitives.code_interpreter import CodeInterpreterError
 from dspy.utils.exceptions import AdapterParseError
@@ -21,8 +16,10 @@ from fleet_rlm.errors import ModelError
 from fleet_rlm.integrations.providers.daytona.interpreter import DaytonaInterpreter
 from fleet_rlm.integrations.providers.daytona.runtime import choose_provider
 from fleet_rlm.rlm.adapter import tolerant_adapter
-from fleet_rlm.rlm.models import choose_models, cleaned, explain
-from fleet_rlm.rlm.redaction import Redactor
+from fleet_rlm.rlm.budget import Budget, Meter
+from fleet_rlm.rlm.metered import MeteredLM
+from fleet_rlm.rlm.models import choose_models, explain
+from fleet_rlm.rlm.run import Run
 from fleet_rlm.sandbox.spec import SandboxSpec
 
 _MODEL_SECONDS = 60
@@ -73,47 +70,36 @@ def try_models(lm: Any = None, sub_lm: Any = None) -> str:
         if isinstance(model.engine, str):  # A custom engine has its own.
             own = model.kwargs.get("timeout")
             limit["timeout"] = min(own, _MODEL_SECONDS) if isinstance(own, int | float) else _MODEL_SECONDS
+        once = model.copy(cache=False, num_retries=0, **limit)  # From the cache, a dead server would answer too.
         try:
-            with dspy.context(disable_history=True):  # From the cache, a dead server would answer too.
-                call(model.copy(cache=False, num_retries=0, **limit))
-        except dspy.LMError as error:
-            problem = cleaned(error, Redactor([model.kwargs.get("api_key")]))
-            raise ModelError(f"{model.model}: {explain(problem)}{_advice(model, prefix, problem)}") from None
+            with dspy.context(disable_history=True):
+                call(Run(Meter(Budget()), once, once).planner)
+        except (dspy.LMError, AdapterParseError) as error:
+            advice = _advice(model, prefix, error) if isinstance(error, dspy.LMError) else ""
+            raise ModelError(f"{model.model}: {explain(error)}{advice}") from None
     return f"{' and '.join(model.model for model, _, _ in trials)} answered."
 
 
-def _answer_a_query(model: Any) -> None:
+def _answer_a_query(model: MeteredLM) -> None:
     model(_REQUEST)
 
 
-def _take_a_step(model: Any) -> None:
+def _take_a_step(model: MeteredLM) -> None:
     """One request, with tools and streamed: a service may refuse either, and still answer plain text."""
     agent = dspy.ReAct(dspy.make_signature("message -> assistant_response"), tools=[])
     adapter = copy.copy(tolerant_adapter())
     adapter.use_json_adapter_fallback = False
-    streams = isinstance(model.engine, str) or hasattr(model.engine, "stream")
-
-    def step() -> None:
-        tools, history = list(agent.tools.values()), dspy.History(messages=[])
-        agent.react(message=_REQUEST, tools=tools, history=history, turn_budget="Submit now.")
-
-    # A turn asks again after a reply in the wrong form, so one such reply is no failure.
-    with (
-        suppress(AdapterParseError),
-        dspy.context(lm=model, adapter=adapter, send_stream=_Discard() if streams else None),
-        ThreadPoolExecutor(1) as thread,
-    ):
-        # DSPy streams only on AnyIO's threads, and the caller's thread may have an event loop already.
-        thread.submit(copy_context().run, lambda: anyio.run(anyio.to_thread.run_sync, step)).result()
-
-
-class _Discard:
-    async def send(self, chunk: object) -> None:
-        pass
+    tools, history = list(agent.tools.values()), dspy.History(messages=[])
+    try:
+        with dspy.context(lm=model.streaming(lambda text: None), adapter=adapter):
+            agent.react(message=_REQUEST, tools=tools, history=history, turn_budget="Submit now.")
+    except AdapterParseError as error:
+        if not error.lm_response:  # A turn gets over a reply that is only in the wrong form.
+            raise
 
 
 def _advice(model: Any, prefix: str, error: dspy.LMError) -> str:
-    if isinstance(error, dspy.LMTimeoutError):
+    if isinstance(error, dspy.LMTimeoutError) and model.kwargs.get("timeout") not in range(_MODEL_SECONDS):
         return f" This test waits {_MODEL_SECONDS} s at most, whatever is set."
     route = find_route(model.model, {})
     if not (route and route.provider == "openai" and model.kwargs.get("api_base")) or error.status not in _REFUSALS:

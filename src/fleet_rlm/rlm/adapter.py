@@ -6,7 +6,10 @@ from typing import Any
 import dspy
 from dspy.utils.exceptions import AdapterParseError
 
-_LEADING_THOUGHT = re.compile(r"\A\s*<(think|thinking)>.*?(?:</\1>|\Z)", re.DOTALL)
+# Some chat templates open the tag themselves, so that the reply only closes it.
+_LEADING_THOUGHT = re.compile(
+    r"\A(?:\s*<(think|thinking)>.*?(?:</\1>|\Z)|.*?^</think(?:ing)?>)", re.DOTALL | re.MULTILINE
+)
 
 
 class _TolerantAdapter(dspy.XMLAdapter):
@@ -19,7 +22,7 @@ class _TolerantAdapter(dspy.XMLAdapter):
                 if field := _element(name, rest):
                     fields.append(field)
                     rest = rest.replace(field, "\n", 1)  # What one field quotes is not another.
-                elif name == "plan":
+                elif name == "plan" and "<plan>" not in rest:
                     fields.append("<plan>(no plan)</plan>")
                 else:
                     raise
@@ -27,10 +30,18 @@ class _TolerantAdapter(dspy.XMLAdapter):
 
 
 def _element(name: str, text: str) -> str | None:
-    """The first of this name that stands by itself. A block ends at a line's start, so it may quote its own tag."""
-    content = r"\r?\n.*?\n[ \t]*|(?!\r?\n).*?"
-    found = re.search(rf"(?:^|>)[ \t]*(<{name}>(?:{content})</{name}>)[ \t\r]*(?:$|<)", text, re.DOTALL | re.MULTILINE)
-    return found[1] if found else None
+    """The first of this name that starts a line or follows a tag. It may quote its own tag, if it closes that too."""
+    opening = re.search(rf"(?:^|>)[ \t]*(<{name}>)", text, re.MULTILINE)
+    if not opening:
+        return None
+    start, depth = opening.start(1), 0
+    for tag in re.compile(rf"<(/?){name}>").finditer(text, start):
+        depth += -1 if tag[1] else 1
+        if not depth:
+            rest = text[tag.end() :]
+            closes_again = rest.count(f"</{name}>") > rest.count(f"<{name}>")  # Then this end was only quoted.
+            return None if closes_again else text[start : tag.end()]
+    return None
 
 
 def tolerant_adapter() -> Any:

@@ -60,14 +60,21 @@ class MeteredLM(dspy.BaseLM):
         """
         twin = copy.copy(self)
         twin._prompt_grows, twin._used_cache = prompt_grows, threading.Event()
-        with dspy.context(lm=twin, adapter=tolerant_adapter()):
+
+        def attempt() -> T:
             try:
-                return predictor()
-            except AdapterParseError:
-                if not twin._used_cache.is_set():
-                    raise
-            twin._afresh = True
-            return predictor()
+                with dspy.context(lm=twin, adapter=tolerant_adapter()):
+                    return predictor()
+            except vendors.CutOff as error:
+                raise AdapterParseError("", dspy.Signature, vendors.CUT_OFF) from error
+
+        try:
+            return attempt()
+        except AdapterParseError:
+            if not twin._used_cache.is_set():
+                raise
+        twin._afresh = True
+        return attempt()
 
     def amended(self, amend: Callable[[dspy.lm15.Request, dspy.lm15.Response], dspy.lm15.Response]) -> "MeteredLM":
         """The same model, whose replies pass through `amend` before an adapter reads them."""
@@ -114,7 +121,7 @@ class MeteredLM(dspy.BaseLM):
 
         def announce(seconds: float) -> None:
             if not is_writing.is_set():
-                text = f"Waiting for {name} to reply: {seconds:.0f} s so far."
+                text = f"Waiting for {name}: {seconds:.0f} s so far."
                 self._run.emit("status", text, code="model_waiting", model=name, seconds=round(seconds))
             is_writing.clear()
 
@@ -142,26 +149,21 @@ class MeteredLM(dspy.BaseLM):
                     reply, record = self._once(lm, prompt, options, sink if is_first else None)
             used = _usage(record, call)
             return self._amend(prompt, self._checked(reply, record))
-        except vendors.Refusal as refusal:
-            self._run.emit("warning", f"The model refused: {refusal.message}", code="model_refused")
-            raise
         finally:
             self._run.charge(used)
             self._run.meter.settle(call, used)
 
     def _checked(self, reply: Any, record: dict[str, Any]) -> Any:
         if _was_cached(record):
-            self._used_cache.set()
             self._run.emit("status", "This reply is from DSPy's cache.", code="model_cached")
         if not isinstance(response := record.get("response"), dspy.lm15.Response):
             return reply
         if reason := vendors.refusal_in(response):
             raise cleaned(vendors.Refusal(reason, model=record["model"]), self._run.events.redactor)
-        if not vendors.is_cut_off(response):
-            return reply
-        self._run.emit("warning", "The model's reply was cut off at its max_tokens.", code="reply_cut_off")
-        if isinstance(reply, dspy.lm15.Response):  # DSPy would close the JSON, and half a cell or call would run.
-            return vendors.with_only(reply, dspy.lm15.TextPart(vendors.CUT_OFF))
+        if vendors.is_cut_off(response):
+            if reply is response:
+                raise vendors.CutOff(vendors.CUT_OFF, model=record["model"])
+            self._run.emit("warning", "The model's reply was cut off at its max_tokens.", code="reply_cut_off")
         return reply
 
     def _describe(self, lm: Any, prompt: Any, options: dict[str, Any]) -> Call:
@@ -177,7 +179,9 @@ class MeteredLM(dspy.BaseLM):
         hint = getattr(error, "retry_after", None)
         seconds = min(2 ** (state.attempt_number - 1), _LONGEST_BACKOFF_SECONDS) if hint is None else hint
         if not state.retry_object.stop(state):
-            self._run.emit("status", f"The model failed; trying again in {seconds:g} s. ({error})", code="model_retry")
+            what = "is at its rate limit" if isinstance(error, dspy.LMRateLimitError) else "failed"
+            text = f"The model {what}; trying again in {seconds:g} s. ({' '.join(str(error).split())[:400]})"
+            self._run.emit("status", text, code="model_retry")
         return seconds
 
     def _once(self, lm: Any, prompt: Any, options: dict[str, Any], sink: "_Sink | None") -> tuple[Any, dict[str, Any]]:
@@ -198,8 +202,11 @@ class MeteredLM(dspy.BaseLM):
                     reply = probe(prompt, **options)
         except dspy.LMError as error:
             raise cleaned(error, self._run.events.redactor) from None
-        if _was_cached(record) and _is_useless(record["response"]):
-            return self._once(lm, prompt, options | {"cache": False}, sink)
+        # With a service that reports no usage, a cached reply looks like any other.
+        if record and options.get("cache", probe.cache) and not record["usage"]:
+            self._used_cache.set()
+            if isinstance(record["response"], dspy.lm15.Response) and _is_useless(record["response"]):
+                return self._once(lm, prompt, options | {"cache": False}, sink)
         if record:
             lm.update_history(record)
         return reply, record or {"outputs": reply}

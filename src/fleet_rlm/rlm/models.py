@@ -20,14 +20,15 @@ _NO_MODEL = (
 )
 _ERROR_CHARACTERS = 2000
 _ADVICE: dict[type[Exception], str] = {
-    dspy.LMAuthError: "The model's service refused the key, or has none. Check DSPY_LLM_API_KEY",
+    dspy.LMAuthError: "The model's service refused the key, or has none. Check DSPY_LLM_API_KEY, or the vendor's own",
     dspy.LMBillingError: "The model's account has no credit left",
     dspy.LMRateLimitError: "The model's service is at its rate limit. Wait, and try again",
     dspy.ContextWindowExceededError: "The prompt is too long for this model's context window",
     dspy.LMUnsupportedModelError: "The service does not know this model. Check DSPY_LM_MODEL",
-    dspy.LMTransportError: "The model's service cannot be reached. Check DSPY_LM_API_BASE and the network",
+    dspy.LMTransportError: "The model cannot be reached. Check the network, and DSPY_LM_API_BASE or the vendor's own",
     vendors.Refusal: "The model refused, or its vendor's filter stopped it",
-    vendors.Silence: "The model did not reply in time. Raise DSPY_LM_TIMEOUT, or your own model's `timeout`",
+    vendors.Silence: "The model did not reply in time. If it needs longer, raise DSPY_LM_TIMEOUT",
+    vendors.CutOff: "The model's reply was cut off at the limit on its length. Raise DSPY_LM_MAX_TOKENS",
     dspy.LMTimeoutError: "The model did not reply in time",
     dspy.LMConfigurationError: "The model is not set up. Check DSPY_LM_MODEL and DSPY_LLM_API_KEY",
 }
@@ -71,7 +72,7 @@ def explain(error: dspy.LMError | AdapterParseError) -> ModelError:
     if isinstance(error, AdapterParseError):
         reply = " ".join(str(error.lm_response).split())
         if reply == vendors.CUT_OFF:
-            return ModelError("The model's replies are cut off at the limit on their length. Raise DSPY_LM_MAX_TOKENS.")
+            return ModelError(f"{_ADVICE[vendors.CutOff]}.")
         if not reply:
             return ModelError("The model's replies are empty. Try again, or try another model.")
         return ModelError(

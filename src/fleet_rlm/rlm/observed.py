@@ -15,11 +15,10 @@ from fleet_rlm.errors import SandboxError
 from fleet_rlm.rlm.budget import BudgetExceeded
 from fleet_rlm.rlm.metered import MeteredLM
 from fleet_rlm.rlm.run import Run
-from fleet_rlm.rlm.vendors import Refusal
+from fleet_rlm.rlm.vendors import CUT_OFF, Refusal
 
 NO_ANSWER = "There is no answer yet."
 PARSE_RETRIES = 2
-UNREADABLE = "Your last reply could not be read, so nothing was run. Reply in exactly the output format that is given."
 STOPS = (BudgetExceeded, AdapterParseError, Refusal, dspy.ContextWindowExceededError)
 """Once some work is done, these end it with the best answer so far."""
 _PREVIEW_CHARACTERS = 8000
@@ -54,7 +53,20 @@ def stop_reason(error: Exception) -> str:
     return "unreadable_reply" if isinstance(error, AdapterParseError) else "context_window"
 
 
-def why_stopped(run: Run, reason: str) -> str:
+def ask_again(run: Run, error: AdapterParseError) -> str:
+    """Warn the user of a reply that is of no use, and return what the model should be told."""
+    fault, remedy = "could not be read", "Reply in exactly the output format that is given."
+    if error.lm_response == CUT_OFF:
+        fault, remedy = "was cut off at the limit on its length", "Write less at a time: do long work in several steps."
+    elif not error.lm_response:
+        fault = "was empty"
+    run.emit("warning", f"The model's reply {fault}. Asking again.", code="unreadable_reply")
+    return f"Your last reply {fault}, so nothing was run. {remedy}"
+
+
+def why_stopped(run: Run, reason: str, error: Exception | None) -> str:
+    if isinstance(error, Refusal):
+        return f"The model refused. ({error.message})"
     refusal = run.meter.refusal
     return str(refusal) if refusal and refusal.limit == reason else f"Stopped by {reason}."
 
@@ -86,7 +98,7 @@ class ObservedRLM(dspy.RLM):
                 has_worked = any(entry.code for entry in self._entries)
                 if self._depth or not (has_worked or isinstance(error, BudgetExceeded)):
                     raise
-                prediction = self._wrap_up(stop_reason(error))
+                prediction = self._wrap_up(stop_reason(error), error)
             refusal = None if self._depth else run.meter.refusal
             prediction.stopped_by = prediction.get("stopped_by") or (refusal and refusal.limit)
             outputs = {name: prediction[name] for name in self.signature.output_fields}
@@ -143,12 +155,11 @@ class ObservedRLM(dspy.RLM):
             )
             try:
                 action = self._model().predict(plan, prompt_grows=True)
-            except AdapterParseError:
+            except AdapterParseError as error:
                 self._unreadable += 1
                 if self._unreadable > PARSE_RETRIES:
                     raise
-                self._run.emit("warning", "The model's reply could not be read. Asking again.", code="unreadable_reply")
-                return REPLEntry(code="", output=f"[Error] {UNREADABLE}"), None
+                return REPLEntry(code="", output=f"[Error] {ask_again(self._run, error)}"), None
             self._unreadable = 0
             code, result = action.code or "", None
             try:
@@ -171,9 +182,9 @@ class ObservedRLM(dspy.RLM):
     def _extract_fallback(self, *_: Any) -> dspy.Prediction:
         return self._wrap_up("max_iters")
 
-    def _wrap_up(self, reason: str) -> dspy.Prediction:
+    def _wrap_up(self, reason: str, cause: Exception | None = None) -> dspy.Prediction:
         run, fields = self._run, self.signature.output_fields
-        why = why_stopped(run, reason)
+        why = why_stopped(run, reason, cause)
         run.emit("warning", f"{why} The answer is the best so far.", code="stopped", stopped_by=reason)
         last = clip(self._entries[-1].output, self.max_output_chars) if self._entries else ""
         unfinished = NO_ANSWER + (f" The last step printed:\n{last}" if last else "")

@@ -14,17 +14,23 @@ CUT_OFF = "[Cut off at the limit on its length.]"
 _LENGTH_STOPS = {"length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"}
 _FILTER_STOPS = {"content_filter", "refusal"}
 _GEMINI_BLOCKS = {"promptFeedback", "SAFETY", "RECITATION", "LANGUAGE", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII"}
+_GEMINI_BLOCKS |= {"inband_finish_reason"}  # DSPy's name for any of them in a stream.
 _GEMINI_SLIP = re.compile(r"malformed[ _](function|response)|unexpected[ _]tool[ _]call", re.IGNORECASE)
 _RATE_CODES = {"rate_limit_error", "RESOURCE_EXHAUSTED"}
 # DSPy knows a full context window by OpenAI's error code, which compatible servers do not send.
 _TOO_LONG = re.compile(r"context[ _](length|window|size)|prompt is too long", re.IGNORECASE)
-_WAIT = re.compile(r'(?:"retryDelay":\s*"|(?:retry|try again) in )(\d+(?:\.\d+)?)(m?s)\b')
+_WAIT = re.compile(r'(?:"retryDelay":\s*"|(?:retry|try again) in )((?:\d+(?:\.\d+)?(?:h|ms|m|s))+)\b')
+_SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
 _SILENCE = re.compile(r"no bytes for ([\d.]+)s")
 _LIBRARY_ADVICE = re.compile(r"lm15|RouterConfig|Timeouts\(|dspy\.LM|DSPy:")
 
 
 class Refusal(dspy.LMError):
     """The model declined, or its vendor's filter stopped the reply."""
+
+
+class CutOff(dspy.LMError):
+    """DSPy would close such a reply's JSON, and half a cell or tool call would run."""
 
 
 class Silence(dspy.LMTimeoutError):
@@ -35,7 +41,7 @@ def with_cache_marks(lm: Any, request: lm15.Request) -> lm15.Request:
     """Anthropic caches only a marked prompt; the others cache unasked."""
     if request.config.cache or not isinstance(getattr(lm, "engine", None), str):
         return request
-    backend = select_backend(lm, request=request)  # type: ignore[no-untyped-call]
+    backend = select_backend(lm, request=request)
     if not (backend.native and backend.resolution.adapter == "AnthropicLM"):
         return request
     config = dataclasses.replace(request.config, cache=lm15.CacheConfig(prefix="history"))
@@ -73,12 +79,6 @@ def refusal_in(response: lm15.Response) -> str | None:
     return str(details.get("explanation") or details.get("category") or response.text or _stop(response))
 
 
-def with_only(response: lm15.Response, part: lm15.TextPart | lm15.ToolCallPart) -> lm15.Response:
-    """The reply with one part in place of all but its reasoning."""
-    thoughts = response.message.parts_of(lm15.ThinkingPart)
-    return dataclasses.replace(response, message=lm15.Message.assistant([*thoughts, part]))
-
-
 def as_reported(error: dspy.LMError) -> tuple[type[dspy.LMError], str]:
     """What kind of error it really is, and its text without a library's advice."""
     sentences = re.split(r"(?<=[.;]) ", error.message.partition("\n\n  ")[0])
@@ -93,7 +93,7 @@ def as_reported(error: dspy.LMError) -> tuple[type[dspy.LMError], str]:
         return dspy.LMRateLimitError, text
     if _GEMINI_SLIP.search(f"{error.provider_code} {text}"):  # The model wrote a bad call, and may not next time.
         return dspy.LMServerError, text
-    if error.provider_code in (*_GEMINI_BLOCKS, "inband_finish_reason"):  # The last is DSPy's, for any in a stream.
+    if error.provider_code in _GEMINI_BLOCKS | _FILTER_STOPS:
         return Refusal, text
     if type(error) is dspy.LMInvalidRequestError and _TOO_LONG.search(text):
         return dspy.ContextWindowExceededError, text
@@ -104,7 +104,9 @@ def seconds_to_wait(error: dspy.LMError) -> float | None:
     if error.retry_after is not None:
         return float(error.retry_after)
     wait = _WAIT.search(_error_body(error) + error.message)
-    return float(wait[1]) / (1000 if wait[2] == "ms" else 1) if wait else None
+    if not wait:
+        return None
+    return sum(float(amount) * _SECONDS[unit] for amount, unit in re.findall(r"([\d.]+)([a-z]+)", wait[1]))
 
 
 def _error_body(error: dspy.LMError) -> str:

@@ -170,4 +170,4 @@ def _render(fields: Mapping[str, Any], demand: str) -> str:
     output_field: Callable[[], Any] = dspy.OutputField
     signature = dspy.make_signature({name: (type(value), output_field()) for name, value in fields.items()})
     adapter = {_XML: dspy.XMLAdapter, _JSON: dspy.JSONAdapter, _MARKERS: dspy.ChatAdapter}[demand]
-    return adapter().format_assistant_message_content(signature, dict(fields))
+    return str(adapter().format_assistant_message_content(signature, dict(fields)))

@@ -15,7 +15,7 @@ from fleet_rlm.driver.cells import clip
 from fleet_rlm.errors import AuthenticationError, ConfinementError, ImageError, QuotaError, SandboxError, SandboxLost
 from fleet_rlm.rlm.budget import BudgetExceeded
 from fleet_rlm.rlm.nodes import Node
-from fleet_rlm.rlm.observed import PARSE_RETRIES, STOPS, UNREADABLE, stop_reason, why_stopped
+from fleet_rlm.rlm.observed import PARSE_RETRIES, STOPS, ask_again, stop_reason, why_stopped
 from fleet_rlm.runtime.agent.replies import as_meant
 from fleet_rlm.runtime.agent.reply_stream import ReplyStream
 from fleet_rlm.runtime.agent.state import History
@@ -54,7 +54,7 @@ class TurnLoop(dspy.ReAct):
 
     def forward(self, turn: Turn, **inputs: Any) -> dspy.Prediction:  # type: ignore[override]
         history = dspy.History(messages=[])
-        reason = "max_iters"
+        reason, cause = "max_iters", None
         try:
             for index in range(self.max_iters):
                 if turn.converges and turn.evidence and turn.evidence.has_converged():
@@ -66,12 +66,14 @@ class TurnLoop(dspy.ReAct):
         except STOPS as error:
             if not history.messages and not isinstance(error, BudgetExceeded):
                 raise
-            reason = stop_reason(error)
+            reason, cause = stop_reason(error), error
         except dspy.LMError:
             if turn.draft is None:
                 raise
             return dspy.Prediction(assistant_response=turn.draft, stopped_by="model_error")
-        reply = self._wrap_up(turn, history, reason, {} if history.messages else inputs)
+        why = why_stopped(turn.run, reason, cause)
+        turn.run.emit("warning", f"{why} The reply is the best so far.", code="stopped", stopped_by=reason)
+        reply = self._wrap_up(turn, history, why, {} if history.messages else inputs)
         return dspy.Prediction(assistant_response=reply, stopped_by=reason)
 
     def _step(self, turn: Turn, history: dspy.History, index: int, inputs: Mapping[str, Any]) -> str | None:
@@ -103,20 +105,19 @@ class TurnLoop(dspy.ReAct):
     def _plan(
         self, turn: Turn, step: Node, history: dspy.History, inputs: Mapping[str, Any]
     ) -> tuple[dspy.Prediction, dspy.ToolCalls]:
-        run, failures = turn.run, 0
+        run, failures, notice = turn.run, 0, ""
         planner = run.planner.amended(as_meant)
         while True:
             tokens = ReplyStream(lambda text: step.write("assistant_token", text))
-            notice = f" {UNREADABLE} Call a tool, or submit, in few words." if failures else ""
             told = {**inputs, "turn_budget": inputs["turn_budget"] + notice}
             # A second stream would run on from the first, and DSPy drops a refusal from OpenAI's.
             lm = planner.streaming(tokens) if turn.streams and not failures else planner
             try:
                 return lm.predict(partial(self._next_calls, history, told), prompt_grows=True)
-            except AdapterParseError:
+            except AdapterParseError as error:
                 if (failures := failures + 1) > PARSE_RETRIES:
                     raise
-                run.emit("warning", "The model's reply could not be read. Asking again.", code="unreadable_reply")
+                notice = f" {ask_again(run, error)} Call a tool, or submit."
             except dspy.ContextWindowExceededError:
                 if not _shorten(history):
                     raise
@@ -126,7 +127,7 @@ class TurnLoop(dspy.ReAct):
         plan = self.react(history=history, tools=list(self.tools.values()), **inputs)
         calls = _coerce_tool_calls(plan.tool_calls)
         if not calls.tool_calls:
-            raise AdapterParseError("ReAct", Chat, str(plan.next_thought))  # type: ignore[arg-type]
+            raise AdapterParseError("ReAct", Chat, str(plan.next_thought or ""))  # type: ignore[arg-type]
         return plan, calls
 
     def _use_tool(self, turn: Turn, name: str, args: dict[str, Any]) -> tuple[str, bool]:
@@ -146,15 +147,12 @@ class TurnLoop(dspy.ReAct):
                 turn.evidence.after(effect, args, result)
         return clip(_as_text(result), RESULT_CHARACTERS).encode(errors="replace").decode(), False
 
-    def _wrap_up(self, turn: Turn, history: dspy.History, reason: str, inputs: dict[str, Any]) -> str:
-        run = turn.run
-        why = why_stopped(run, reason)
-        run.emit("warning", f"{why} The reply is the best so far.", code="stopped", stopped_by=reason)
+    def _wrap_up(self, turn: Turn, history: dspy.History, why: str, inputs: dict[str, Any]) -> str:
         # It is told to submit, and not made to: the newest Claude models refuse a forced `tool_choice`.
         last_step = partial(self._next_calls, history, inputs | self._turn_budget_inputs(None, None))
         while True:
             try:
-                _, calls = run.closer.amended(as_meant).predict(last_step, prompt_grows=True)
+                _, calls = turn.run.closer.amended(as_meant).predict(last_step, prompt_grows=True)
                 for call in calls.tool_calls:
                     if call.name == "submit" and (reply := _reply_in(call)):
                         return reply

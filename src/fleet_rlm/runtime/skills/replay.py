@@ -44,7 +44,7 @@ class ReplayRLM(ObservedRLM):
                 f"cell {done} failed: {last_line}" if has_failed(output) else f"cell {done} ran otherwise"
             )
 
-    def _wrap_up(self, reason: str) -> dspy.Prediction:
+    def _wrap_up(self, reason: str, cause: Exception | None = None) -> dspy.Prediction:
         if refusal := self._run.meter.refusal:
             raise refusal
         self._check_last_cell()

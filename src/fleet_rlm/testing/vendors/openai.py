@@ -78,7 +78,7 @@ def _chat_objections(request: Received, prompt: Prompt) -> Iterator[Failure]:
     if body.get("tool_choice") and not body.get("tools"):
         yield _error(400, "'tool_choice' is only allowed when 'tools' are specified.")
     waiting: set[str] = set()
-    for message in [*body["messages"], {}]:
+    for message in [*body["messages"], {"role": None}]:
         if message.get("role") != "tool":
             if waiting:
                 yield _error(400, f"These tool_call_ids did not have response messages: {', '.join(sorted(waiting))}")
@@ -123,7 +123,7 @@ def _completion(prompt: Prompt, answer: Answer, usage: Usage) -> Json:
 
 def _chunks(request: Received, prompt: Prompt, answer: Answer, usage: Usage) -> Iterator[Json | str]:
     whole = _completion(prompt, answer, usage)
-    head = whole | {"object": "chat.completion.chunk", "choices": [], "usage": None}
+    head: Json = whole | {"object": "chat.completion.chunk", "choices": [], "usage": None}
     deltas: list[Json] = [{"role": "assistant"}, *({_text_field(answer): token} for token in tokens(answer.text))]
     for index, call in enumerate(answer.calls):
         pieces: list[Json] = [{"id": call.id, "type": "function", "function": {"name": call.name, "arguments": ""}}]
@@ -238,7 +238,7 @@ def _item_events(item: Json) -> Iterator[tuple[str, Json]]:
 
 def _response_events(request: Received, prompt: Prompt, answer: Answer, usage: Usage) -> list[Json]:
     whole = _response(prompt, answer, usage)
-    begun = whole | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+    begun: Json = whole | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
     events: list[tuple[str, Json]] = [("created", {"response": begun})]
     for index, item in enumerate(whole["output"]):
         events += [(name, event | {"output_index": index}) for name, event in _item_events(item)]
