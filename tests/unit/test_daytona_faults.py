@@ -114,11 +114,11 @@ def slow_down_streams(monkeypatch):
 
 def test_attaching_outlasts_a_slow_replay(monkeypatch):
     limits = Limits(outage_seconds=3)
-    with DaytonaInterpreter() as first:
+    with DaytonaInterpreter(limits=limits) as first:
         first.execute("import os\nx = 1\nprint(os.urandom(200_000).hex())")
         handle = first.detach(60)
     slow_down_streams(monkeypatch)
-    with DaytonaInterpreter.attach(handle, limits=limits) as second:
+    with DaytonaInterpreter.attach(handle) as second:
         assert second.execute("x") == "1"
 
 
