@@ -42,8 +42,6 @@ INTENDED_V0 = [  # A pattern for the route, the field, the difference, and its r
     ("GET /api/snapshots/{id}$", "path id", OTHER_VALUE, "we follow a build by its name, the SDK by its id"),
     ("POST /api/snapshots$", "body.buildInfo.contextHashes", SDK_ONLY, "optional, and empty without local files"),
     ("POST /api/sandbox$", "body.labels.code-toolbox-language", SDK_ONLY, "for `code_run`, which we do not use"),
-    ("POST /api/sandbox$", "body.kvm", OURS_ONLY, "false, the default of the generated model"),
-    ("POST /api/sandbox$", "body.spot", OURS_ONLY, "false, the default of the generated model"),
     ("/exec", "body.command", OTHER_VALUE, "the caller's own"),
     ("/input", "body.data", OTHER_VALUE, "the caller's own"),
     ("/move", "query source", OTHER_VALUE, "the caller's own"),

@@ -17,7 +17,7 @@ class Receiver(Protocol):
     """Takes what the driver writes. Its methods return quickly, and may call `Sandbox.send`."""
 
     def feed(self, data: bytes) -> None:
-        """More of the driver's stdout, split anywhere."""
+        """More of the driver's stdout, split anywhere. Empty while earlier output is being replayed."""
 
     def resync(self) -> None:
         """Some of that output was lost: have the driver send it again."""

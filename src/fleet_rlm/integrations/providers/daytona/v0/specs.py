@@ -34,6 +34,8 @@ def creation(spec: SandboxSpec, target: str | None) -> CreateSandbox:
         labels={**spec.labels, **owner_labels()},
         target=target,
         public=False,
+        spot=None,  # the model would send false, and the API may reject this field where there is no GPU
+        kvm=None,
         auto_stop_interval=minutes(spec.lease_seconds),
         auto_delete_interval=0,  # as soon as it stops
         **resources,
