@@ -5,10 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleet_rlm import DaytonaSandboxRuntime, SandboxError
 from fleet_rlm.driver import citations
 from fleet_rlm.driver.files import search_files
-from fleet_rlm.runtime.citations import Citation, check_in_sandbox, without_sandbox_paths
 
 NAMES = [
     "app.log",
@@ -96,17 +94,3 @@ def test_a_huge_line_or_range_costs_little_memory(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 15e6 and line["text"] == "x" * 1000 + "..." and span["text"] == "line\n" * 40 + "..."
-
-
-def test_the_sandbox_checks_its_workspace_and_context(provider, tmp_path, monkeypatch):
-    (tmp_path / "a.log").write_text("one\ntwo\nthree\n")
-    with DaytonaSandboxRuntime().create_session(context_paths=[tmp_path / "a.log"]) as session:
-        session.run("echo made > new.py; printf 'a\\0' > data.bin; mkfifo pipe.txt")
-        text = f"{session.context_paths[0]}:2 {session.workspace_path}/new.py:1 data.bin:1 pipe.txt:1"
-        log, made, binary, pipe = check_in_sandbox(session, text)
-        assert log == Citation("a.log", 2, 2, "two", True, None, ("one",), ("three",))
-        assert made.text == "made" and "binary" in binary.problem and "regular" in pipe.problem
-        assert without_sandbox_paths(session, text) == "a.log:2 new.py:1 data.bin:1 pipe.txt:1"
-        monkeypatch.setattr(session.driver, "job", lambda *_, **__: [{"path": 1}])
-        with pytest.raises(SandboxError, match="malformed"):
-            check_in_sandbox(session, text)

@@ -134,12 +134,14 @@ def show_citations(console: Console, citations: Sequence[Mapping[str, Any]]) -> 
                 place = printable(f"  {path}:{line}" + f"-{end}" * (end != line))
             case _:  # An event that was too large ends in a note.
                 continue
-        if not cited["verified"]:
+        is_changed = cited.get("changed")
+        if not (cited["verified"] or is_changed):
             console.print(Text(f"{place}  NOT VERIFIED: {printable(str(problem))}", "red"))
             continue
         lines = [printable(_cut(each.strip())) for each in text.split("\n")]
         lines[_CITED_LINES:] = ["..."] * (len(lines) > _CITED_LINES)
-        console.print(Text.assemble((place, "green"), "  ", f"\n{' ' * (len(place) + 2)}".join(lines)))
+        label, style = (f"{place} (changed by the agent)", "yellow") if is_changed else (place, "green")
+        console.print(Text.assemble((label, style), "  ", f"\n{' ' * (len(label) + 2)}".join(lines)))
 
 
 def brief(value: object, characters: int = 100) -> str:

@@ -11,6 +11,7 @@ from fleet_rlm.config import load_settings
 from fleet_rlm.config.lms import EXAMPLE_MODEL, find_route
 from fleet_rlm.errors import ConfigurationError, ModelError
 from fleet_rlm.rlm import vendors
+from fleet_rlm.rlm.budget import BudgetExceeded
 from fleet_rlm.rlm.redaction import Redactor
 
 _NO_MODEL = (
@@ -20,6 +21,7 @@ _NO_MODEL = (
 )
 _ERROR_CHARACTERS = 2000
 _ADVICE: dict[type[Exception], str] = {
+    BudgetExceeded: "The budget is used up",
     dspy.LMAuthError: "The model's service refused the key, or has none. Check DSPY_LLM_API_KEY, or the vendor's own",
     dspy.LMBillingError: "The model's account has no credit left",
     dspy.LMRateLimitError: "The model's service is at its rate limit. Wait, and try again",

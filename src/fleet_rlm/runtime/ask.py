@@ -3,38 +3,30 @@
 import functools
 import json
 import os
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import dspy
 
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.integrations.observability.runs import question_inputs, start_run
-from fleet_rlm.integrations.providers.daytona.interpreter import DaytonaInterpreter
-from fleet_rlm.integrations.providers.daytona.runtime import DaytonaSandboxRuntime, check_type, check_workspace
-from fleet_rlm.rlm.budget import Budget, BudgetExceeded, Meter, Usage
+from fleet_rlm.integrations.providers.daytona.runtime import check_type, check_workspace
+from fleet_rlm.rlm.budget import Budget, BudgetExceeded, Usage
 from fleet_rlm.rlm.events import StreamEvent
 from fleet_rlm.rlm.models import choose_models
-from fleet_rlm.rlm.nodes import relay
-from fleet_rlm.rlm.observed import NO_ANSWER
 from fleet_rlm.rlm.run import Run
-from fleet_rlm.rlm.runlog import default_folder
 from fleet_rlm.rlm.running import Running, with_keywords_of
-from fleet_rlm.runtime.citations import Citation, prose, without_sandbox_paths
-from fleet_rlm.runtime.inputs import Inputs, given_paths, refuse_unreadable, sized
+from fleet_rlm.runtime.citations import Citation
+from fleet_rlm.runtime.inputs import refuse_unreadable
 from fleet_rlm.runtime.output_type import parse_output
 from fleet_rlm.runtime.skills.solver import solve
 from fleet_rlm.runtime.skills.store import Skills
-from fleet_rlm.runtime.skills.task import Task
+from fleet_rlm.runtime.skills.task import Task, stopped_before_a_step
+from fleet_rlm.runtime.workspace import Workspace
 from fleet_rlm.sandbox.files import StrPath
-from fleet_rlm.sandbox.repos import check_out
 from fleet_rlm.sandbox.spec import SandboxSpec
 from fleet_rlm.sandbox.threads import async_twin
-
-_FETCH_SECONDS = 900
 
 
 class Ask(dspy.Signature):
@@ -117,55 +109,31 @@ def start_ask(
     signature = Ask if output is None else Ask.with_updated_fields("answer", parse_output(output))
     signature = signature.with_instructions(instructions) if instructions else signature
     models = choose_models(lm, sub_lm)
-    runtime = DaytonaSandboxRuntime(provider=provider)
-    provider = runtime.provider.name
-    run = Run(Meter(budget or Budget()), *models, folder=Path(runs_folder or default_folder()))
+    workspace = Workspace(provider=provider, sandbox_spec=sandbox_spec, volume_name=volume_name, start_code="starting")
+    _ = workspace.runtime.provider  # A bad provider is a bad setting too.
 
-    def result(answer: Any, citations: list[Citation], trajectory: list[Any], stopped_by: str | None) -> AskResult:
+    def work(run: Run) -> AskResult:
+        with workspace:
+            try:
+                files = workspace.open(run, repo_url, repo_ref, paths)
+                session, factory = workspace.session, workspace.factory()
+                task = Task(
+                    run, session, factory, signature, question, files, max_iters=max_iters, instructions=instructions
+                )
+                prediction = solve(task, skills)
+                answer, citations = workspace.cite(prediction.answer)
+            except BudgetExceeded as error:
+                prediction = stopped_before_a_step(run, signature, error)
+                answer, citations = prediction.answer, []
+        usage, seconds = run.meter.usage, round(run.meter.seconds, 3)
         return AskResult(
-            answer,
-            citations,
-            trajectory,
-            run.meter.usage,
-            stopped_by,
-            run.id,
-            round(run.meter.seconds, 3),
-            run.replayed_skills,
+            answer, citations, prediction.trajectory, usage, prediction.stopped_by, run.id, seconds, run.replayed_skills
         )
 
-    def in_sandbox(checkout: Path) -> AskResult:
-        commit = None
-        if repo_url:
-            run.emit("status", "Fetching the repo", code="fetching")
-            commit = run.call(lambda: check_out(os.fspath(repo_url), repo_ref, checkout, _FETCH_SECONDS))
-        inputs = run.call(lambda: Inputs(paths, checkout))
-        spec = sized(sandbox_spec or SandboxSpec(), provider, inputs.size)
-        count = f"{len(inputs):,} file{'s' * (len(inputs) != 1)}"
-        run.emit("status", f"Starting a sandbox ({provider}) with {count}", code="starting", commit=commit)
-        create = functools.partial(runtime.create_session, spec, context_paths=paths, volume_name=volume_name)
-        with run.call(create, grace=None) as session:
-            if commit:
-                run.call(lambda: session.adopt_checkout(checkout, commit))
-            factory = DaytonaInterpreter.factory(session=session, on_event=relay)
-            files = given_paths(session)
-            task = Task(
-                run, session, factory, signature, question, files, max_iters=max_iters, instructions=instructions
-            )
-            prediction = solve(task, skills)
-        citations = inputs.check(session, prose(prediction.answer))
-        answer = without_sandbox_paths(session, prediction.answer)
-        return result(answer, citations, prediction.trajectory, prediction.stopped_by)
-
-    def work() -> AskResult:
-        with tempfile.TemporaryDirectory(prefix="fleet-rlm-repo-", ignore_cleanup_errors=True) as checkout:
-            try:
-                return in_sandbox(Path(checkout))
-            except BudgetExceeded as error:
-                run.emit("warning", f"{error} The sandbox was not ready yet.", code="stopped", stopped_by=error.limit)
-                return result(NO_ANSWER if output is None else None, [], [], error.limit)
-
     asked = functools.partial(question_inputs, question, paths, repo_url, repo_ref, output)
-    return start_run(run, work, command="ask", request=question, inputs=asked)
+    return start_run(
+        work, command="ask", request=question, inputs=asked, models=models, budget=budget, runs_folder=runs_folder
+    )
 
 
 @with_keywords_of(start_ask)

@@ -1,11 +1,12 @@
 """The `path:line` citations of an answer, each with what is really there."""
 
 import functools
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from fleet_rlm.driver import citations
 from fleet_rlm.errors import SandboxError
 from fleet_rlm.sandbox.session import DaytonaSandboxSession
 
@@ -18,11 +19,13 @@ class Citation:
     """The same as `line`, unless a range was cited."""
     text: str = ""
     verified: bool = False
-    """The lines exist. Whether they support the claim is for the reader to judge."""
+    """The lines exist in the user's file. Whether they support the claim is for the reader to judge."""
     problem: str | None = None
     """Why it is not verified."""
     before: tuple[str, ...] = ()
     after: tuple[str, ...] = ()
+    changed: bool = False
+    """The lines are the agent's own: its copy has `text` there, and the user's file does not."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"before": list(self.before), "after": list(self.after)}
@@ -31,12 +34,26 @@ class Citation:
 CITATIONS = TypeAdapter(list[Citation])
 
 
-def check_in_sandbox(session: DaytonaSandboxSession, text: str) -> list[Citation]:
-    """Against the workspace and the context as they are now, with whatever code has done to them."""
+def unchecked(text: str) -> list[Citation]:
+    """The citations of a text, as if there were no files."""
+    return CITATIONS.validate_python(citations.check(text, (), ()))
+
+
+def marked_where_changed(session: DaytonaSandboxSession, text: str, checked: list[Citation]) -> list[Citation]:
+    """The sandbox says what its copies hold. That can take `verified` away, and never give it."""
     try:
-        return CITATIONS.validate_python(session.driver.job("citations", text=text, roots=roots(session)))
-    except ValidationError:
-        raise SandboxError("The sandbox's reply about citations is malformed.") from None
+        copies = CITATIONS.validate_python(session.driver.job("citations", text=text, roots=roots(session)))
+    except (SandboxError, OSError, ValidationError):
+        return checked
+    by_place = {(copy.path, copy.line, copy.end_line): copy for copy in copies if copy.verified}
+
+    def marked(original: Citation) -> Citation:
+        copy = by_place.get((original.path, original.line, original.end_line))
+        if not copy or (original.verified and original.text == copy.text):
+            return original
+        return replace(copy, verified=False, changed=True, problem="The agent changed this in its own copy")
+
+    return list(map(marked, checked))
 
 
 def prose(answer: object) -> str:

@@ -1,4 +1,4 @@
-"""The files of one `ask`, as the host has them: what is refused, how much room they need, and what they say."""
+"""The user's files, as the host has them: what is refused, how much room they need, and what they say."""
 
 import io
 import math
@@ -40,11 +40,6 @@ def refuse_unreadable(paths: Sequence[StrPath]) -> None:
             )
 
 
-def given_paths(session: DaytonaSandboxSession) -> list[str]:
-    """In the sandbox, all that the user has given: the repo, if there is one, and the context."""
-    return [session.workspace_path] * bool(session.commit) + session.context_paths
-
-
 def sized(spec: SandboxSpec, provider: str, size: int) -> SandboxSpec:
     """The spec with room for inputs of this many bytes, wherever it leaves the choice open.
 
@@ -73,12 +68,13 @@ def sized(spec: SandboxSpec, provider: str, size: int) -> SandboxSpec:
 class Inputs:
     """Citations are checked here and not in the sandbox, where code can change the files to suit its answer."""
 
-    def __init__(self, paths: Sequence[StrPath], checkout: Path) -> None:
+    def __init__(self, paths: Sequence[StrPath], checkout: Path | None) -> None:
         self.size = 0
         self._files: dict[str, str] = {}
         """The host's path for each path under the sandbox's root."""
         context = (entry for root in name_roots(paths) for entry in select(*root))
-        for place, entries in ("workspace", everything_in(checkout.resolve())), ("context", context):
+        repo = everything_in(checkout.resolve()) if checkout else ()
+        for place, entries in ("workspace", repo), ("context", context):
             for path, name in entries:
                 is_file = os.path.isfile(path)
                 self.size += _BLOCK_BYTES + (path.lstat().st_size if is_file else 0)

@@ -1,7 +1,8 @@
-"""Starting a run so that the services which are turned on see it."""
+"""The one way to start a run: with its budget, its log, and the services that are turned on."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import dspy
@@ -11,7 +12,9 @@ from fleet_rlm.integrations.observability.extras import attempt
 from fleet_rlm.integrations.observability.mlflow_tracing import RunTracer
 from fleet_rlm.integrations.observability.model_calls import ModelCallback
 from fleet_rlm.integrations.observability.posthog_callback import PostHogCallback
+from fleet_rlm.rlm.budget import Budget, Meter
 from fleet_rlm.rlm.run import Run
+from fleet_rlm.rlm.runlog import default_folder
 from fleet_rlm.rlm.running import Running, T
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.repos import without_credentials
@@ -20,10 +23,20 @@ _AUTOLOG = ("mlflow.dspy.callback", "fleet_rlm.integrations.observability.mlflow
 
 
 def start_run(
-    run: Run, work: Callable[[], T], *, command: str, request: str, inputs: Callable[[], Mapping[str, Any]]
+    work: Callable[[Run], T],
+    *,
+    command: str,
+    request: str,
+    inputs: Callable[[], Mapping[str, Any]],
+    models: tuple[Any, Any],
+    budget: Budget | None,
+    runs_folder: StrPath | None = None,
+    reply_seconds: float = 0,
 ) -> Running[T]:
     """`inputs` gives those of the trace. It is called at the end, as a turn may be given its files on the way."""
     settings = load_settings()
+    folder = Path(runs_folder or default_folder())
+    run = Run(Meter(budget or Budget()), *models, folder=folder, reply_seconds=reply_seconds)
 
     def reported() -> T:
         tracer = attempt(lambda: RunTracer(settings, run)) if settings.mlflow_enabled else None
@@ -37,7 +50,7 @@ def start_run(
         ]
         try:
             with dspy.context(callbacks=[*others, *ours]):
-                return work()
+                return work(run)
         finally:
             if tracer:
                 attempt(lambda: tracer.finish(command, request, inputs()))

@@ -1,10 +1,12 @@
 """A conversation with an agent that works in a sandbox. `docs/agent.md` describes each keyword."""
 
+import copy
 import os
 import threading
+import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from types import MethodType
 from typing import Any, Self, get_args
 
 import dspy
@@ -12,21 +14,21 @@ from dspy.primitives.code_interpreter import CodeInterpreterError
 
 from fleet_rlm.errors import ConfigurationError, SandboxLost
 from fleet_rlm.integrations.observability.runs import question_inputs, start_run
-from fleet_rlm.rlm import runlog
-from fleet_rlm.rlm.budget import Budget, Meter
+from fleet_rlm.rlm.budget import Budget, BudgetExceeded
 from fleet_rlm.rlm.events import StreamEvent
 from fleet_rlm.rlm.models import MissingModel, choose_models
 from fleet_rlm.rlm.run import Run
-from fleet_rlm.rlm.running import Running
+from fleet_rlm.rlm.running import Running, T
 from fleet_rlm.runtime.agent.core_memory import CoreMemory
 from fleet_rlm.runtime.agent.direct import answer_directly
-from fleet_rlm.runtime.agent.loop import TurnLoop
+from fleet_rlm.runtime.agent.loop import Chat, TurnLoop
 from fleet_rlm.runtime.agent.state import FORMAT_VERSION, AgentState, History, Mode
 from fleet_rlm.runtime.agent.toolbox import Approvals, Policy, Toolbox
 from fleet_rlm.runtime.agent.turn import CommandResult, Turn, TurnResult
-from fleet_rlm.runtime.agent.workspace import Workspace
 from fleet_rlm.runtime.skills.store import Skills
+from fleet_rlm.runtime.skills.task import stopped_before_a_step
 from fleet_rlm.runtime.tools import built_in_tools
+from fleet_rlm.runtime.workspace import Workspace
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.repos import without_credentials
 from fleet_rlm.sandbox.spec import SandboxSpec
@@ -77,18 +79,35 @@ class RLMReActChatAgent(dspy.Module):
             roots=roots,
             skills=skills,
         )
-        extras = [tool if isinstance(tool, dspy.Tool) else dspy.Tool(tool) for tool in extra_tools]
-        self._toolbox = Toolbox(
-            [*built_in_tools(self.workspace, self.memory), *extras], self.workspace, approvals, policy
-        )
-        self.loop = TurnLoop(self._toolbox, max_iters, delegates=True)
-        self.tools_only_loop = TurnLoop(self._toolbox, max_iters, delegates=False)
+        self._extra_tools = tuple(tool if isinstance(tool, dspy.Tool) else dspy.Tool(tool) for tool in extra_tools)
+        self._approvals, self._policy = approvals, policy
         self._max_history_turns = max_history_turns
         self._approval_seconds = approval_seconds
         self._has_gate, self._converges = finalize_evidence_gate, post_write_convergence
         self._runs_folder = runs_folder
+        self._equip(max_iters)
+
+    def _equip(self, max_iters: int) -> None:
+        """Make all that is bound to this agent's workspace and memory."""
+        tools = [*built_in_tools(self.workspace, self.memory), *self._extra_tools]
+        self._toolbox = Toolbox(tools, self.workspace, self._approvals, self._policy)
+        self.loop = TurnLoop(self._toolbox, max_iters, delegates=True)
+        self.tools_only_loop = TurnLoop(self._toolbox, max_iters, delegates=False)
         self._busy = threading.Lock()
-        self._runs: set[Run] = set()
+        self._runs: weakref.WeakValueDictionary[str, Running[Any]] = weakref.WeakValueDictionary()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The conversation so far and the tuned prompts, with a memory and a sandbox of its own."""
+        twin = memo[id(self)] = copy.copy(self)
+        twin.memory, twin.workspace = self.memory.model_copy(), self.workspace.unstarted_copy()
+        twin._extra_tools = tuple(_rebound(tool, self, twin) for tool in self._extra_tools)
+        twin._equip(self.loop.max_iters)
+        for name, part in vars(self).items():
+            if isinstance(part, TurnLoop):
+                getattr(twin, name).react = copy.deepcopy(part.react, memo)
+            elif isinstance(part, dspy.BaseModule):  # A subclass's own.
+                setattr(twin, name, copy.deepcopy(part, memo))
+        return twin
 
     @property
     def tools(self) -> dict[str, dspy.Tool]:
@@ -129,24 +148,21 @@ class RLMReActChatAgent(dspy.Module):
             models = choose_models(self.lm, self.sub_lm)
         except ConfigurationError as error:  # Most tools need no model.
             models = (MissingModel(error),) * 2
-        run = self._new_run(self.budget, models, watched=False)
 
-        def work() -> CommandResult:
-            try:
-                return CommandResult(name, self._toolbox.call(run, name, args or {}, by_user=True))
-            finally:
-                self._runs.discard(run)
+        def work(run: Run) -> CommandResult:
+            return CommandResult(name, self._toolbox.call(run, name, args or {}, by_user=True))
 
-        return start_run(run, work, command="tool", request=name, inputs=lambda: {"tool": name, "args": args})
+        asked = {"tool": name, "args": args}
+        return self._start(work, command="tool", request=name, inputs=lambda: asked, models=models, budget=self.budget)
 
     def resolve_hitl(self, request_id: str, approved: bool, answer: str = "") -> bool:
         """Answer the `hitl_request` event with this id. False if it is not waiting."""
-        return any(run.resolve(request_id, approved, answer) for run in list(self._runs))
+        return any(running.resolve(request_id, approved, answer) for running in self._running())
 
     def cancel(self) -> None:
         """Stop the running turn and commands, from any thread."""
-        for run in list(self._runs):
-            run.cancel()
+        for running in self._running():
+            running.cancel()
 
     def export_state(self) -> dict[str, Any]:
         """The conversation, as JSON data for `import_state`. The sandbox's variables and files are not a part of it."""
@@ -205,16 +221,22 @@ class RLMReActChatAgent(dspy.Module):
     def _stopped(self) -> Iterator[Workspace]:
         """With no sandbox, and no turn until the block ends."""
         self.cancel()
-        with self._busy:
+        while not self._busy.acquire(timeout=0.1):
+            self.cancel()  # Another thread may have been just starting a turn.
+        try:
             self.workspace.release()
             yield self.workspace
+        finally:
+            self._busy.release()
 
-    def _new_run(self, budget: Budget, models: tuple[Any, Any], *, watched: bool) -> Run:
-        folder = Path(self._runs_folder or runlog.default_folder())
-        self._runs.add(
-            run := Run(Meter(budget), *models, folder=folder, reply_seconds=self._approval_seconds * watched)
-        )
-        return run
+    def _start(self, work: Callable[[Run], T], **options: Any) -> Running[T]:
+        running = start_run(work, runs_folder=self._runs_folder, **options)
+        self._runs[running.id] = running
+        return running
+
+    def _running(self) -> list[Running[Any]]:
+        alive = (reference() for reference in self._runs.valuerefs())
+        return [running for running in alive if running]
 
     def _start_turn(
         self, message: str, mode: Mode | None, budget: Budget | None, watched: bool, prepare: Callable[[Run], object]
@@ -227,16 +249,12 @@ class RLMReActChatAgent(dspy.Module):
         mode, budget = _checked(mode or self.mode), budget or self.budget
         if mode == "tools_only":  # Code could start a child RLM too.
             budget = budget.model_copy(update={"max_depth": 0})
-        run = self._new_run(budget, choose_models(self.lm, self.sub_lm), watched=watched)
-        if not self._busy.acquire(blocking=False):
-            self._runs.discard(run)
-            raise CodeInterpreterError("A turn of this conversation is running. Wait for it, or cancel it.")
+        models, reply_seconds = choose_models(self.lm, self.sub_lm), self._approval_seconds * watched
 
-        def work() -> TurnResult:
+        def work(run: Run) -> TurnResult:
             turn = Turn(run, self.workspace, streams=watched, has_gate=self._has_gate, converges=self._converges)
             try:
-                run.call(lambda: prepare(run), role="wrap_up", grace=None)
-                result = self._answer(turn, message, mode)
+                result = self._answer(turn, message, mode, prepare)
                 self._remember(message, result.reply)
                 return result
             except Cancelled:
@@ -251,7 +269,6 @@ class RLMReActChatAgent(dspy.Module):
                     )
                 raise
             finally:
-                self._runs.discard(run)
                 self._busy.release()
 
         def asked() -> dict[str, Any]:
@@ -259,19 +276,37 @@ class RLMReActChatAgent(dspy.Module):
             paths = [*given.context_paths, *filter(os.path.exists, given.documents.values())]
             return question_inputs(message, paths, given.repo_url, given.repo_ref)
 
-        return start_run(run, work, command="chat", request=message, inputs=asked)
+        if not self._busy.acquire(blocking=False):
+            raise CodeInterpreterError("A turn of this conversation is running. Wait for it, or cancel it.")
+        try:
+            return self._start(
+                work,
+                command="chat",
+                request=message,
+                inputs=asked,
+                models=models,
+                budget=budget,
+                reply_seconds=reply_seconds,
+            )
+        except Exception:
+            self._busy.release()
+            raise
 
     def _remember(self, message: str, reply: str) -> None:
         self.conversation = self.conversation.adding(message, reply, self._max_history_turns)
 
-    def _answer(self, turn: Turn, message: str, mode: Mode) -> TurnResult:
+    def _answer(self, turn: Turn, message: str, mode: Mode, prepare: Callable[[Run], object]) -> TurnResult:
         inputs: dict[str, Any] = {
             "message": message,
             "core_memory": str(self.memory),
             "conversation": self.conversation,
         }
-        if mode == "rlm_only":
-            return answer_directly(turn, self._toolbox, self.loop.max_iters, **inputs)
+        try:
+            turn.run.call(lambda: prepare(turn.run), role="wrap_up", grace=None)
+            if mode == "rlm_only":
+                return answer_directly(turn, self._toolbox, self.loop.max_iters, **inputs)
+        except BudgetExceeded as error:
+            return turn.result(stopped_before_a_step(turn.run, Chat, error).assistant_response, error.limit)
         loop = self.loop if mode == "auto" else self.tools_only_loop
         outcome = loop(turn=turn, **inputs, workspace=self.workspace.describe())
         return turn.result(outcome.assistant_response, outcome.stopped_by)
@@ -329,6 +364,13 @@ class DaytonaWorkbenchChatAgent(RLMReActChatAgent):
                 send()
 
         return self._start_turn(message, mode, budget, watched, prepare)
+
+
+def _rebound(tool: dspy.Tool, original: object, twin: object) -> dspy.Tool:
+    """A subclass may give its own methods as tools."""
+    if isinstance(tool.func, MethodType) and tool.func.__self__ is original:
+        return tool.model_copy(update={"func": MethodType(tool.func.__func__, twin)})
+    return tool
 
 
 def _checked(mode: Mode) -> Mode:

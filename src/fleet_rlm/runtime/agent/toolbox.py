@@ -8,8 +8,8 @@ import dspy
 
 from fleet_rlm.errors import ConfigurationError, SandboxLost
 from fleet_rlm.rlm.run import Run
-from fleet_rlm.runtime.agent.workspace import Workspace
 from fleet_rlm.runtime.tools.base import agent_tool, this_run, traits_of
+from fleet_rlm.runtime.workspace import Workspace
 
 Approvals = Literal["risky", "all", "never"]
 Policy = Callable[[str, Mapping[str, Any]], bool]

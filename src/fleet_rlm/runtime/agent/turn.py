@@ -3,14 +3,13 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fleet_rlm.driver.citations import check
 from fleet_rlm.errors import SandboxError
 from fleet_rlm.rlm.budget import BudgetExceeded, Usage
 from fleet_rlm.rlm.run import Run
 from fleet_rlm.runtime.agent.evidence import Evidence
 from fleet_rlm.runtime.agent.evidence_gate import EvidenceGate
-from fleet_rlm.runtime.agent.workspace import Workspace
-from fleet_rlm.runtime.citations import CITATIONS, Citation, check_in_sandbox, without_sandbox_paths
+from fleet_rlm.runtime.citations import Citation, unchecked
+from fleet_rlm.runtime.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -83,16 +82,11 @@ class Turn:
         return self.run.call(lambda: self.workspace.session.run(command))
 
     def _cite(self, reply: str) -> tuple[str, list[Citation]]:
-        workspace = self.workspace
-        unchecked = CITATIONS.validate_python(check(reply, (), ()))
-
-        def in_sandbox() -> tuple[str, list[Citation]]:
-            session = workspace.session
-            return without_sandbox_paths(session, reply), check_in_sandbox(session, reply) if unchecked else []
-
-        if not (workspace.is_started or (unchecked and (workspace.documents or workspace.context_paths))):
-            return reply, unchecked
+        workspace, found = self.workspace, unchecked(reply)
+        has_files = workspace.documents or workspace.context_paths or workspace.repo_url
+        if not (workspace.is_started or (found and has_files)):
+            return reply, found
         try:
-            return self.run.call(in_sandbox, role="wrap_up")
+            return self.run.call(lambda: workspace.cite(reply, mark_changes=True), role="wrap_up")
         except (SandboxError, BudgetExceeded, OSError) as error:  # The reply is worth more than its check.
-            return reply, [replace(citation, problem=f"It could not be checked: {error}") for citation in unchecked]
+            return reply, [replace(citation, problem=f"It could not be checked: {error}") for citation in found]

@@ -10,9 +10,8 @@ from dspy.clients.model_metadata import model_info
 from fleet_rlm.driver.citations import BINARY_DOCUMENTS
 from fleet_rlm.errors import ConfigurationError, WorkspaceError
 from fleet_rlm.integrations.observability.runs import question_inputs, start_run
-from fleet_rlm.rlm.budget import TOKENS_PER_BYTE, Budget, Meter
+from fleet_rlm.rlm.budget import TOKENS_PER_BYTE, Budget
 from fleet_rlm.rlm.run import Run
-from fleet_rlm.rlm.runlog import default_folder
 from fleet_rlm.rlm.running import Running
 from fleet_rlm.runtime.ask import AskResult
 from fleet_rlm.runtime.output_type import parse_output
@@ -47,9 +46,8 @@ def start_plain(
     question: str, paths: Sequence[str], output: str | None, lm: Any, budget: Budget, window: int
 ) -> Running[AskResult]:
     signature = Plain if output is None else Plain.with_updated_fields("answer", parse_output(output))
-    run = Run(Meter(budget), lm, lm, folder=default_folder())
 
-    def work() -> AskResult:
+    def work(run: Run) -> AskResult:
         text = _text(paths, window)
         try:
             answer = dspy.Predict(signature)(text=text, question=question).answer
@@ -62,7 +60,7 @@ def start_plain(
         return AskResult(answer, [], [], run.meter.usage, None, run.id, round(run.meter.seconds, 3), [])
 
     inputs = question_inputs(question, paths, None, None, output)
-    return start_run(run, work, command="plain", request=question, inputs=lambda: inputs)
+    return start_run(work, command="plain", request=question, inputs=lambda: inputs, models=(lm, lm), budget=budget)
 
 
 def _text(paths: Sequence[str], window: int) -> str:

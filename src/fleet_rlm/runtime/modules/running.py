@@ -4,25 +4,23 @@ import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import dspy
 
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.integrations.observability.runs import start_run
-from fleet_rlm.rlm import runlog
-from fleet_rlm.rlm.budget import Budget, Meter, Usage
+from fleet_rlm.rlm.budget import Budget, BudgetExceeded, Usage
 from fleet_rlm.rlm.events import StreamEvent
 from fleet_rlm.rlm.models import choose_models
 from fleet_rlm.rlm.observed import ObservedRLM, files_at
 from fleet_rlm.rlm.run import Run
 from fleet_rlm.rlm.running import Running, with_keywords_of
-from fleet_rlm.runtime.agent.workspace import Workspace
-from fleet_rlm.runtime.citations import Citation, check_in_sandbox, prose, without_sandbox_paths
-from fleet_rlm.runtime.modules.registry import MODULES, ReadyModule
+from fleet_rlm.runtime.citations import Citation
+from fleet_rlm.runtime.modules.registry import MODULES
+from fleet_rlm.runtime.skills.task import stopped_before_a_step
+from fleet_rlm.runtime.workspace import Workspace
 from fleet_rlm.sandbox.files import StrPath
-from fleet_rlm.sandbox.session import DaytonaSandboxSession
 from fleet_rlm.sandbox.spec import SandboxSpec
 from fleet_rlm.sandbox.threads import async_twin
 
@@ -69,27 +67,35 @@ def start_module(
     inputs = module.check(inputs)
     if module.reads_files != bool(repo_url or inputs.get("paths")):
         raise ConfigurationError(f"{name} {'needs paths or' if module.reads_files else 'takes no'} repo_url.")
-    run = Run(
-        Meter(budget or Budget()), *choose_models(lm, sub_lm), folder=Path(runs_folder or runlog.default_folder())
+    models = choose_models(lm, sub_lm)
+
+    def work(run: Run) -> ModuleResult:
+        citations: list[Citation] = []
+        with Workspace(provider=provider, sandbox_spec=sandbox_spec) as workspace:
+            try:
+                if module.reads_files:
+                    files = files_at(workspace.open(run, repo_url, repo_ref, inputs["paths"]))
+                    prediction = ObservedRLM(module.signature, run, workspace.factory())(**inputs | {"paths": files})
+                else:
+                    prediction = run.planner.predict(lambda: dspy.Predict(module.signature)(**inputs))
+            except BudgetExceeded as error:
+                prediction = stopped_before_a_step(run, module.signature, error)
+            outputs = module.outputs(prediction)
+            if workspace.is_started:
+                outputs, citations = workspace.cite(outputs)
+        seconds = round(run.meter.seconds, 3)
+        return ModuleResult(outputs, citations, run.meter.usage, prediction.get("stopped_by"), run.id, seconds)
+
+    asked = {"module": name, "args": inputs}
+    return start_run(
+        work,
+        command="module",
+        request=name,
+        inputs=lambda: asked,
+        models=models,
+        budget=budget,
+        runs_folder=runs_folder,
     )
-
-    def result(outputs: dict[str, Any], citations: list[Citation], stopped_by: str | None) -> ModuleResult:
-        return ModuleResult(outputs, citations, run.meter.usage, stopped_by, run.id, round(run.meter.seconds, 3))
-
-    def work() -> ModuleResult:
-        if not module.reads_files:
-            prediction = run.planner.predict(lambda: dspy.Predict(module.signature)(**inputs))
-            return result(module.outputs(prediction), [], None)
-        workspace = Workspace(provider=provider, sandbox_spec=sandbox_spec)
-        try:
-            run.call(lambda: workspace.configure(repo_url, repo_ref, inputs["paths"]), grace=None)
-            files = files_at(run.call(workspace.paths, grace=None))
-            prediction = ObservedRLM(module.signature, run, workspace.factory())(**inputs | {"paths": files})
-            return result(*cited_outputs(module, prediction, workspace.session), prediction.stopped_by)
-        finally:
-            workspace.release()
-
-    return start_run(run, work, command="module", request=name, inputs=lambda: {"module": name, "args": inputs})
 
 
 @with_keywords_of(start_module)
@@ -99,11 +105,3 @@ def run_module(name: str, /, *, on_event: Callable[[StreamEvent], object] | None
 
 
 arun_module = async_twin(run_module)
-
-
-def cited_outputs(
-    module: ReadyModule, prediction: dspy.Prediction, session: DaytonaSandboxSession
-) -> tuple[dict[str, Any], list[Citation]]:
-    """The outputs with files under the user's names, and their citations, checked."""
-    outputs = without_sandbox_paths(session, module.outputs(prediction))
-    return outputs, check_in_sandbox(session, prose(outputs))

@@ -6,7 +6,8 @@ from typing import Any
 
 import dspy
 
-from fleet_rlm.rlm.observed import ObservedRLM, files_at
+from fleet_rlm.rlm.budget import BudgetExceeded
+from fleet_rlm.rlm.observed import NO_ANSWER, ObservedRLM, files_at
 from fleet_rlm.rlm.run import Run
 from fleet_rlm.sandbox.session import DaytonaSandboxSession
 
@@ -38,3 +39,9 @@ class Task:
         )
         prediction: dspy.Prediction = rlm(**self.inputs(self.question))
         return prediction
+
+
+def stopped_before_a_step(run: Run, signature: Any, error: BudgetExceeded) -> dspy.Prediction:
+    run.emit("warning", f"{error} No step has run.", code="stopped", stopped_by=error.limit)
+    outputs = {name: NO_ANSWER if field.annotation is str else None for name, field in signature.output_fields.items()}
+    return dspy.Prediction(**outputs, trajectory=[], stopped_by=error.limit)

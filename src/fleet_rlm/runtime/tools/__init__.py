@@ -3,7 +3,6 @@
 import dspy
 
 from fleet_rlm.runtime.agent.core_memory import CoreMemory
-from fleet_rlm.runtime.agent.workspace import Workspace
 from fleet_rlm.runtime.modules import MODULES
 from fleet_rlm.runtime.tools.base import tools_of
 from fleet_rlm.runtime.tools.delegation import DelegationTools
@@ -13,6 +12,7 @@ from fleet_rlm.runtime.tools.files import FileTools
 from fleet_rlm.runtime.tools.mapping import MapTools
 from fleet_rlm.runtime.tools.memory import BufferTools, CoreMemoryTools, VolumeTools
 from fleet_rlm.runtime.tools.modules import module_tool
+from fleet_rlm.runtime.workspace import Workspace
 
 
 def built_in_tools(workspace: Workspace, memory: CoreMemory) -> list[dspy.Tool]:

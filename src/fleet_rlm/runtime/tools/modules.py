@@ -9,7 +9,6 @@ from fleet_rlm.rlm.delegation import delegate
 from fleet_rlm.rlm.observed import files_at
 from fleet_rlm.runtime.agent.core_memory import CoreMemory
 from fleet_rlm.runtime.modules import ReadyModule
-from fleet_rlm.runtime.modules.running import cited_outputs
 from fleet_rlm.runtime.tools.base import agent_tool, this_run
 from fleet_rlm.runtime.tools.delegation import DelegationTools, stopped
 
@@ -26,7 +25,7 @@ def module_tool(module: ReadyModule, children: DelegationTools, memory: CoreMemo
         [prediction] = delegate(run, children.workspace.factory(), module.signature, [task])
         if isinstance(prediction, str):
             raise RuntimeError(prediction)
-        outputs, citations = cited_outputs(module, prediction, children.workspace.session)
+        outputs, citations = children.workspace.cite(module.outputs(prediction), mark_changes=True)
         checked = [{"path": item.path, "line": item.line, "verified": item.verified} for item in citations]
         return stopped(prediction) | outputs | {"citations": checked}
 

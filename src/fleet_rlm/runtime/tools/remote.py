@@ -8,7 +8,7 @@ from pydantic import BaseModel, JsonValue, ValidationError
 
 from fleet_rlm.errors import SandboxError
 from fleet_rlm.integrations.providers.daytona.interpreter import DaytonaInterpreter
-from fleet_rlm.runtime.agent.workspace import Workspace
+from fleet_rlm.runtime.workspace import Workspace
 from fleet_rlm.sandbox.documents import SUFFIXES, TEXT_SUFFIX
 
 _ERRORS = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError, OSError, LookupError, ValueError)

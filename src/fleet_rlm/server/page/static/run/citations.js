@@ -18,10 +18,11 @@ function excerpt({ line, text, before = [], after = [] }) {
 }
 
 function source(citation) {
-  const { path, line, end_line, text, verified, problem } = citation;
+  const { path, line, end_line, text, verified, changed, problem } = citation;
   const place = h("span.tag.tool", `${path}:${line}${end_line === line ? "" : `-${end_line}`}`);
-  const hint = verified ? h("span.title.mono", text.trim().split("\n")[0]) : h("span.flag.bad", "Not verified");
-  const body = verified ? excerpt(citation) : h("p.note", problem);
+  const flag = changed ? h("span.flag.warn", "Changed by the agent") : h("span.flag.bad", "Not verified");
+  const hint = verified ? h("span.title.mono", text.trim().split("\n")[0]) : flag;
+  const body = verified || changed ? excerpt(citation) : h("p.note", problem);
   return h("details.node.source", h("summary", icon("chevron"), place, hint), h("div.inside", body));
 }
 
@@ -34,7 +35,7 @@ function reference(label, citation, target) {
   // Not a <button>, which a line may break before, leaving its bracket behind.
   const onkeydown = (event) => ["Enter", " "].includes(event.key) && (event.preventDefault(), onclick());
   const button = { role: "button", tabindex: 0, onclick, onkeydown };
-  if (citation.verified) return h("span.cite", button, label);
+  if (citation.verified || citation.changed) return h("span.cite", button, label);
   return h("span.cite.bad", { ...button, "aria-label": `${label}, not verified` }, label, icon("alert"));
 }
 

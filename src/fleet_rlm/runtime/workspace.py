@@ -1,5 +1,9 @@
-"""The agent's sandbox: made when it is first needed, and made again if it was given back or lost."""
+"""The user's files and the sandbox that has copies of them, for `ask`, modules and the agent alike.
 
+The sandbox is made when it is first needed, and made again if it was given back or lost.
+"""
+
+import copy
 import logging
 import os
 import shutil
@@ -9,16 +13,18 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 from fleet_rlm.errors import ConfigurationError, SandboxError
 from fleet_rlm.integrations.providers.daytona.factory import InterpreterFactory
 from fleet_rlm.integrations.providers.daytona.interpreter import DaytonaInterpreter
 from fleet_rlm.integrations.providers.daytona.runtime import DaytonaSandboxRuntime, check_workspace
 from fleet_rlm.rlm.nodes import relay
-from fleet_rlm.rlm.run import current_run
+from fleet_rlm.rlm.run import Run, current_run
 from fleet_rlm.runtime.agent import sources
 from fleet_rlm.runtime.agent.web import is_url
-from fleet_rlm.runtime.inputs import given_paths
+from fleet_rlm.runtime.citations import Citation, marked_where_changed, prose, without_sandbox_paths
+from fleet_rlm.runtime.inputs import Inputs, sized
 from fleet_rlm.runtime.skills.store import Skills
 from fleet_rlm.sandbox.archives import tar_stream
 from fleet_rlm.sandbox.files import StrPath
@@ -28,6 +34,13 @@ from fleet_rlm.sandbox.session import DaytonaSandboxSession
 from fleet_rlm.sandbox.spec import SandboxSpec
 
 logger = logging.getLogger(__name__)
+
+
+class _Checkout(NamedTuple):
+    """It stays on the host for as long as the sandbox lasts, since citations are checked against it."""
+
+    folder: Path
+    commit: str
 
 
 class Workspace:
@@ -40,7 +53,9 @@ class Workspace:
         volume_name: str | None = None,
         roots: Sequence[StrPath] = (),
         skills: Skills | None = None,
+        start_code: str = "sandbox_starting",
     ) -> None:
+        """`start_code` is that of the event which says that a sandbox is starting."""
         check_workspace(volume_name=volume_name)
         if isinstance(roots, str | os.PathLike) or "" in roots:  # Of a string's characters, "/" would allow everything.
             raise ConfigurationError("roots must be a list of paths, none of them empty.")
@@ -53,15 +68,34 @@ class Workspace:
         """Each alias, and the host's path or the URL that it was loaded from. The sandbox follows a change."""
         self.volume_name, self.skills = volume_name, skills
         self.runtime = DaytonaSandboxRuntime(provider=provider, timeout=timeout)
-        self.timeout, self._spec = timeout, sandbox_spec
+        self.timeout, self._spec, self._start_code = timeout, sandbox_spec, start_code
+        self._forget_sandbox()
+        self._lock = threading.RLock()
+
+    def _forget_sandbox(self) -> None:
         self._interpreter: DaytonaInterpreter | None = None
         self._session: DaytonaSandboxSession | None = None
-        self._checkouts: dict[tuple[str | None, str | None], Path] = {}
+        self._checkout: _Checkout | None = None
+        self._inputs: Inputs | None = None
         self._stand_ins: dict[tuple[str, str], Path] = {}
+        self._sent_documents: list[Path] = []
         self._synced: dict[str, str] | None = None
         self._places: dict[str, str] = {}
         self._removals: list[weakref.finalize[..., Workspace]] = []
-        self._lock = threading.RLock()
+
+    def unstarted_copy(self) -> Self:
+        """The same files, for a sandbox of its own."""
+        twin = copy.copy(self)
+        twin.roots, twin.context_paths, twin.documents = [*self.roots], [*self.context_paths], {**self.documents}
+        twin._forget_sandbox()
+        twin._lock = threading.RLock()
+        return twin
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
 
     @property
     def is_started(self) -> bool:
@@ -70,16 +104,7 @@ class Workspace:
     @property
     def session(self) -> DaytonaSandboxSession:
         with self._lock:
-            if not self._session:
-                if run := current_run():
-                    run.emit("status", "Starting a sandbox", code="sandbox_starting")
-                checkout = self._checkouts.get((self.repo_url, self.repo_ref))
-                self._session = self.runtime.create_session(
-                    self._spec,
-                    repo_url=checkout or self.repo_url,
-                    repo_ref=None if checkout else self.repo_ref,
-                    volume_name=self.volume_name,
-                )
+            self._session = self._session or self._start()
             if self._synced != self.documents:
                 self._sync(self._session)
             return self._session
@@ -98,7 +123,16 @@ class Workspace:
 
     def paths(self) -> list[str]:
         """In the sandbox, all that the user has given: the repo, the context and the documents."""
-        return given_paths(self.session)
+        session = self.session
+        return [session.workspace_path] * bool(session.commit) + session.context_paths
+
+    def cite(self, answer: Any, *, mark_changes: bool = False) -> tuple[Any, list[Citation]]:
+        """Text or JSON data with files under the user's names, and its citations, checked against the user's files."""
+        session, text = self.session, prose(answer)
+        citations = self._originals().check(session, text)
+        if citations and mark_changes:
+            citations = marked_where_changed(session, text, citations)
+        return without_sandbox_paths(session, answer), citations
 
     def places(self) -> dict[str, str]:
         """Where in the sandbox each alias and each name of the context is."""
@@ -114,12 +148,17 @@ class Workspace:
         url = _absolute(url) if url and os.path.isdir(os.path.expanduser(url)) else url
         repo = url, repo_ref or None
         with self._lock, self._or_as_before():
-            self.context_paths = list(dict.fromkeys(map(_absolute, context_paths)))
+            self.context_paths, self._inputs = list(dict.fromkeys(map(_absolute, context_paths))), None
             if self._session:
                 self._sync(self._session)
             if repo != (self.repo_url, self.repo_ref):  # Last, as it cannot be undone.
                 self._change_repo(*repo)
                 self.repo_url, self.repo_ref = repo
+
+    def open(self, run: Run, repo_url: StrPath | None, repo_ref: str | None, paths: Sequence[StrPath]) -> list[str]:
+        """Send these to a sandbox, within the run's time. Returns where they are there."""
+        run.call(lambda: self.configure(repo_url, repo_ref, paths), grace=None)
+        return run.call(self.paths, grace=None)
 
     def load(self, source: str, alias: str = "") -> str:
         """Put a file, folder or URL in the sandbox, in place of whatever had this alias. Returns the alias."""
@@ -136,6 +175,7 @@ class Workspace:
     def drop_missing_context(self) -> None:
         for path in [path for path in self.context_paths if not os.path.exists(path)]:
             self.context_paths = [other for other in self.context_paths if other != path]
+            self._inputs = None
             _warn(f"{path} has gone, and is no longer in the context.")
 
     def describe(self) -> str:
@@ -162,8 +202,7 @@ class Workspace:
                 self._session.discard()
             for remove in self._removals:
                 remove()
-            self._interpreter = self._session = self._synced = None
-            self._checkouts, self._stand_ins, self._removals = {}, {}, []
+            self._forget_sandbox()
 
     @contextmanager
     def _or_as_before(self) -> Iterator[None]:
@@ -172,19 +211,50 @@ class Workspace:
             yield
         except BaseException:
             self.context_paths, self.documents, self._stand_ins = before
-            self._synced = None  # The next use of the sandbox puts it right.
+            self._synced = self._inputs = None  # The next use of the sandbox puts it right.
             raise
 
+    def _start(self) -> DaytonaSandboxSession:
+        self.drop_missing_context()
+        if self.repo_url and not self._checkout:
+            self._checkout, self._inputs = self._fetch(self.repo_url, self.repo_ref), None
+        inputs, provider = self._originals(), self.runtime.provider.name
+        files = f" with {len(inputs):,} file{'s' * (len(inputs) != 1)}" if inputs else ""
+        commit = self._checkout and self._checkout.commit
+        _tell(f"Starting a sandbox ({provider}){files}", code=self._start_code, commit=commit)
+        spec = sized(self._spec or SandboxSpec(), provider, inputs.size)
+        session = self.runtime.create_session(spec, volume_name=self.volume_name)
+        try:
+            if self._checkout:
+                session.adopt_checkout(*self._checkout)
+        except BaseException:
+            session.discard()
+            raise
+        return session
+
+    def _fetch(self, url: str, ref: str | None) -> _Checkout:
+        _tell("Fetching the repo", code="fetching")
+        folder = self._new_folder()
+        return _Checkout(folder, check_out(url, ref, folder, self.timeout))
+
     def _change_repo(self, url: str | None, ref: str | None) -> None:
-        session = self._session
-        if url and session:
-            session.check_out(url, ref)
-        elif url:  # A bad repo shows now, and a good one is not fetched twice.
-            check_out(url, ref, folder := self._new_folder(), self.timeout)
-            self._checkouts = {(url, ref): folder}
-        elif session:
-            session.driver.unpack(session.driver.transfer.put(tar_stream([])), "workspace", clear=True)
-            session.commit = None
+        checkout = self._fetch(url, ref) if url else None  # A bad repo shows now, even with no sandbox yet.
+        if session := self._session:
+            if checkout:
+                session.adopt_checkout(*checkout)
+            else:
+                session.driver.unpack(session.driver.transfer.put(tar_stream([])), "workspace", clear=True)
+                session.commit = None
+        if self._checkout:
+            shutil.rmtree(self._checkout.folder, ignore_errors=True)
+        self._checkout, self._inputs = checkout, None
+
+    def _originals(self) -> Inputs:
+        with self._lock:
+            if self._inputs is None:
+                paths = [path for path in (*self.context_paths, *self._sent_documents) if os.path.exists(path)]
+                self._inputs = Inputs(paths, self._checkout.folder if self._checkout else None)
+            return self._inputs
 
     def _sync(self, session: DaytonaSandboxSession) -> None:
         self.drop_missing_context()
@@ -198,7 +268,9 @@ class Workspace:
             except (OSError, ValueError) as error:
                 del self.documents[alias]
                 _warn(f"The document {alias} could not be loaded again, and is left out. {error}")
-        session.update_context([*self.context_paths, *stand_ins.values()])
+        if (documents := list(stand_ins.values())) or self._sent_documents:
+            self._sent_documents, self._inputs = documents, None
+        session.update_context([*self.context_paths, *documents])
         places, start = session.context_paths, f"{session.driver.greeting.root}/context/"
         self._places = {place.removeprefix(start): place for place in places}
         # Where two names clashed in the sandbox, those that the model was told of still hold.
@@ -224,6 +296,11 @@ class Workspace:
 
 def _absolute(path: StrPath) -> str:
     return os.path.abspath(os.path.expanduser(path))
+
+
+def _tell(text: str, **payload: Any) -> None:
+    if run := current_run():
+        run.emit("status", text, **payload)
 
 
 def _warn(message: str) -> None:
