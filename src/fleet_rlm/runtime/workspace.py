@@ -215,7 +215,6 @@ class Workspace:
             raise
 
     def _start(self) -> DaytonaSandboxSession:
-        self.drop_missing_context()
         if self.repo_url and not self._checkout:
             self._checkout, self._inputs = self._fetch(self.repo_url, self.repo_ref), None
         inputs, provider = self._originals(), self.runtime.provider.name
