@@ -49,11 +49,12 @@ def emulator(
     latency_ms: Annotated[float, typer.Option(min=0, help="The round trip to imitate.")] = 0,
 ) -> None:
     """Serve a stand-in for Daytona on loopback. Prints the environment that selects it."""
-    from fleet_rlm.config import load_settings
+    from fleet_rlm.config.providers import OfflineSettings
     from fleet_rlm.testing import Emulator
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with Emulator(port=port, latency_ms=latency_ms, allow_unconfined=load_settings().allow_unconfined) as running:
+    allow_unconfined = OfflineSettings.load().allow_unconfined
+    with Emulator(port=port, latency_ms=latency_ms, allow_unconfined=allow_unconfined) as running:
         try:
             print(json.dumps(running.environment), flush=True)
             while True:

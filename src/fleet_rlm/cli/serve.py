@@ -80,9 +80,9 @@ def _need(extra: str, *modules: str) -> None:
 
 
 def _checked(provider: options.ProviderChoice) -> str:
-    from fleet_rlm.config import load_settings
+    from fleet_rlm.config.providers import resolve_provider
 
-    load_settings(provider=None if provider is _AUTO else provider.value).resolve_provider()
+    resolve_provider(provider.value)
     return provider.value
 
 

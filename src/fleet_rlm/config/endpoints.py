@@ -10,9 +10,8 @@ from urllib.parse import urlsplit
 import dspy
 from dspy.clients.base_lm import LM_CLASS_STATE_KEY
 
+from fleet_rlm.config.models import ModelType
 from fleet_rlm.errors import ConfigurationError
-
-ModelType = Literal["chat", "responses"]
 
 # These vendors' own clients add the version to an address, and DSPy does not.
 _VERSIONS = {"anthropic": "/v1", "gemini": "/v1beta", "ollama": "/v1"}

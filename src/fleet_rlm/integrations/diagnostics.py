@@ -1,6 +1,7 @@
 """What works on this machine, and what to do about the rest."""
 
 import copy
+import re
 import shutil
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -10,9 +11,11 @@ import dspy
 from dspy.primitives.code_interpreter import CodeInterpreterError
 from dspy.utils.exceptions import AdapterParseError
 
-from fleet_rlm.config import Settings, load_settings
+from fleet_rlm.config import load_settings
 from fleet_rlm.config.lms import EXAMPLE_MODEL, find_route
-from fleet_rlm.errors import ModelError
+from fleet_rlm.config.models import ModelSettings
+from fleet_rlm.config.providers import resolve_provider
+from fleet_rlm.errors import ConfigurationError, ModelError
 from fleet_rlm.integrations.providers.daytona.interpreter import DaytonaInterpreter
 from fleet_rlm.integrations.providers.daytona.runtime import choose_provider
 from fleet_rlm.rlm.adapter import tolerant_adapter
@@ -49,13 +52,23 @@ class Finding:
 
 
 def diagnose(provider: str = "auto", lm: Any = None, *, call_models: bool = False) -> list[Finding]:
+    findings = _what_runs_need(provider, lm, call_models=call_models)
     try:
-        settings = load_settings(provider=None if provider == "auto" else provider)
-        provider = settings.resolve_provider()
+        load_settings()
+    except ConfigurationError as error:
+        for problem in re.split("; (?=Bad )", str(error)):
+            if not any(problem in finding.detail for finding in findings):
+                findings.append(Finding("settings", "missing", problem, "It stops only what uses it."))
+    return findings
+
+
+def _what_runs_need(provider: str, lm: Any, *, call_models: bool) -> list[Finding]:
+    try:
+        provider = resolve_provider(provider)
     except CodeInterpreterError as error:
         return [Finding("settings", "failed", str(error))]
     extras = [_extra(name, module) for name, module in _EXTRAS.items()]
-    model = _model(settings, lm, call=call_models)
+    model = _model(lm, call=call_models)
     return [_provider(provider), _confinement(needed=provider == "offline"), model, _git(), *extras]
 
 
@@ -139,17 +152,17 @@ def _confinement(*, needed: bool) -> Finding:
     return Finding("confinement", "ok", isolation)
 
 
-def _model(settings: Settings, lm: Any, *, call: bool) -> Finding:
+def _model(lm: Any, *, call: bool) -> Finding:
     try:
-        if call and (lm or settings.lm_model):
+        model = lm or ModelSettings.load().planner_lm()
+        if call and model:
             return Finding("model", "ok", try_models(lm))
-        lm = lm or settings.planner_lm()
     except CodeInterpreterError as error:
         return Finding("model", "failed", str(error))
-    if lm is None:
+    if model is None:
         remedy = f"Set DSPY_LM_MODEL (such as {EXAMPLE_MODEL}) and its key; for a local server, DSPY_LM_API_BASE too."
         return Finding("model", "missing", "none is set", remedy)
-    return Finding("model", "ok", f"{lm.model} (not called)")
+    return Finding("model", "ok", f"{model.model} (not called)")
 
 
 def _git() -> Finding:

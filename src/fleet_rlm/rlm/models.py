@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 import dspy
 from dspy.utils.exceptions import AdapterParseError
 
-from fleet_rlm.config import load_settings
 from fleet_rlm.config.lms import EXAMPLE_MODEL, find_route
+from fleet_rlm.config.models import ModelSettings
 from fleet_rlm.errors import ConfigurationError, ModelError
 from fleet_rlm.rlm import vendors
 from fleet_rlm.rlm.budget import BudgetExceeded
@@ -43,7 +43,7 @@ def choose_models(lm: Any = None, sub_lm: Any = None) -> tuple[Any, Any]:
             raise ConfigurationError(f"{name} must be a model, such as dspy.LM(name), not {type(model).__name__}.")
     if planner := lm or dspy.settings.lm:
         return planner, sub_lm or planner
-    settings = load_settings()
+    settings = ModelSettings.load()
     planner, delegate = settings.planner_lm(), sub_lm or settings.delegate_lm()
     if not delegate:
         raise ConfigurationError(_NO_MODEL)

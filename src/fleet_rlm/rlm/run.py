@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import dspy
 
-from fleet_rlm.config import load_settings
+from fleet_rlm.config.concern import known_secrets
 from fleet_rlm.rlm.budget import Meter, Role, Usage
 from fleet_rlm.rlm.events import EventKind
 from fleet_rlm.rlm.metered import MeteredLM
@@ -49,7 +49,7 @@ class Run:
         self.log = RunLog(folder, self.id) if folder else None
         self.artifacts: list[str] = []
         self.replayed_skills: list[str] = []
-        keys = [*load_settings().secrets(), *(lm.kwargs.get("api_key") for lm in (self.planner, self.delegate))]
+        keys = [*known_secrets(), *(lm.kwargs.get("api_key") for lm in (self.planner, self.delegate))]
         self.events = EventStream(self.id, Redactor(keys), self.log)
         self._reply_seconds = reply_seconds
         self._cancelled: Future[None] = Future()

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from fleet_rlm import jsonl
-from fleet_rlm.config import load_settings
+from fleet_rlm.config.storage import HomeSettings
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.formats import refuse_newer
 from fleet_rlm.rlm.events import StreamEvent
@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 
 
 def default_folder() -> Path:
-    return load_settings().home / "runs"
+    return HomeSettings.load().home / "runs"
 
 
 def new_run_id() -> str:

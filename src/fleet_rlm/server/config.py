@@ -4,13 +4,15 @@ import re
 import secrets
 import tempfile
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, SecretStr, field_validator, model_validator
 
-from fleet_rlm.config import Settings, load_settings
+from fleet_rlm.config import Settings
 from fleet_rlm.config.env_file import find_env_file
+from fleet_rlm.config.services import ServerSettings
+from fleet_rlm.config.storage import StorageSettings
 from fleet_rlm.rlm.budget import Budget
 from fleet_rlm.sandbox.spec import Options, SandboxSpec
 
@@ -23,6 +25,8 @@ _RealPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolv
 
 class MCPRuntimeConfig(Options):
     """All that MCP over stdio needs. The HTTP server needs this and more."""
+
+    _concern: ClassVar[type[StorageSettings]] = StorageSettings
 
     home: _RealPath
     """The data folder."""
@@ -50,9 +54,8 @@ class MCPRuntimeConfig(Options):
     """How long a process that has died keeps the others out of a conversation."""
 
     def __init__(self, settings: Settings | None = None, **options: Any) -> None:
-        inherited = {name: value for name, value in settings or load_settings() if name in type(self).model_fields}
-        if not settings:
-            del inherited["provider"]  # Left as `auto`, it follows a change.
+        cls = type(self)
+        inherited = {name: value for name, value in settings or cls._concern.load() if name in cls.model_fields}
         super().__init__(**{name: value for name, value in (*inherited.items(), *options.items()) if value is not None})
 
     @property
@@ -70,6 +73,8 @@ class MCPRuntimeConfig(Options):
 
 
 class ServerRuntimeConfig(MCPRuntimeConfig):
+    _concern: ClassVar[type[StorageSettings]] = ServerSettings
+
     app_env: str = "local"
     host: str = Field("127.0.0.1", min_length=1)  # An empty one would mean every address.
     port: int = Field(8000, ge=0, lt=2**16)

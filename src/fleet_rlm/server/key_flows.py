@@ -8,8 +8,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from fleet_rlm.config import Settings, settings_from
 from fleet_rlm.config.lms import PLACEHOLDER_KEY, find_route
+from fleet_rlm.config.models import ModelSettings
+from fleet_rlm.config.providers import DaytonaSettings
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.server.errors import ApiError
 
@@ -50,8 +51,8 @@ def refuse_new_flows(old_file: Variables, new_file: Variables, changes: Variable
 
 def _flows(environment: Variables, file: Variables) -> Iterator[tuple[str, Flow]]:
     """Each flow, and the variable that would give it a key of its own."""
-    settings = settings_from(environment, file)
-    yield from (("DAYTONA_API_KEY", flow) for flow in _daytona_flows(settings))
+    settings = ModelSettings.given(environment, file)
+    yield from (("DAYTONA_API_KEY", flow) for flow in _daytona_flows(DaytonaSettings.given(environment, file)))
     variables = {name: value for name, value in (*file.items(), *environment.items()) if value}
     keys = {key.get_secret_value() for key in (settings.lm_api_key, settings.delegate_lm_api_key) if key}
     for variable, build in (
@@ -69,7 +70,7 @@ def _flows(environment: Variables, file: Variables) -> Iterator[tuple[str, Flow]
                 yield variable, Flow(None, vendor, base)
 
 
-def _daytona_flows(settings: Settings) -> Iterator[Flow]:
+def _daytona_flows(settings: DaytonaSettings) -> Iterator[Flow]:
     """With `offline` the key still has an address, or two changes could move it."""
     if key := settings.daytona_api_key:
         urls = {"daytona": settings.daytona_v2_api_url, "daytona-v0": settings.daytona_api_url}

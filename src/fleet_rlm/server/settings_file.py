@@ -13,13 +13,15 @@ from typing import Literal
 from dotenv.parser import parse_stream
 from pydantic import BaseModel
 
-from fleet_rlm.config import MASK, VARIABLES, settings_from
-from fleet_rlm.config.env_file import file_variables, find_env_file, read_env_file, refuse_broken_lines
+from fleet_rlm.config import MASK, VARIABLES, Settings
+from fleet_rlm.config.env_file import broken_lines, file_variables, find_env_file, read_env_file
+from fleet_rlm.config.models import ModelSettings
+from fleet_rlm.config.providers import DaytonaSettings
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.key_flows import refuse_new_flows
 
-_FIELDS = [name for name in VARIABLES if name == "provider" or name.startswith(("daytona_", "lm_", "delegate_lm_"))]
+_FIELDS = [name for name in (*DaytonaSettings.model_fields, *ModelSettings.model_fields) if name != "app_env"]
 WRITABLE = {VARIABLES[name][0]: VARIABLES[name] for name in _FIELDS}
 """Each name, and all of its spellings. Nothing about login, confinement or this machine's folders is here."""
 
@@ -46,11 +48,12 @@ def change(updates: Mapping[str, str | None]) -> list[str]:
         before = read_env_file(path)
         after = _edited(before, values)
         old, new = file_variables(before), file_variables(after)
-        settings_from({}, {name: value for name, value in values.items() if value})  # Even if it is overridden.
-        refuse_broken_lines(path, _edited("", values), WRITABLE)
+        Settings.given({}, {name: value for name, value in values.items() if value})  # Even if it is overridden.
+        if broken := broken_lines(_edited("", values), WRITABLE):
+            raise ConfigurationError("; ".join(f"Bad {name}: {broken[name]}" for name in values if name in broken))
         if any(new.get(name, "") != value for name, value in values.items()):
             raise ApiError(409, "not_saved", f"{path} has a quote that is not closed. Mend it in an editor.")
-        settings_from(os.environ, new).resolve_provider()
+        DaytonaSettings.given(os.environ, new).resolve_provider()
         refuse_new_flows(old, new, {spelling: value for name, value in values.items() for spelling in WRITABLE[name]})
         if after != before:
             _write(Path(os.path.realpath(path or ".env")), after)
@@ -63,7 +66,7 @@ def _find(variables: Mapping[str, str], name: str) -> str:
 
 def _shown(name: str, exported: str, saved: str) -> Setting:
     try:
-        value = settings_from({name: exported}, {name: saved}).masked()[name]
+        value = Settings.given({name: exported}, {name: saved}).masked()[name]
     except ConfigurationError:  # It can still be mended here. The status says what is wrong with it.
         value = MASK
     return Setting(

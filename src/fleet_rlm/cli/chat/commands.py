@@ -10,7 +10,7 @@ from fleet_rlm.cli.chat import arguments, mentions
 from fleet_rlm.cli.chat.view import Trace
 from fleet_rlm.cli.console import printable
 from fleet_rlm.cli.render import brief, dollars
-from fleet_rlm.config import load_settings
+from fleet_rlm.config.models import ModelSettings
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.rlm.models import choose_models
 from fleet_rlm.runtime.agent.state import Mode
@@ -57,7 +57,7 @@ def _status(chat: "Chat", _: str) -> None:
 def _model(chat: "Chat", name: str) -> None:
     """Show the model. /model NAME changes it until you leave."""
     if name:
-        settings = load_settings()
+        settings = ModelSettings.load()
         # Made as a delegate is, so that the planner's key goes only to the service that it is for.
         own = {"model": name, "api_key": None, "api_base": None, "max_tokens": None, "model_type": None}
         chat.agent.lm = settings.model_copy(update={f"delegate_lm_{k}": v for k, v in own.items()}).delegate_lm()

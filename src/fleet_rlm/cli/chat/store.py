@@ -10,7 +10,7 @@ from typing import IO, Any
 from pydantic import BaseModel, PositiveInt, ValidationError
 
 from fleet_rlm.cli.render import brief
-from fleet_rlm.config import load_settings
+from fleet_rlm.config.storage import HomeSettings
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.formats import refuse_newer
 from fleet_rlm.rlm.runlog import new_run_id
@@ -27,7 +27,7 @@ class Saved(BaseModel):
 
 
 def folder() -> Path:
-    return load_settings().home / "chats"
+    return HomeSettings.load().home / "chats"
 
 
 def open_private(path: Path, mode: str) -> IO[bytes]:

@@ -8,6 +8,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
+from fleet_rlm.config.services import MlflowSettings, PostHogSettings
 from fleet_rlm.errors import ConfigurationError
 
 logger = logging.getLogger(__name__)
@@ -28,6 +29,18 @@ def load_mlflow() -> Any:
     for name, value in QUIET_MLFLOW.items():
         os.environ.setdefault(name, value)
     return import_module("mlflow")
+
+
+def mlflow_settings() -> MlflowSettings | None:
+    """`None` if MLflow is off. A bad value turns it off, with a warning."""
+    settings = attempt(MlflowSettings.load)
+    return settings if settings and settings.mlflow_enabled else None
+
+
+def posthog_settings() -> PostHogSettings | None:
+    """`None` if PostHog is off. A bad value turns it off, with a warning."""
+    settings = attempt(PostHogSettings.load)
+    return settings if settings and settings.posthog_enabled else None
 
 
 def attempt(function: Callable[[], T]) -> T | None:

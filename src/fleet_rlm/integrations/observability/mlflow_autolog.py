@@ -7,7 +7,7 @@ import dspy
 from dspy.primitives.code_interpreter import FinalOutput
 from dspy.utils.callback import BaseCallback
 
-from fleet_rlm.config import load_settings
+from fleet_rlm.config.concern import known_secrets
 from fleet_rlm.integrations.observability.extras import load_mlflow
 from fleet_rlm.rlm.redaction import Redactor
 from fleet_rlm.rlm.stream import EVENT_CHARACTERS
@@ -24,7 +24,7 @@ class InterpreterSpans(BaseCallback):
     """A tool call runs in a copy of its cell's context, so MLflow's own current span nests it across threads."""
 
     def __init__(self) -> None:
-        self._redactor = Redactor(load_settings().secrets())
+        self._redactor = Redactor(known_secrets())
         self._open: dict[str, tuple[Any, Any]] = {}
 
     def on_interpreter_execute_start(self, call_id: str, instance: Any, inputs: dict[str, Any]) -> None:

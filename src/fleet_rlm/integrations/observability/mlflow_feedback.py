@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fleet_rlm.config import Settings, load_settings
+from fleet_rlm.config.services import MlflowSettings
 from fleet_rlm.integrations.observability.mlflow_store import experiment, trace_id
 from fleet_rlm.integrations.observability.mlflow_tracing import flush
 from fleet_rlm.rlm.redaction import Redactor
@@ -12,7 +12,7 @@ EXPECTED = "expected_response"
 TEXT_CHARACTERS = 20_000
 
 
-def find_trace(run_id: str, settings: Settings | None = None) -> Any:
+def find_trace(run_id: str, settings: MlflowSettings | None = None) -> Any:
     """MLflow's `Trace` of a run that has ended, or `None`."""
     flush(run_id)
     with experiment(settings) as store:
@@ -26,10 +26,10 @@ def log_feedback(
     comment: str | None = None,
     expected: str | None = None,
     user: str = "local",
-    settings: Settings | None = None,
+    settings: MlflowSettings | None = None,
 ) -> str | None:
     """It replaces what this user said of the run before. Returns the trace's id, or `None` if there is no trace."""
-    settings = settings or load_settings()
+    settings = settings or MlflowSettings.load()
     redactor = Redactor(settings.secrets())
     comment, expected = (redactor.text(text or "", TEXT_CHARACTERS).strip() or None for text in (comment, expected))
     flush(run_id)
@@ -48,7 +48,7 @@ def log_feedback(
     return trace_id(run_id)
 
 
-def feedback_rows(settings: Settings | None = None) -> list[dict[str, Any]]:
+def feedback_rows(settings: MlflowSettings | None = None) -> list[dict[str, Any]]:
     """A row for each ask or turn whose right answer is known, newest first: one was given, or its own was called good.
 
     Each has `run_id`, `question`, `paths`, `repo_url`, `repo_ref`, `output` and `expected`.

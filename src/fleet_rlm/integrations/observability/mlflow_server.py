@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from fleet_rlm.config import Settings
+from fleet_rlm.config.services import MlflowSettings
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.integrations.observability import mlflow_tracing
 from fleet_rlm.integrations.observability.extras import require, warn_once
@@ -24,7 +24,7 @@ _STOP_SECONDS = 5
 
 
 @contextmanager
-def local_server(settings: Settings) -> Iterator[subprocess.Popen[bytes] | None]:
+def local_server(settings: MlflowSettings) -> Iterator[subprocess.Popen[bytes] | None]:
     """Start it, unless something listens there already. The block does not wait until it is up; traces do."""
     require("mlflow")
     if _listens(port := _port(settings.mlflow_tracking_uri or "")):

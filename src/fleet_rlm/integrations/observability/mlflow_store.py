@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fleet_rlm.config import Settings, load_settings
+from fleet_rlm.config.services import MlflowSettings
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.integrations.observability.extras import load_mlflow
 from fleet_rlm.integrations.observability.mlflow_spans import TOKEN_COUNTS, Span
@@ -29,12 +29,12 @@ def trace_id(run_id: str) -> str:
     return f"tr-{hashlib.sha256(run_id.encode()).hexdigest()[:32]}"
 
 
-def local_folder(settings: Settings) -> Path:
+def local_folder(settings: MlflowSettings) -> Path:
     (folder := settings.home / "mlflow").mkdir(mode=0o700, parents=True, exist_ok=True)
     return folder
 
 
-def local_uri(settings: Settings) -> str:
+def local_uri(settings: MlflowSettings) -> str:
     return f"sqlite:///{settings.home / 'mlflow' / 'mlflow.db'}"
 
 
@@ -93,9 +93,9 @@ class Experiment:
 
 
 @contextmanager
-def experiment(settings: Settings | None = None) -> Iterator[Experiment]:
+def experiment(settings: MlflowSettings | None = None) -> Iterator[Experiment]:
     """It is made if need be. A failure of MLflow, also in the block, becomes a `ConfigurationError`."""
-    settings = settings or load_settings()
+    settings = settings or MlflowSettings.load()
     load_mlflow()
     try:
         yield _open(settings)
@@ -108,7 +108,7 @@ def experiment(settings: Settings | None = None) -> Iterator[Experiment]:
         raise ConfigurationError(f"MLflow at {where} (MLFLOW_TRACKING_URI) failed: {reason}") from error
 
 
-def _open(settings: Settings) -> Experiment:
+def _open(settings: MlflowSettings) -> Experiment:
     from mlflow.tracing.client import TracingClient
     from mlflow.utils.rest_utils import http_request
 

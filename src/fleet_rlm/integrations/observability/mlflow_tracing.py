@@ -9,7 +9,7 @@ from concurrent.futures import Future, wait
 from importlib import import_module
 from typing import Any
 
-from fleet_rlm.config import Settings
+from fleet_rlm.config.services import MlflowSettings
 from fleet_rlm.integrations.observability.extras import require, warn_once
 from fleet_rlm.integrations.observability.mlflow_spans import Span, grow
 from fleet_rlm.integrations.observability.mlflow_store import experiment
@@ -28,7 +28,7 @@ _waiting: dict[str, Future[None]] = {}
 
 
 class RunTracer(ModelCallback):
-    def __init__(self, settings: Settings, run: Run) -> None:
+    def __init__(self, settings: MlflowSettings, run: Run) -> None:
         super().__init__()
         require("mlflow")
         import_module("concurrent.futures.process")  # MLflow needs it, and once the program is ending it is too late.

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import SecretStr
 
-from fleet_rlm.config import Settings, load_settings
+from fleet_rlm.config.services import PostHogSettings
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.integrations.observability.extras import require, warn_once
 from fleet_rlm.integrations.observability.model_calls import ModelCall, ModelCallback
@@ -16,9 +16,9 @@ from fleet_rlm.sandbox.forks import at_worker_exit
 class PostHogCallback(ModelCallback):
     """Each event is only queued: the client sends it from a thread of its own, and gets one second at exit."""
 
-    def __init__(self, settings: Settings | None = None) -> None:
+    def __init__(self, settings: PostHogSettings | None = None) -> None:
         super().__init__()
-        settings = settings or load_settings()
+        settings = settings or PostHogSettings.load()
         if not settings.posthog_api_key:
             raise ConfigurationError("PostHog needs POSTHOG_API_KEY, the key of your project.")
         require("posthog")

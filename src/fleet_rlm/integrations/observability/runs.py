@@ -7,8 +7,7 @@ from typing import Any
 
 import dspy
 
-from fleet_rlm.config import load_settings
-from fleet_rlm.integrations.observability.extras import attempt
+from fleet_rlm.integrations.observability.extras import attempt, mlflow_settings, posthog_settings
 from fleet_rlm.integrations.observability.mlflow_tracing import RunTracer
 from fleet_rlm.integrations.observability.model_calls import ModelCallback
 from fleet_rlm.integrations.observability.posthog_callback import PostHogCallback
@@ -34,13 +33,13 @@ def start_run(
     reply_seconds: float = 0,
 ) -> Running[T]:
     """`inputs` gives those of the trace. It is called at the end, as a turn may be given its files on the way."""
-    settings = load_settings()
+    mlflow, posthog = mlflow_settings(), posthog_settings()
     folder = Path(runs_folder or default_folder())
     run = Run(Meter(budget or Budget()), *models, folder=folder, reply_seconds=reply_seconds)
 
     def reported() -> T:
-        tracer = attempt(lambda: RunTracer(settings, run)) if settings.mlflow_enabled else None
-        analytics = attempt(lambda: PostHogCallback(settings)) if settings.posthog_enabled else None
+        tracer = attempt(lambda: RunTracer(mlflow, run)) if mlflow else None
+        analytics = attempt(lambda: PostHogCallback(posthog)) if posthog else None
         ours: list[ModelCallback] = [callback for callback in (tracer, analytics) if callback]
         # MLflow's autolog, or the callbacks of a run that this one is started in, would report all a second time.
         others = [

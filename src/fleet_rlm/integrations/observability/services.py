@@ -3,8 +3,13 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from fleet_rlm.config import load_settings
-from fleet_rlm.integrations.observability.extras import attempt, load_mlflow, warn_once
+from fleet_rlm.integrations.observability.extras import (
+    attempt,
+    load_mlflow,
+    mlflow_settings,
+    posthog_settings,
+    warn_once,
+)
 from fleet_rlm.integrations.observability.mlflow_server import local_server
 from fleet_rlm.integrations.observability.mlflow_tracing import flush
 from fleet_rlm.integrations.observability.posthog_callback import PostHogCallback
@@ -15,14 +20,14 @@ _POSTHOG_FLUSH_SECONDS = 2
 @contextmanager
 def observability(*, is_local: bool) -> Iterator[None]:
     """Load what is turned on, so that no turn pays for it, and flush it at the end. Both ends block."""
-    settings = load_settings()
+    mlflow, posthog = mlflow_settings(), posthog_settings()
     with ExitStack() as started:
-        if settings.posthog_enabled and (analytics := attempt(lambda: PostHogCallback(settings))):
+        if posthog and (analytics := attempt(lambda: PostHogCallback(posthog))):
             started.callback(analytics.client.flush, _POSTHOG_FLUSH_SECONDS)
-        if settings.mlflow_enabled:
-            if settings.mlflow_auto_start and is_local:
-                attempt(lambda: started.enter_context(local_server(settings)))
-            elif settings.mlflow_auto_start:
+        if mlflow:
+            if mlflow.mlflow_auto_start and is_local:
+                attempt(lambda: started.enter_context(local_server(mlflow)))
+            elif mlflow.mlflow_auto_start:
                 warn_once("MLFLOW_AUTO_START is for local mode only, as that MLflow server has no login.")
             attempt(load_mlflow)
         started.callback(flush)

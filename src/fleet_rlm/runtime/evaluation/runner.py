@@ -8,12 +8,12 @@ from typing import Any
 import dspy
 from pydantic_core import to_jsonable_python
 
-from fleet_rlm.config import load_settings
 from fleet_rlm.errors import QuotaError
 from fleet_rlm.integrations.observability import extras
 from fleet_rlm.integrations.providers.daytona.runtime import DaytonaSandboxRuntime, check_type
 from fleet_rlm.rlm.budget import Budget, Usage
 from fleet_rlm.rlm.events import StreamEvent
+from fleet_rlm.runtime.answers import is_no_answer
 from fleet_rlm.runtime.ask import start_ask
 from fleet_rlm.runtime.batch import run_batch
 from fleet_rlm.runtime.evaluation.dataset import Dataset, Question, read_dataset
@@ -91,7 +91,7 @@ def evaluate(
     records = run_batch(attempt, inputs, concurrency=concurrency, journal=journal)
     outcomes = [_score(*run, record, reward) for run, record in zip(runs, records, strict=True)]
     evaluation = Evaluation(dataset.name, models[0], outcomes, dataset.skipped)
-    if (settings := load_settings()).mlflow_enabled:
+    if settings := extras.mlflow_settings():
         extras.attempt(lambda: log_evaluation(evaluation, settings))
     return evaluation
 
@@ -111,6 +111,8 @@ def _score(question: Question, mode: str, record: Any, reward: MatchReward) -> O
         record = record.args[0]
     elif isinstance(record, Exception):  # It had no sandbox, and so called no model.
         record = {"status": "failed", "problem": str(record), "usage": vars(Usage()), "seconds": 0.0}
+    if record["status"] == "stopped" and is_no_answer(record["answer"]):
+        record = record | {"answer": None}
     prediction = dspy.Prediction(**record)
     scores = {"score": reward(vars(question), prediction), "citations": CitationReward()({}, prediction)}
     usage = Usage(**{name: record["usage"][name] for name in vars(Usage())})

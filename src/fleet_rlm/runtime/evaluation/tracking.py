@@ -5,11 +5,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-from fleet_rlm.config import Settings
+from fleet_rlm.config.services import MlflowSettings
 from fleet_rlm.integrations.observability.extras import load_mlflow
 from fleet_rlm.integrations.observability.mlflow_feedback import TEXT_CHARACTERS, feedback_rows
 from fleet_rlm.integrations.observability.mlflow_store import experiment, trace_id
 from fleet_rlm.rlm.redaction import Redactor
+from fleet_rlm.runtime.answers import is_no_answer
 from fleet_rlm.runtime.evaluation.dataset import Dataset
 from fleet_rlm.runtime.evaluation.matching import without_citations
 from fleet_rlm.runtime.evaluation.report import Evaluation
@@ -23,6 +24,9 @@ def read_traces() -> Dataset:
         if row["repo_url"] or not paths or not all(map(os.path.exists, paths)):
             dataset.skip(f"The trace of {place} was left out: it is not about files that are on this machine.")
             continue
+        if is_no_answer(answer):
+            dataset.skip(f"The trace of {place} was left out: it has no answer.")
+            continue
         if isinstance(answer, str):
             answer = without_citations(answer, paths).strip() or answer
         rows.append((place, row | {"id": row["run_id"], "answer": answer}))
@@ -30,7 +34,7 @@ def read_traces() -> Dataset:
     return dataset
 
 
-def log_evaluation(evaluation: Evaluation, settings: Settings) -> None:
+def log_evaluation(evaluation: Evaluation, settings: MlflowSettings) -> None:
     """One MLflow run for each mode, so that they can be compared. A question's metrics are at its step."""
     report, redactor = evaluation.to_dict(), Redactor(settings.secrets())
     with experiment(settings) as store:

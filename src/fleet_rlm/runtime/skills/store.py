@@ -14,7 +14,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from fleet_rlm import jsonl
-from fleet_rlm.config import load_settings
+from fleet_rlm.config.storage import HomeSettings
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.formats import refuse_newer
 from fleet_rlm.runtime.skills.layout import Layout
@@ -146,7 +146,7 @@ class Skills:
     """Turns skills on for `ask` or an agent. Give each user a folder of their own."""
 
     def __init__(self, folder: StrPath | None = None, scope: str | None = None) -> None:
-        self.store = Store(Path(folder).expanduser() if folder else load_settings().home / "skills")
+        self.store = Store(Path(folder).expanduser() if folder else HomeSettings.load().home / "skills")
         self.scope = scope or os.getcwd()
 
     def trusted(self) -> list[Skill]:

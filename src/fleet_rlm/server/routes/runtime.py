@@ -9,8 +9,8 @@ from dspy.primitives.code_interpreter import CodeInterpreterError
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict, Field
 
-from fleet_rlm.config import load_settings
 from fleet_rlm.config.lms import EXAMPLE_MODEL
+from fleet_rlm.config.providers import resolve_provider
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.integrations.diagnostics import Finding, diagnose, try_models, try_sandbox
 from fleet_rlm.rlm.models import choose_models
@@ -67,7 +67,7 @@ async def status(user: CurrentUser, request: Request) -> Status:
         with suppress(ConfigurationError):  # The findings tell of it.
             model = choose_models(config.lm, config.sub_lm)[0].model
         with suppress(ConfigurationError):
-            provider = load_settings(provider=None if config.provider == "auto" else config.provider).resolve_provider()
+            provider = resolve_provider(config.provider)
         return Status(
             ready=bool(model) and all(finding.status != "failed" for finding in findings),
             mode="shared" if config.is_shared else "local",

@@ -5,8 +5,9 @@ import logging
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict, Field, StrictBool
 
-from fleet_rlm.config import load_settings
+from fleet_rlm.config.services import MlflowSettings
 from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.integrations.observability.extras import mlflow_settings
 from fleet_rlm.integrations.observability.mlflow_feedback import TEXT_CHARACTERS, log_feedback
 from fleet_rlm.rlm.runlog import RunLog
 from fleet_rlm.sandbox.threads import in_thread
@@ -38,13 +39,13 @@ class Saved(BaseModel):
 
 @router.get("/status")
 async def tracing_status(user: CurrentUser) -> Tracing:
-    return Tracing(enabled=load_settings().mlflow_enabled)
+    return Tracing(enabled=bool(mlflow_settings()))
 
 
 @router.post("/feedback")
 async def give_feedback(user: CurrentUser, request: Request, feedback: Feedback) -> Saved:
     """It replaces the caller's earlier feedback on this run. In local mode, every run is the caller's."""
-    if not load_settings().mlflow_enabled:
+    if not MlflowSettings.load().mlflow_enabled:
         raise ApiError(409, "mlflow_off", "Feedback is kept in MLflow, which is off. Set MLFLOW_ENABLED=1.")
     access = Access(request.app.state.config, user)
     work: Work = request.app.state.work

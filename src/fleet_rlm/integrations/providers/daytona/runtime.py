@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from time import monotonic
 from typing import Any
 
-from fleet_rlm.config import Settings, load_settings
+from fleet_rlm.config.providers import DaytonaSettings, OfflineSettings, asked_provider, resolve_provider
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.sandbox.connection import Connection
 from fleet_rlm.sandbox.driver import Driver
@@ -143,18 +143,19 @@ def check_workspace(
 
 def choose_provider(name: str | None = None, *, allow_unconfined: bool = False) -> Provider:
     """The provider of that name; for `auto` or none, the one that the settings select."""
-    settings = load_settings(provider=None if name == "auto" else name, allow_unconfined=allow_unconfined or None)
-    chosen = settings.resolve_provider()
+    chosen = resolve_provider(asked := asked_provider(name))
     if chosen == "offline":
-        if settings.provider == "auto" and _announced.acquire(blocking=False):
+        if asked == "auto" and _announced.acquire(blocking=False):
             print(_OFFLINE_NOTICE, file=sys.stderr)
         from fleet_rlm.integrations.providers.offline.provider import OfflineProvider
 
-        return OfflineProvider(home=settings.home, allow_unconfined=settings.allow_unconfined)
+        offline = OfflineSettings.load(allow_unconfined=allow_unconfined or None)
+        return OfflineProvider(home=offline.home, allow_unconfined=offline.allow_unconfined)
+    settings = DaytonaSettings.load(provider=chosen)
     return _daytona(settings) if chosen == "daytona" else _daytona_v0(settings)
 
 
-def _daytona(settings: Settings) -> Provider:
+def _daytona(settings: DaytonaSettings) -> Provider:
     # Imported here: the SDK takes a second to load, and offline runs do not need it.
     from fleet_rlm.integrations.providers.daytona import interpreter
     from fleet_rlm.integrations.providers.daytona.v2 import DaytonaProvider
@@ -168,7 +169,7 @@ def _daytona(settings: Settings) -> Provider:
     )
 
 
-def _daytona_v0(settings: Settings) -> Provider:
+def _daytona_v0(settings: DaytonaSettings) -> Provider:
     if not find_spec("daytona_sdk"):
         raise ConfigurationError('The provider daytona-v0 needs the extra v0. In a clone: pip install ".[v0]"')
     from fleet_rlm.integrations.providers.daytona.v0 import DaytonaV0Provider

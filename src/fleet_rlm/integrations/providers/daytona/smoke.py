@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from dspy.primitives.code_interpreter import CodeInterpreterError
 
-from fleet_rlm.config import load_settings
+from fleet_rlm.config.providers import resolve_provider
 from fleet_rlm.errors import SandboxError
 from fleet_rlm.integrations.providers.daytona.interpreter import DaytonaInterpreter
 from fleet_rlm.sandbox.repos import without_credentials
@@ -52,7 +52,7 @@ def run_smoke(repo: str, ref: str | None = None, provider: str = "auto") -> Smok
     phases = interpreter.phases
     try:
         with phases("config"):
-            report.provider = load_settings(provider=None if provider == "auto" else provider).resolve_provider()
+            report.provider = resolve_provider(provider)
         session = interpreter.session
         report.isolation, report.sandbox_id = session.isolation, session.sandbox_id
         with phases("exec_step_1"):

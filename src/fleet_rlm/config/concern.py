@@ -1,0 +1,126 @@
+"""What every group of settings does: finding its values, checking them and hiding its secrets."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, SecretStr, ValidationError
+
+import fleet_rlm  # Its errors are DSPy's, so they are loaded only when one is raised.
+from fleet_rlm.config.env_file import broken_lines, file_variables, find_env_file, read_env_file, written_values
+
+MASK = "********"
+
+VARIABLES: dict[str, list[str]] = {}
+"""Each setting of every concern, and the spellings of its variable."""
+
+
+def _http_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("expected a URL that starts with http:// or https://")
+    return url.rstrip("/")
+
+
+def _header_safe(key: SecretStr) -> SecretStr:
+    # An HTTP client would refuse such a key later, and quote it in its error.
+    if not re.fullmatch(r"[!-~]+", key.get_secret_value()):
+        raise ValueError("a key has no spaces, line breaks or non-ASCII characters such as curly quotes")
+    return key
+
+
+Url = Annotated[str, AfterValidator(_http_url)]
+Key = Annotated[SecretStr, AfterValidator(_header_safe)]
+
+
+def variable(*names: str, **default: Any) -> Any:
+    return Field(validation_alias=AliasChoices(*names), **(default or {"default": None}))
+
+
+class Concern(BaseModel):
+    """Settings that are used together. Loading them checks no others."""
+
+    model_config = ConfigDict(frozen=True, str_strip_whitespace=True, validate_default=True, defer_build=True)
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **_: Any) -> None:
+        for name, field in cls.model_fields.items():
+            if isinstance(field.validation_alias, AliasChoices):
+                VARIABLES[name] = list(map(str, field.validation_alias.choices))
+
+    @classmethod
+    def load(cls, **arguments: Any) -> Self:
+        """As they are now. Arguments are named as the fields; `None` is "not given"."""
+        if unknown := sorted(arguments.keys() - cls.model_fields.keys()):
+            raise fleet_rlm.ConfigurationError(f"Unknown setting: {', '.join(unknown)}")
+        text = read_env_file(path := find_env_file())
+        return cls._checked(arguments, os.environ, file_variables(text), broken_lines(text, VARIABLES), f" in {path}")
+
+    @classmethod
+    def given(cls, environment: Mapping[str, str], file: Mapping[str, str]) -> Self:
+        """As this environment and these variables of `.env` would make them."""
+        return cls._checked({}, environment, file, {}, "")
+
+    @classmethod
+    def _checked(
+        cls,
+        arguments: Mapping[str, Any],
+        environment: Mapping[str, str],
+        file: Mapping[str, str],
+        broken: Mapping[str, str],
+        in_file: str,
+    ) -> Self:
+        values, origins, problems = {}, {}, []
+        for name in cls.model_fields:
+            first = (spellings := VARIABLES[name])[0]
+            if arguments.get(name) is not None:
+                values[first], origins[first] = arguments[name], name
+            elif spelling := next(filter(environment.get, spellings), None):
+                values[first], origins[first] = environment[spelling], spelling
+            elif spelling := next(filter(broken.get, spellings), None):
+                problems.append(f"Bad {spelling}{in_file}: {broken[spelling]}")
+            elif spelling := next(filter(file.get, spellings), None):
+                values[first], origins[first] = file[spelling], spelling + in_file
+        try:
+            settings = cls(**values)
+        except ValidationError as error:
+            for item in error.errors():
+                name, reason = str(item["loc"][0]), item["msg"].removeprefix("Value error, ")
+                problems.append(f"Bad {origins.get(name, name)}: {reason}")
+        if problems:  # Raised out here so that it has no context: pydantic's error quotes the values.
+            raise fleet_rlm.ConfigurationError("; ".join(problems))
+        return settings
+
+    def masked(self) -> dict[str, Any]:
+        """Each variable and its value as JSON data, with keys and the credentials in URLs hidden."""
+        return {VARIABLES[name][0]: _masked(value) for name, value in self}
+
+    def secrets(self) -> list[str]:
+        """What to redact: its own keys, and those of every other concern."""
+        own = [value.get_secret_value() for _, value in self if isinstance(value, SecretStr)]
+        return list(dict.fromkeys([*own, *known_secrets()]))
+
+    def __repr_args__(self) -> list[tuple[str, object]]:
+        return [(name, _masked(value)) for name, value in self]
+
+
+def known_secrets() -> list[str]:
+    """Every key in the environment and `.env`, also one that is bad or overridden. It never raises."""
+    names = [name for names in VARIABLES.values() for name in names if name.endswith(("_KEY", "_TOKEN", "_SECRET"))]
+    values = [os.environ.get(name, "") for name in names]
+    with suppress(fleet_rlm.ConfigurationError):
+        values += written_values(read_env_file(find_env_file()), names)
+    # Where the fault is a pair of quotes, the real key is inside them.
+    return [secret for value in values for secret in (value.strip(), value.strip().strip("'\"“”‘’")) if secret]
+
+
+def _masked(value: object) -> object:
+    if isinstance(value, SecretStr):
+        return MASK
+    if isinstance(value, str) and "://" in value:
+        return re.sub(r"\?[^#]+", f"?{MASK}", re.sub(r"://[^/?#]*@", f"://{MASK}@", value))
+    return str(value) if isinstance(value, Path) else value

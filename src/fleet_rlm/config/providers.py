@@ -1,0 +1,63 @@
+"""Which provider runs the code, and what each one needs."""
+
+from typing import Annotated, Literal
+
+from pydantic import StringConstraints
+
+import fleet_rlm
+from fleet_rlm.config.concern import Concern, Key, Url, variable
+from fleet_rlm.config.storage import HomeSettings
+
+ProviderName = Literal["daytona", "daytona-v0", "offline"]
+
+
+class DeploymentSettings(Concern):
+    app_env: Annotated[str, StringConstraints(to_lower=True)] = variable("APP_ENV", default="local")
+
+
+class ProviderSettings(Concern):
+    provider: Literal["auto", ProviderName] = variable("FLEET_RLM_PROVIDER", default="auto")
+
+
+class OfflineSettings(HomeSettings):
+    allow_unconfined: bool = variable("FLEET_RLM_ALLOW_UNCONFINED", default=False)
+
+
+class DaytonaSettings(DeploymentSettings, ProviderSettings):
+    daytona_api_key: Key | None = variable("DAYTONA_API_KEY")
+    daytona_api_url: Url | None = variable("DAYTONA_API_URL")
+    daytona_v2_api_url: Url | None = variable("DAYTONA_V2_API_URL")
+    daytona_target: str | None = variable("DAYTONA_TARGET")
+
+    def resolve_provider(self) -> ProviderName:
+        """The provider to use, with `auto` decided."""
+        if self.provider == "auto":
+            if self.daytona_api_key:
+                return "daytona-v0" if self.daytona_api_url else "daytona"
+            if self.app_env == "production":
+                raise fleet_rlm.ConfigurationError(
+                    "APP_ENV is production and DAYTONA_API_KEY is not set. "
+                    "Set it, or run code on this machine with FLEET_RLM_PROVIDER=offline."
+                )
+            return "offline"
+        if self.provider != "offline" and not self.daytona_api_key:
+            raise fleet_rlm.ConfigurationError(
+                f"The provider {self.provider} needs DAYTONA_API_KEY, in the environment or .env."
+            )
+        if self.provider == "daytona" and self.daytona_api_url and not self.daytona_v2_api_url:
+            raise fleet_rlm.ConfigurationError(
+                "The provider daytona ignores DAYTONA_API_URL and would send your key and code to Daytona's cloud. "
+                "Use the provider daytona-v0, or unset DAYTONA_API_URL."
+            )
+        return self.provider
+
+
+def asked_provider(name: str | None) -> Literal["auto", ProviderName]:
+    """The provider of that name; for `auto` or none, what `FLEET_RLM_PROVIDER` says."""
+    return ProviderSettings.load(provider=None if name == "auto" else name).provider
+
+
+def resolve_provider(name: str | None) -> ProviderName:
+    """The provider to use. Where `offline` is asked for, Daytona's settings are not looked at."""
+    asked = asked_provider(name)
+    return asked if asked == "offline" else DaytonaSettings.load(provider=asked).resolve_provider()
