@@ -9,6 +9,7 @@ from typing import Protocol, TypeVar
 
 from fleet_rlm.driver.protocol import Lines, Link, parse_frame
 from fleet_rlm.errors import SandboxError, SandboxLost
+from fleet_rlm.sandbox.forks import tell_of_forks
 from fleet_rlm.sandbox.provider import Sandbox
 from fleet_rlm.sandbox.spec import Limits
 
@@ -17,6 +18,10 @@ T = TypeVar("T")
 _BEAT_SECONDS = 3.0
 _BEATS_BEFORE_RECONNECT = 3
 _STRAY_BYTES = 1000
+_INHERITED = (
+    "This sandbox belongs to the process that started it, and this one is a fork of that. "
+    "Start a new one here, or give worker processes a factory or a SandboxPool."
+)
 
 
 class Listener(Protocol):
@@ -43,6 +48,8 @@ class Connection:
         self._beat = min(_BEAT_SECONDS, limits.outage_seconds / 10)
         self._last_beat = 0.0
         self._missed_beats = 0
+        self.is_inherited = False
+        tell_of_forks(self)
 
     def bind(self, sandbox: Sandbox) -> None:
         self._send_lines, self._reconnect = sandbox.send, sandbox.reconnect
@@ -56,6 +63,10 @@ class Connection:
     def check(self) -> None:
         if self.error:
             raise type(self.error)(str(self.error)) from self.error.__cause__
+
+    def check_owner(self) -> None:
+        if self.is_inherited:
+            self.check()
 
     def send(self, *messages: str) -> None:
         if self.error:
@@ -105,6 +116,10 @@ class Connection:
             self.error = error
         for listener in list(self._listeners.values()):
             listener.on_end(error)
+
+    def _leave_to_parent(self) -> None:
+        """One frame from a second process would put the parent's own out of step."""
+        self.error, self.is_inherited, self._lock = SandboxError(_INHERITED), True, threading.RLock()
 
     def _on_frame(self, number: int, acknowledged: int, message: bytes) -> None:
         with self._lock:

@@ -32,11 +32,17 @@ class Driver:
     def __init__(self, sandbox: Sandbox, connection: Connection, limits: Limits, timeout: float) -> None:
         self.timeout = timeout
         self.limits = limits
-        self.transfer = Transfer(sandbox, limits, timeout)
+        self._transfer = Transfer(sandbox, limits, timeout)
         self.connection = connection
         self._greetings: SimpleQueue[Greeting | None] = SimpleQueue()
         connection.bind(sandbox)
         connection.listen("-", self)
+
+    @property
+    def transfer(self) -> Transfer:
+        """Every file and every new worker goes through it, so this is where a forked child is refused."""
+        self.connection.check_owner()
+        return self._transfer
 
     def greet(self, deadline: float) -> Greeting:
         self.connection.send(f"hello - - {self.limits.model_dump_json()}")

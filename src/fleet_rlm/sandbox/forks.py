@@ -6,11 +6,32 @@ import functools
 import multiprocessing.util
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
+from typing import Protocol, TypeVar
 
+T = TypeVar("T")
+
+
+class Inheritable(Protocol):
+    def _leave_to_parent(self) -> None:
+        """Called in a forked child, which has the parent's connections and held locks, but not its threads."""
+
+
+_inheritables: "weakref.WeakValueDictionary[int, Inheritable]" = weakref.WeakValueDictionary()
 _changed = threading.Condition()
 _holds: set[object] = set()
 _patience_seconds = 30
+
+
+def tell_of_forks(inheritable: Inheritable) -> None:
+    _inheritables[id(inheritable)] = inheritable
+
+
+def finalize_here(owner: T, clean_up: Callable[[], object]) -> "weakref.finalize[[], T]":
+    """A `weakref.finalize` that does nothing in a forked child, since the parent still needs what it would remove."""
+    pid = os.getpid()
+    return weakref.finalize(owner, lambda: os.getpid() == pid and clean_up())
 
 
 @contextlib.contextmanager
@@ -44,10 +65,12 @@ def _wait_for_holds() -> None:
         _patience_seconds = 1  # A service that hangs must not cost that much at every fork.
 
 
-def _forget_holds() -> None:
+def _start_child() -> None:
     global _changed
     _changed = threading.Condition()
     _holds.clear()
+    for inheritable in list(_inheritables.values()):
+        inheritable._leave_to_parent()
 
 
-os.register_at_fork(before=_wait_for_holds, after_in_parent=lambda: _changed.release(), after_in_child=_forget_holds)
+os.register_at_fork(before=_wait_for_holds, after_in_parent=lambda: _changed.release(), after_in_child=_start_child)

@@ -17,6 +17,7 @@ from fleet_rlm.sandbox.archives import everything_in, tar_stream
 from fleet_rlm.sandbox.context import Context
 from fleet_rlm.sandbox.driver import Driver
 from fleet_rlm.sandbox.files import Files, StrPath
+from fleet_rlm.sandbox.forks import tell_of_forks
 from fleet_rlm.sandbox.handles import Handle
 from fleet_rlm.sandbox.phases import Phases
 from fleet_rlm.sandbox.provider import Sandbox
@@ -51,6 +52,7 @@ class DaytonaSandboxSession(Files):
         self._lock = threading.Lock()
         self._syncing = threading.Lock()
         _live.add(self)
+        tell_of_forks(self)
 
     @property
     def workspace_path(self) -> str:
@@ -172,6 +174,10 @@ class DaytonaSandboxSession(Files):
             self._users -= 1
             return self._users == 0
 
+    def _leave_to_parent(self) -> None:
+        _live.discard(self)
+        self._lock, self._syncing = threading.Lock(), threading.Lock()
+
     def __enter__(self) -> Self:
         return self
 
@@ -189,6 +195,3 @@ class DaytonaSandboxSession(Files):
 def _delete_live_sandboxes() -> None:
     for session in list(_live):
         session.discard()
-
-
-os.register_at_fork(after_in_child=_live.clear)  # They stay the parent's.

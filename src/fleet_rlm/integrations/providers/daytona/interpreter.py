@@ -7,7 +7,6 @@ import inspect
 import keyword
 import logging
 import math
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -27,6 +26,7 @@ from fleet_rlm.rlm.nodes import relay
 from fleet_rlm.rlm.queries import ModelQueries
 from fleet_rlm.sandbox.cell import Cell
 from fleet_rlm.sandbox.files import StrPath
+from fleet_rlm.sandbox.forks import finalize_here, tell_of_forks
 from fleet_rlm.sandbox.handles import Handle
 from fleet_rlm.sandbox.phases import Phases
 from fleet_rlm.sandbox.results import CellEvent, CellResult, Submission
@@ -131,6 +131,7 @@ class DaytonaInterpreter:
         self._running: tuple[DaytonaSandboxSession, Worker] | None = None
         self._cell: Cell | None = None
         self._closed = False
+        tell_of_forks(self)
         _check_names("Tool", self.tools)
 
     @classmethod
@@ -149,6 +150,7 @@ class DaytonaInterpreter:
         with self._lifecycle:
             self._check_open()
             if self._running:
+                self._running[0].driver.connection.check_owner()
                 return
             if session := self._shared_session:
                 session.share()
@@ -282,8 +284,12 @@ class DaytonaInterpreter:
     def _adopt(self, session: DaytonaSandboxSession, worker: Worker) -> None:
         self.provider, self._limits = session.provider, session.driver.limits
         self._running = session, worker
-        self._forgotten = weakref.finalize(self, _release_forgotten, os.getpid(), session, worker)
+        # On a thread, as the collector may run on the very loop that deleting waits for.
+        self._forgotten = finalize_here(self, lambda: spawn(lambda: _release(session, worker)))
         self._forgotten.atexit = False
+
+    def _leave_to_parent(self) -> None:
+        self._lifecycle, self._turns, self._cell = threading.RLock(), Turns(), None
 
     def _children(self) -> InterpreterFactory[Self]:
         return self.factory(
@@ -297,6 +303,7 @@ class DaytonaInterpreter:
     def _started(self) -> tuple[DaytonaSandboxSession, Worker]:
         while not (running := self._running):
             self.start()
+        running[0].driver.connection.check_owner()
         return running
 
     @contextmanager
@@ -361,15 +368,12 @@ _waited_on_by: contextvars.ContextVar[tuple[Cell | None, ...]] = contextvars.Con
 
 
 def _release(session: DaytonaSandboxSession, worker: Worker) -> None:
+    if session.driver.connection.is_inherited:
+        return
     last = session.release()
     worker.close(end_process=not last)
     if last:
         session.on_released(session)
-
-
-def _release_forgotten(owner: int, session: DaytonaSandboxSession, worker: Worker) -> None:
-    if os.getpid() == owner:
-        spawn(lambda: _release(session, worker))  # The collector may run on the very loop that deleting waits for.
 
 
 def _seconds(name: str, value: float) -> float:

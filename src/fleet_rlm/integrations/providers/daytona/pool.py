@@ -5,7 +5,6 @@ import atexit
 import contextlib
 import logging
 import math
-import os
 import secrets
 import threading
 import weakref
@@ -17,7 +16,7 @@ import dspy
 
 from fleet_rlm.errors import ConfigurationError, QuotaError
 from fleet_rlm.integrations.providers.daytona.interpreter import DaytonaInterpreter
-from fleet_rlm.sandbox.forks import at_worker_exit, hold_forks
+from fleet_rlm.sandbox.forks import at_worker_exit, hold_forks, tell_of_forks
 from fleet_rlm.sandbox.session import DaytonaSandboxSession
 from fleet_rlm.sandbox.threads import async_twin, cancellable, spawn
 
@@ -62,6 +61,7 @@ class SandboxPool:
         self._closed = self._has_warmed = False
         self._empty()
         _pools.add(self)
+        tell_of_forks(self)
         with self._changed:
             self._note_use()
 
@@ -105,6 +105,8 @@ class SandboxPool:
         self._sessions: dict[DaytonaSandboxSession, asyncio.AbstractEventLoop | None] = {}
         self._live = self._warming = self._deleting = 0
         self._keeper_runs = False
+
+    _leave_to_parent = _empty
 
     def _note_use(self) -> None:
         self._used_at, self._failing = monotonic(), False
@@ -234,11 +236,3 @@ def _unpickle(kind: type[SandboxPool], id: str, arguments: dict[str, Any]) -> Sa
 def _close_pools() -> None:
     for pool in list(_pools):
         pool.close()
-
-
-def _leave_sandboxes_to_the_parent() -> None:
-    for pool in _pools:
-        pool._empty()
-
-
-os.register_at_fork(after_in_child=_leave_sandboxes_to_the_parent)
