@@ -78,6 +78,46 @@ def test_what_is_no_failure(turn, steps):
     assert turn.logged == []
 
 
+@pytest.mark.parametrize(
+    "form",
+    [
+        "{} 2>&1 | tail -5",
+        "{}; echo done",
+        "{} || true",
+        "cd . && A=1 timeout 60 {} | tee /dev/null | head -50",
+        "({}; echo $?) | cat",
+        "if {}; then echo ok; else echo no; fi",
+    ],
+)
+def test_a_failure_that_the_shell_hides_is_challenged_and_a_pass_is_not(turn, form):
+    turn(BREAK, sh(form.format(TEST)), DONE, MEND, sh(form.format(TEST)), DONE)
+    assert turn.logged == [(RED, True, 3)]
+
+
+def test_what_only_looks_like_a_hidden_failure(make_agent):
+    agent = make_agent()
+    for command, printed in {
+        "yes | head -1": "y\n",
+        "awk 'BEGIN { while (1) print 1 }' | head -1": "1\n",
+        "python3 -c 'while True: print(1)' | head -1": "1\n",
+        "grep x /dev/null | head -1": "",
+        "sh -c 'exit 1' || env echo fallback": "fallback\n",
+        "if sh -c 'exit 1'; then env; fi; test -f absent; echo $?": "1\n",
+        "tail -f /dev/null & kill $!; wait; echo over": "over\n",
+        "cat <<'E' | sh\necho 'a; b'\nE\necho $LINENO": "a; b\n4\n",
+        "command -v absent; absent || env echo no": "no\n",
+    }.items():
+        result = agent.execute_command("run_command", {"command": command})
+        assert (result["exit_code"], result["stdout"], result.get("failed_inside")) == (0, printed, None), command
+
+
+def test_a_passing_unittest_main_is_no_failure(turn):
+    code = "import unittest\nclass T(unittest.TestCase):\n    def test(self): assert '2' in open('value.txt').read()\n"
+    check = use_tool("run_python", code=code + "unittest.main()")
+    turn(BREAK, check, DONE, MEND, check, DONE)
+    assert turn.logged == [(RED, True, 1)]
+
+
 def test_a_command_that_policy_denied_is_no_failure_and_clears_none(turn):
     policy = {"policy": lambda name, args: args.get("command") != "make"}
     turn(BREAK, sh("make"), DONE, **policy)

@@ -8,6 +8,8 @@ import linecache
 import os
 import sys
 
+from .imports import with_refreshes
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import CodeType
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
 _DRIVER_FOLDER = os.path.dirname(__file__) + os.sep
 _TRACEBACK_CHARS = 20_000
+FUTURE_ANNOTATIONS = 0x1000000
 
 
 def new_namespace() -> dict[str, Any]:
@@ -24,15 +27,33 @@ def new_namespace() -> dict[str, Any]:
     return vars(module)
 
 
-def compile_cell(source: str, name: str) -> tuple[CodeType, CodeType | None]:
-    """The cell's statements, and its last expression apart from them."""
+def register_source(source: str, name: str) -> list[str]:
+    """Let tracebacks and `inspect` find it. Returns its lines."""
     lines = source.replace("\r\n", "\n").replace("\r", "\n").split("\n")
     linecache.cache[name] = (len(source), None, [f"{line}\n" for line in lines], name)
-    tree: Any = compile(source, name, "exec", _ast.PyCF_ONLY_AST, dont_inherit=True)
-    last = None
-    if tree.body and isinstance(tree.body[-1], _ast.Expr):
-        last = compile(_ast.Expression(tree.body.pop().value), name, "eval", dont_inherit=True)
-    return compile(tree, name, "exec", dont_inherit=True), last
+    return lines
+
+
+def compile_cell(source: str, name: str, futures: int = 0) -> tuple[CodeType, CodeType | None]:
+    """The cell's statements, and its last expression apart from them, unless a semicolon follows that."""
+    flags = futures | _ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    lines = register_source(source, name)
+    try:
+        tree: Any = compile(source, name, "exec", flags | _ast.PyCF_ONLY_AST, dont_inherit=True)
+    except IndentationError:
+        from textwrap import dedent
+
+        if not source.lstrip("\n")[:1].isspace() or not (flush := dedent(source)).lstrip("\n")[:1].strip():
+            raise
+        return compile_cell(flush, name, futures)
+    tree.body = with_refreshes(tree.body, source)
+    end = tree.body[-1] if tree.body else None
+    expression = None
+    if isinstance(end, _ast.Expr) and end.end_lineno:
+        after = lines[end.end_lineno - 1].encode()[end.end_col_offset :]
+        expression = None if after.lstrip().startswith(b";") else _ast.Expression(tree.body.pop().value)
+    statements = compile(tree, name, "exec", flags, dont_inherit=True)
+    return statements, expression and compile(expression, name, "eval", flags, dont_inherit=True)
 
 
 def describe_error(error: BaseException) -> str:
@@ -47,6 +68,9 @@ def describe_error(error: BaseException) -> str:
     for part in parts:
         part.stack[:] = [frame for frame in part.stack if not frame.filename.startswith(_DRIVER_FOLDER)]
         parts += filter(None, [part.__cause__, part.__context__, *(getattr(part, "exceptions", None) or ())])
+    # What leads to a cell's own code, such as the event loop of a cell that awaits.
+    first = next((index for index, frame in enumerate(report.stack) if frame.filename.startswith("<cell ")), 0)
+    del report.stack[:first]
     return clip("".join(report.format()).rstrip(), _TRACEBACK_CHARS)
 
 

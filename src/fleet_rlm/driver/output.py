@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import codecs
 
+from .redraws import bytes_without_redraws
+
 _PIECE_CHARS = 64 * 2**10
 
 
@@ -16,6 +18,7 @@ class Output:
         self._head = bytearray()
         self._tail = bytearray()
         self._cut = 0
+        self._redrawn = 0
 
     @property
     def waiting(self) -> bool:
@@ -25,6 +28,9 @@ class Output:
         self._head += data[: self._room]
         self._tail += data[self._room :]
         self._room = max(0, self._room - len(data))
+        self._redrawn += len(data) if b"\r" in data else 0
+        if len(self._tail) > self._half and self._redrawn > self._half // 4:  # Redraws go before real lines do.
+            self._tail[:], self._redrawn = bytes_without_redraws(self._tail), 0
         if (excess := len(self._tail) - self._half) > 0:
             del self._tail[:excess]
             self._cut += excess
@@ -41,7 +47,7 @@ class Output:
                 text += f"\n[... {self._cut:,} bytes of output cut ...]\n"
             text += self._decoder.decode(self._tail, final=True)
             self._tail.clear()
-            self._room, self._cut = self._half, 0
+            self._room, self._cut, self._redrawn = self._half, 0, 0
         return [text[start : start + _PIECE_CHARS] for start in range(0, len(text), _PIECE_CHARS)]
 
     def _drop_split_characters(self) -> None:

@@ -1,15 +1,18 @@
 """Shell commands, waited for or in the background.
 
 The worker can be replaced by an earlier copy of itself, so a background process is not its child, and all that is
-known of one is in a folder: `command`, `pid`, `log` and `exit_code`.
+known of one is in a folder: `command`, `pid`, `mark`, `log` and `exit_code`.
 """
 
 from __future__ import annotations
 
 import os
+import sys
 import time
 
+from . import descendants
 from .folders import folder
+from .redraws import bytes_without_redraws, without_redraws
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,11 +23,21 @@ _KEPT_BYTES = 16 * 2**20  # of each end of each stream
 _TICK_SECONDS = 0.02
 _STRAGGLER_SECONDS = 0.1
 
-# $0 is the shell, $1 the command, $2 the file for its exit code. Output passes through `cat`, because `>/dev/stderr`
-# would truncate a log that the command held itself. The traps let both ends outlast a command that is told to stop.
-_DETACH = """{ trap : TERM; "$0" -c "$1"; echo $? >"$2"; } 2>&1 | { trap '' TERM; exec cat; } &"""
-# The command has a process group of its own. Stdin closes without a line only if the worker dies: the group goes too.
-_TETHER = """exec 3<&0 </dev/null; ({ read _ <&3 || kill -s KILL 0; } >/dev/null 2>&1 &); exec "$0" -c "$1" 3<&-"""
+# Both wait for a line, which says that the shell has its mark. $0 is the shell and $1 the command.
+# $2 is the file for the exit code. Output passes through `cat`, because `>/dev/stderr` would truncate a log that the
+# command held itself. The traps let both ends outlast a command that is told to stop.
+_DETACH = """read _; exec </dev/null
+{ trap : TERM; "$0" -c "$1"; echo $? >"$2"; } 2>&1 | { trap '' TERM; exec cat; } &"""
+# Stdin closes without a second line only if the worker dies. Then $2 and on kill what is marked, and the group goes.
+_TETHER = """read _ || exit; exec 3<&0 </dev/null
+({ read _ <&3 || { shift; "$@"; kill -s KILL 0; }; } >/dev/null 2>&1 &); exec "$0" -c "$1" 3<&-"""
+
+
+class _Finished(dict[str, "Any"]):
+    """Code gets the output as it was written. A model that prints all this is spared the redraws."""
+
+    def __repr__(self) -> str:
+        return repr({key: without_redraws(value) if isinstance(value, str) else value for key, value in self.items()})
 
 
 def run(command: str, timeout: float | None = None, *, cwd: str | None = None) -> dict[str, Any]:
@@ -34,29 +47,32 @@ def run(command: str, timeout: float | None = None, *, cwd: str | None = None) -
     from subprocess import PIPE, Popen
 
     stdout, stderr = _Capture(), _Capture()
-    arguments = ["/bin/sh", "-c", _TETHER, _shell(), command]
+    mark = descendants.new_mark()
+    arguments = ["/bin/sh", "-c", _TETHER, shell(), command, sys.executable, "-IS", descendants.__file__, str(mark)]
     with Popen(arguments, cwd=cwd, stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True) as process:
         try:
+            _mark_and_release(process, mark)
             if not _collect(process, stdout, stderr, float("inf") if timeout is None else timeout):
+                out, err = (without_redraws(stream.text())[-2000:] for stream in (stdout, stderr))
                 raise TimeoutError(
-                    f"The command was killed after {timeout} s. "
-                    f"Its stdout ends {stdout.text()[-2000:]!r}, and its stderr {stderr.text()[-2000:]!r}"
+                    f"The command was killed after {timeout} s. Its stdout ends {out!r}, and its stderr {err!r}"
                 )
             assert process.stdin
             with suppress(OSError):
                 os.write(process.stdin.fileno(), b"\n")
         except BaseException:
             _signal_group(process.pid, signal.SIGKILL)
+            descendants.kill_marked(mark)
             process.wait()
             raise
     code = process.returncode
-    return {"exit_code": code, "stdout": stdout.text(), "stderr": stderr.text(), "ok": code == 0}
+    return _Finished(exit_code=code, stdout=stdout.text(), stderr=stderr.text(), ok=code == 0)
 
 
 def start_background_process(command: str, *, cwd: str | None = None) -> str:
     """Start a shell command that runs on across cells, and return its process_id."""
     import fcntl
-    from subprocess import DEVNULL, Popen
+    from subprocess import PIPE, Popen
 
     process_id = os.urandom(3).hex()
     home = folder(f"processes/{process_id}")
@@ -65,16 +81,18 @@ def start_background_process(command: str, *, cwd: str | None = None) -> str:
         # Every descendant inherits this lock, so it is free once they have all ended, whoever has their pids by then.
         fcntl.flock(log, fcntl.LOCK_EX)
         launcher = Popen(
-            ["/bin/sh", "-c", _DETACH, _shell(), command, os.path.abspath(f"{home}/exit_code")],
+            ["/bin/sh", "-c", _DETACH, shell(), command, os.path.abspath(f"{home}/exit_code")],
             cwd=cwd,
-            stdin=DEVNULL,
+            stdin=PIPE,
             stdout=log,
             stderr=log,
             pass_fds=[log.fileno()],
             start_new_session=True,
         )
-    _write(home, "pid", launcher.pid)
-    launcher.wait()
+    with launcher:
+        _write(home, "mark", mark := descendants.new_mark())
+        _write(home, "pid", launcher.pid)
+        _mark_and_release(launcher, mark)
     return process_id
 
 
@@ -83,9 +101,15 @@ def read_process_logs(process_id: str, max_bytes: int | None = 20_000) -> dict[s
     home = _home(process_id)
     running = _is_running(home)  # asked first, so that the output of a process that has ended is complete
     with open(f"{home}/log", "rb") as log:
-        omitted = 0 if max_bytes is None else max(0, os.fstat(log.fileno()).st_size - max_bytes)
-        log.seek(omitted)
-        output = log.read(max_bytes).decode(errors="replace")
+        size = os.fstat(log.fileno()).st_size
+        omitted = log.seek(0 if max_bytes is None else max(0, size - max_bytes))
+        data = log.read(max_bytes)
+        if max_bytes is not None and bytes_without_redraws(data) != data:  # That leaves room for earlier lines.
+            start = log.seek(max(0, omitted - _KEPT_BYTES))
+            data = bytes_without_redraws(log.read(omitted - start + len(data)))
+            excess = max(0, len(data) - max_bytes)
+            omitted, data = start + excess, data[excess:]
+    output = data.decode(errors="replace")
     code = "" if running else _read(home, "exit_code")
     return {"output": output, "omitted_bytes": omitted, "running": running, "exit_code": int(code) if code else None}
 
@@ -93,17 +117,36 @@ def read_process_logs(process_id: str, max_bytes: int | None = 20_000) -> dict[s
 def kill_process(process_id: str, grace_seconds: float = 2) -> dict[str, Any]:
     """Stop a background process and its children (SIGTERM, then SIGKILL). Returns what read_process_logs does."""
     import signal
+    from contextlib import suppress
 
     home = _home(process_id)
+    group, mark = int(_read(home, "pid")), int(_read(home, "mark"))
+
+    def wait(seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while (_is_running(home) or descendants.marked(mark)) and time.monotonic() < deadline:
+            time.sleep(_TICK_SECONDS)
+
+    if was_running := _is_running(home):  # Otherwise the group's number may be another's by now.
+        _signal_group(group, signal.SIGTERM)
+    for pid in descendants.marked(mark):
+        with suppress(OSError):
+            if not was_running or os.getpgid(pid) != group:
+                os.kill(pid, signal.SIGTERM)
+    wait(grace_seconds)
     if _is_running(home):
-        for number, patience in ((signal.SIGTERM, grace_seconds), (signal.SIGKILL, 1)):
-            _signal_group(int(_read(home, "pid")), number)
-            deadline = time.monotonic() + patience
-            while _is_running(home) and time.monotonic() < deadline:
-                time.sleep(_TICK_SECONDS)
-        if not _read(home, "exit_code"):
-            _write(home, "exit_code", 128 + signal.SIGKILL)
+        _signal_group(group, signal.SIGKILL)
+    descendants.kill_marked(mark)
+    wait(1)
+    if was_running and not _read(home, "exit_code"):
+        _write(home, "exit_code", 128 + signal.SIGKILL)
     return read_process_logs(process_id)
+
+
+def _mark_and_release(process: Popen[bytes], mark: int) -> None:
+    assert process.stdin
+    descendants.put_mark(process.pid, mark)
+    os.write(process.stdin.fileno(), b"\n")
 
 
 class _Capture:
@@ -155,7 +198,7 @@ def _collect(process: Popen[bytes], stdout: _Capture, stderr: _Capture, timeout:
     return True
 
 
-def _shell() -> str:
+def shell() -> str:
     return "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
 
 

@@ -9,9 +9,12 @@ import sys
 import threading
 from contextlib import suppress
 
-from .cells import clip, compile_cell, describe_error, exit_with, new_namespace
+from . import imports
+from .cells import FUTURE_ANNOTATIONS, clip, compile_cell, describe_error, exit_with, new_namespace
+from .folders import folder
 from .helpers import HELPERS
 from .host import Host, Submitted
+from .notebook import Notebook, advice_for
 from .values import TransferError
 
 TYPE_CHECKING = False
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
 OUT_OF_MEMORY = 212
 _HEADROOM_BYTES = 16 * 2**20
 _REHEARSAL = {"code": "x = [n for n in range(2)]\nx += f'{x}'.split()\nlen(x)"}
+_HOSTS_OWN = {"__import__", *(name for name in HELPERS if name.startswith("_"))}
 
 
 class Runner:
@@ -41,7 +45,11 @@ class Runner:
         self._stubs: dict[str, Callable[..., Any]] = {}
         self._cell_count = 0
         self._value: object = None
-        vars(builtins).update(HELPERS, exit=sys.exit, quit=sys.exit)
+        self._futures = 0
+        self._notebook = Notebook()
+        self._workspace = os.path.realpath(folder("workspace"))
+        imports.prefer_workspace(self._workspace)
+        vars(builtins).update(HELPERS)
 
     def run(self, request: dict[str, Any], *, has_standby: bool) -> dict[str, Any]:
         """Run a cell, and return its outcome."""
@@ -54,9 +62,7 @@ class Runner:
         """Go through the motions of a cell, in a namespace of its own."""
         request = self._transfer.read(self._transfer.write(_REHEARSAL))
         statements, last = compile_cell(request["code"], "<rehearsal>")
-        scratch: dict[str, Any] = {}
-        exec(statements, scratch)
-        self._present(last and eval(last, scratch), request)
+        self._present(self._notebook.evaluate(statements, last, {}), request)
 
     def _run_with_media(self, request: dict[str, Any], has_standby: bool) -> dict[str, Any]:
         from . import media
@@ -73,23 +79,29 @@ class Runner:
             return {"error": f"The cell's variables could not be loaded: {error!r}", "unbound": ""}
         self._cell_count += 1
         try:
-            statements, last = compile_cell(request["code"], f"<cell {self._cell_count}>")
+            statements, last = compile_cell(request["code"], f"<cell {self._cell_count}>", self._futures)
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-            return {"error": describe_error(error), "syntax": ""}
+            return {"error": describe_error(error) + advice_for(getattr(error, "text", None) or ""), "syntax": ""}
+        self._futures = statements.co_flags & FUTURE_ANNOTATIONS
         self._host.begin_cell()
         try:
             try:
                 self._interrupts.allow()
                 exec(_compile_prelude(request.get("prelude", "")), self._namespace)
-                exec(statements, self._namespace)
-                return self._present(eval(last, self._namespace) if last else None, request)
+                value = self._notebook.evaluate(statements, last, self._namespace)
+                if last and _HOSTS_OWN.isdisjoint(last.co_names[:1]):
+                    self._notebook.remember(value)
+                return self._present(value, request)
             finally:
                 self._interrupts.allowed = False
                 if os.getpid() != self._mailbox.pid:  # The cell forked, and this is its child.
                     exit_with(sys.exc_info()[1])
+                imports.report(self._workspace)
         except Submitted:
             return {"text": ""}
         except BaseException as error:
+            if isinstance(error, SystemExit) and isinstance(error.code, int | None) and not error.code:
+                return {"text": ""}  # as after a passing `unittest.main()`
             if has_standby:
                 self._prefer_standby(error)
             if isinstance(error, KeyboardInterrupt) and (names := [t.name for t in threading.enumerate()[1:21]]):

@@ -7,13 +7,13 @@ def _run_script(source: str, name: str) -> None:
     import atexit
     import threading
 
-    from .cells import compile_cell
+    from .cells import register_source
 
     namespace = vars(sys.modules["__main__"])
     namespace["__file__"], sys.argv = name, [name]
     try:
-        for code in filter(None, compile_cell(source, name)):
-            exec(code, namespace)
+        register_source(source, name)
+        exec(compile(source, name, "exec", dont_inherit=True), namespace)
     finally:
         if not isinstance(sys.exc_info()[1], KeyboardInterrupt):
             # Python's own two last steps. Joining threads by hand would wait for ever for an idle executor.

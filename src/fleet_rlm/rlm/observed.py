@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import dspy
@@ -18,6 +19,8 @@ from fleet_rlm.rlm.run import Run
 from fleet_rlm.rlm.vendors import CUT_OFF, Refusal
 
 NO_ANSWER = "There is no answer yet."
+PRINTED = "[The code ran without an error, and printed:]\n"
+"""Goes before output that would pass for the mark of a failure."""
 PARSE_RETRIES = 2
 STOPS = (BudgetExceeded, AdapterParseError, Refusal, dspy.ContextWindowExceededError)
 """Once some work is done, these end it with the best answer so far."""
@@ -178,6 +181,14 @@ class ObservedRLM(dspy.RLM):
                 step.outcome.setdefault("error", entry.output)
             self._entries.append(entry)
             return entry, final
+
+    def _execute_code(self, repl: Any, code: str, input_args: dict[str, Any]) -> Any:
+        def execute(code: str, variables: dict[str, Any]) -> Any:
+            result = repl.execute(code, variables=variables)
+            return PRINTED + result if isinstance(result, str) and has_failed(result) else result
+
+        marking: Any = SimpleNamespace(execute=execute)
+        return super()._execute_code(marking, code, input_args)
 
     def _extract_fallback(self, *_: Any) -> dspy.Prediction:
         return self._wrap_up("max_iters")

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 
 from dspy.primitives.code_interpreter import CodeExecutionError, FinalOutput
 
+from fleet_rlm.driver.redraws import without_redraws
 from fleet_rlm.driver.values import Packed, pack
 from fleet_rlm.errors import ExecutionCrashed, ExecutionInterrupted, ExecutionTimeout
 from fleet_rlm.formats import refuse_newer
@@ -70,11 +71,11 @@ class CellResult:
 
     @property
     def text(self) -> str:
-        """What a model is shown: stdout, stderr, and then the value or the error."""
+        """What a model is shown: stdout, stderr, and then the value or the error, without most redraws of a line."""
         text = ""
         for part in filter(None, (self.stdout, self.stderr, self.error or self.value_text)):
             text += part if not text or text.endswith("\n") else f"\n{part}"
-        return text
+        return without_redraws(text)
 
     def _repr_html_(self) -> str:
         """How Jupyter shows it. What came from the sandbox stays text."""

@@ -8,13 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from fleet_rlm.runtime.tools.base import Effect
+from fleet_rlm.runtime.tools.shell import CHORES, LOOKS, RECORDS, is_only
 
 _SURVEY = "git diff HEAD 2>/dev/null | cksum; git -c core.quotePath=false ls-files --others --exclude-standard"
-_GIT = r"git(?: -[cC] \S+| --no-pager)*"
-_LOOKS = "cat|cd|echo|find|grep|head|ls|nl|pwd|rg|sed -n|sort|tail|tree|true|wc|which"
-_LOOKS += rf"|{_GIT} (?:diff|log|show|status|grep|blame)"
-_RECORDS = rf"cd|{_GIT} (?:add|commit|status)"
-_CHORES = rf"{_LOOKS}|{_RECORDS}|chmod|cp|mkdir|mv|rm|touch"
 _READS_BEFORE_CONVERGENCE = 3
 
 
@@ -48,15 +44,17 @@ class Evidence:
             self._written |= untracked - self._untracked
             if effect == "edit" and "content" in args and not self._is_tracked(path := str(args.get("path"))):
                 self._written.add(path)  # It may be outside the repo, or there may be no repo.
-            if effect == "edit" or (diff != self._diff and not _is_only(_RECORDS, command)):
+            if effect == "edit" or (diff != self._diff and not is_only(RECORDS, command)):
                 self.edits, self._since_edit, self._reads = self.edits + 1, [], 0
             self._diff = diff
         exit_code = result.get("exit_code") if effect == "execute" and isinstance(result, Mapping) else None
+        if exit_code == 0 and isinstance(inside := result.get("failed_inside"), Mapping):
+            exit_code = next(iter(inside.values()), 0)
         # These prove nothing either way: grep fails when it finds nothing, and ls and rm pass over broken code.
-        if isinstance(exit_code, int) and not _is_only(_CHORES, command):
+        if isinstance(exit_code, int) and not is_only(CHORES, command):
             self._since_edit.append(Execution(command, exit_code, self._own_script(command)))
             self._reads = 0
-        elif effect == "read" or (effect == "execute" and _is_only(_LOOKS, command)):
+        elif effect == "read" or (effect == "execute" and is_only(LOOKS, command)):
             self._reads += 1
 
     def failure(self) -> Execution | None:
@@ -82,8 +80,3 @@ class Evidence:
         names = {posixpath.basename(path) for path in self._written if not path.endswith(".pyc")}
         words = re.findall(r"[^\s'\";|&()<>:/]+", re.sub(r"\d?>+\s*\S+", "", command))
         return next((word for word in words if word in names), None)
-
-
-def _is_only(programs: str, command: str) -> bool:
-    parts = re.split(r"&&|[;|\n]", re.sub(r"'[^']*'|\"[^\"]*\"", "''", command))
-    return all(re.fullmatch(rf"\s*(?:(?:{programs})(?:\s.*)?)?", part) for part in parts)

@@ -131,8 +131,8 @@ def _flat(body: Iterable[ast.stmt]) -> Iterator[ast.stmt]:
 
 def _only_shows(node: ast.AST) -> bool:
     match node:
-        case ast.Expr(value=ast.Call(func=ast.Name(id="print"), keywords=keywords)):
+        case ast.Expr(value=ast.Call(func=ast.Name(id="print" | "display"), keywords=keywords)):
             return all(keyword.arg != "file" for keyword in keywords)
         case ast.For(orelse=[]) | ast.If(orelse=[]):
             return all(map(_only_shows, node.body))
-    return isinstance(node, ast.Expr) and not isinstance(node.value, ast.Call)
+    return isinstance(node, ast.Expr) and not isinstance(node.value, ast.Call | ast.Await)

@@ -6,7 +6,7 @@ from typing import Any
 
 import dspy
 
-from fleet_rlm.rlm.observed import ObservedRLM, has_failed
+from fleet_rlm.rlm.observed import PRINTED, ObservedRLM, has_failed
 from fleet_rlm.rlm.run import Run
 from fleet_rlm.runtime.skills.code import live, roles
 from fleet_rlm.runtime.skills.layout import Survey
@@ -38,7 +38,10 @@ class ReplayRLM(ObservedRLM):
 
     def _check_last_cell(self) -> None:
         done = len(self._entries)
-        if done and has_failed(output := self._entries[-1].output) != self._cells[done - 1].failed:
+        # A stored skill may have such a cell down as failed, for what it printed.
+        if not done or (output := self._entries[-1].output).startswith(PRINTED):
+            return
+        if has_failed(output) != self._cells[done - 1].failed:
             last_line = output.strip().rpartition("\n")[2][:200]
             raise ReplayFailed(
                 f"cell {done} failed: {last_line}" if has_failed(output) else f"cell {done} ran otherwise"

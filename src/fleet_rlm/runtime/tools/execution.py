@@ -8,6 +8,7 @@ from fleet_rlm.errors import SandboxError
 from fleet_rlm.runtime.tools.base import agent_tool, this_run
 from fleet_rlm.runtime.tools.remote import SandboxTools
 from fleet_rlm.runtime.tools.risk import is_risky_command
+from fleet_rlm.runtime.tools.shell import hidden_checks
 
 _KILLING_SECONDS = 5
 
@@ -34,8 +35,12 @@ class ExecutionTools(SandboxTools):
                 "For longer, use start_background_process."
             )
         with self.fresh(timeout + _KILLING_SECONDS) as interpreter:
-            result = self.call_in(interpreter, "run_command", command=command, timeout=timeout)
-        if not isinstance(result.get("exit_code"), int):
+            result = self.call_in(
+                interpreter, "run_command", command=command, timeout=timeout, watch=hidden_checks(command)
+            )
+        inside = result.get("failed_inside", {})
+        codes = [result.get("exit_code"), *inside.values()] if isinstance(inside, dict) else [None]
+        if not all(isinstance(code, int) for code in codes):
             raise SandboxError("The sandbox's reply about a command is malformed.")
         return result
 

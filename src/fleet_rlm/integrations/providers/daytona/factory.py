@@ -35,8 +35,8 @@ def instructions(
     )
     lines = [
         "Code runs as full CPython in a sandbox. Variables, imports and files last from cell to cell. You see what a "
-        "cell prints and the value of its last expression. Threads, subprocesses and asyncio.run work; do not "
-        "count on a network. Write files in the working directory or with tempfile.",
+        "cell prints and the value of its last expression. Threads, subprocesses and await work, but not IPython's "
+        "! and %. Do not count on a network. Write files in the working directory or with tempfile.",
         f"A cell may run for {cell_seconds:g} s, tool calls included. {failure}",
     ]
     if repo:
