@@ -22,13 +22,28 @@ def append(path: Path, row: Mapping[str, Any]) -> None:
 
 def read(path: Path) -> Iterator[dict[str, Any]]:
     """Each row. A damaged line is skipped, with a warning."""
-    with open(path, "rb") as file:
-        for number, line in enumerate(file, 1):
-            try:
-                row = json.loads(line)
-            except ValueError:
-                row = None
-            if isinstance(row, dict):
-                yield row
-            elif line.strip():
-                logger.warning("Line %d of %s is damaged, and was skipped.", number, path)
+    return Tail(path).read(is_growing=False)
+
+
+class Tail:
+    """Reads a file that others append to, each time from where it left off."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._offset, self._number = path, 0, 1
+
+    def read(self, *, is_growing: bool = True) -> Iterator[dict[str, Any]]:
+        with open(self._path, "rb") as file:
+            file.seek(self._offset)
+            for line in file:
+                try:
+                    row = json.loads(line)
+                except ValueError:
+                    row = None
+                number, is_whole = self._number, line.endswith(b"\n")
+                if row is None and is_growing and not is_whole:
+                    return  # Its writer may not be done.
+                self._offset, self._number = self._offset + len(line), number + is_whole
+                if isinstance(row, dict):
+                    yield row
+                elif line.strip():
+                    logger.warning("Line %d of %s is damaged, and was skipped.", number, self._path)

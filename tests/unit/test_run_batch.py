@@ -1,10 +1,19 @@
 import asyncio
+import collections
+import dataclasses
+import datetime
+import enum
+import json
 import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
+from typing import Generic, TypeVar
+from zoneinfo import ZoneInfo
 
 import dspy
+import numpy
 import pydantic
 import pytest
 
@@ -68,13 +77,9 @@ def test_an_async_program_is_awaited():
 
 
 def test_a_result_that_cannot_be_journalled_costs_the_batch_nothing(tmp_path, caplog):
-    class Unwritable(pydantic.BaseModel):
-        @pydantic.model_serializer
-        def refuse(self):
-            raise KeyError
-
-    results = run_batch(lambda n: n or Unwritable(), [{"n": 0}, {"n": 1}], journal=tmp_path / "j")
-    assert results == [Unwritable(), 1] and "Result 0 is not in the journal" in caplog.text
+    unwritable = Box(threading.Lock())
+    results = run_batch(lambda n: n or unwritable, [{"n": 0}, {"n": 1}], journal=tmp_path / "j")
+    assert results == [unwritable, 1] and "Result 0 is not in the journal" in caplog.text
 
 
 def test_a_killed_batch_resumes_without_repeating_finished_runs(tmp_path, caplog):
@@ -109,6 +114,138 @@ def test_a_resumed_prediction_keeps_its_types(tmp_path):
         (first,) = run_batch(rlm, [{"n": 7}], journal=tmp_path / "j")
     (again,) = run_batch(rlm, [{"n": 7}], journal=tmp_path / "j")
     assert again.pair == Pair(both=(7, 7)) and again.trajectory == first.trajectory
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Box:
+    item: object
+
+
+class Level(enum.StrEnum):
+    HIGH = "high"
+
+
+class Doubled(pydantic.BaseModel, extra="allow"):
+    n: int = pydantic.Field(alias="N")
+    anything: object = None
+    _note: str = ""
+
+    @pydantic.field_validator("n")
+    @classmethod
+    def double(cls, n):
+        return 2 * n
+
+
+Point = collections.namedtuple("Point", "x y")
+T = TypeVar("T")
+
+
+class Page(pydantic.BaseModel, Generic[T]):
+    item: T
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        Doubled(N=1, anything=Pair(both=(1, 2)), more=Level.HIGH),
+        [{Level.HIGH: (Box(Point(1, {Box(2)})),)}],
+        [collections.Counter("aab"), collections.OrderedDict(b=1, a=2), collections.defaultdict(list, a=[1])],
+        [Path("a"), pydantic.AnyUrl("http://localhost/"), datetime.date(2031, 5, 4), 2**70, numpy.arange(2)],
+        [Page[int](item=1), datetime.datetime(2031, 5, 4, tzinfo=ZoneInfo("Europe/Oslo"))],
+        [numpy.float64(1.5), bytearray(b"a"), frozenset([1])],
+        [dspy.Prediction(inner=dspy.Prediction(level=Level.HIGH)), dspy.Example(a=Box(1)).with_inputs("a")],
+        dspy.Prediction.from_completions([{"a": 1}, {"a": 2}]),
+        {"$": "tuple", "v": ("enum", "os:system", "text that only looks like a class")},
+    ],
+)
+def test_a_resumed_result_is_what_the_first_run_gave(tmp_path, caplog, value):
+    run_batch(lambda: value, [{}], journal=tmp_path / "j")
+    (again,) = run_batch(lambda: "paid twice", [{}], journal=tmp_path / "j")
+    assert (repr(again), type(again), caplog.text) == (repr(value), type(value), "")
+
+
+def test_a_class_that_was_made_in_a_function_or_has_changed(tmp_path):
+    def resumed_with(*fields):
+        row = dataclasses.make_dataclass("Row", fields)
+        return run_batch(lambda: row(1), [{}], journal=tmp_path / "j")[0], row
+
+    resumed_with("n")
+    result, row = resumed_with("n", ("tags", list, dataclasses.field(default_factory=list)))
+    assert result == row(1, [])
+    for fields, problem in (["m"], "no longer has the field n"), (["n", "m"], "new field m"):
+        result, _ = resumed_with(*fields)
+        assert isinstance(result, ConfigurationError) and problem in str(result)
+    (tmp_path / "j").write_text((tmp_path / "j").read_text().replace(":Row", ":Gone"))
+    assert "There is no class" in str(resumed_with("n")[0])
+
+
+def test_an_input_is_known_by_its_content_and_classes_not_by_the_order_of_its_keys(tmp_path):
+    def run(*values):
+        return run_batch(lambda x: paid.append(x), [{"x": x} for x in values], journal=tmp_path / "j")
+
+    paid = []
+    run([{"a": 1, "b": {1: 1, "1": 2}}], Box({"a": 1, "b": 2}), Level.HIGH, collections.OrderedDict(a=1, b=2))
+    paid.clear()
+    run([{"b": {"1": 2, 1: 1}, "a": 1}], Box({"b": 2, "a": 1}))
+    assert paid == []
+    run("high", {"item": {"a": 1, "b": 2}}, collections.OrderedDict(b=2, a=1))
+    assert len(paid) == 3
+
+
+SHARER = """
+import os, sys, time, fleet_rlm
+def run(n):
+    with open("paid", "a") as file:
+        print(n, file=file)
+    open(f"busy-{os.getpid()}", "w").close()
+    while sum(name.startswith("busy") for name in os.listdir()) < 2:
+        time.sleep(0.01)
+    return -n
+print(fleet_rlm.run_batch(run, [{"n": n} for n in range(40)], concurrency=3, journal="j"))
+"""
+
+
+@pytest.mark.slow
+def test_two_processes_on_one_journal_share_the_runs(tmp_path):
+    command = [sys.executable, "-c", SHARER]
+    both = [subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) for _ in range(2)]
+    assert [json.loads(each.communicate()[0]) for each in both] == [[-n for n in range(40)]] * 2
+    assert sorted(map(int, (tmp_path / "paid").read_text().split())) == list(range(40))
+    assert not list((tmp_path / "j.locks").iterdir())
+
+
+def test_a_run_that_fails_in_one_batch_is_taken_over_by_the_other(tmp_path):
+    started, passed_over = threading.Event(), threading.Event()
+
+    def fail(n):
+        started.set()
+        passed_over.wait(20)
+        raise ValueError
+
+    (first := threading.Thread(target=lambda: run_batch(fail, [{"n": 0}], journal=tmp_path / "j"))).start()
+    started.wait(20)
+    order = []
+
+    def succeed(n):
+        order.append(n)
+        passed_over.set()
+        return n
+
+    assert run_batch(succeed, [{"n": 0}, {"n": 1}], concurrency=1, journal=tmp_path / "j") == [0, 1]
+    first.join()
+    assert order == [1, 0]
+
+
+def test_an_old_journal_says_when_it_cannot_give_a_class_back(tmp_path, caplog):
+    def doubled(q) -> Doubled:
+        raise AssertionError
+
+    old = (Path(__file__).parents[1] / "formats/ask-journal.jsonl").read_text().splitlines()
+    (tmp_path / "j").write_text(f"{old[0]}\n{json.dumps(json.loads(old[1]) | {'value': json.dumps({'n': 2})})}")
+    for program in doubled, lambda q: 0:
+        caplog.clear()
+        assert run_batch(program, [{"q": {"b": 1, "a": 2}}], journal=tmp_path / "j") == [{"n": 2}]
+        assert "comes back as a dict" in caplog.text
 
 
 def test_a_file_that_is_no_journal_is_left_alone(tmp_path):

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from fleet_rlm import (
+    AskResult,
     Budget,
     CellResult,
     ConfigurationError,
@@ -84,6 +85,19 @@ def test_skills_replay_with_no_model():
 def test_a_batch_is_not_run_again():
     first, second = run_batch(lambda **_: "again", BATCH, journal="batch-journal.jsonl")
     assert (first.answer, second) == ((1, 100_000), {2})
+
+
+@pytest.mark.parametrize("journal", ["ask-journal.jsonl", "ask-journal-2.jsonl"])
+def test_a_batch_keeps_its_classes_and_can_be_extended(journal):
+    def program(q) -> AskResult:
+        paid.append(q)
+        return q
+
+    paid, inputs = [], [{"q": {"b": 1, "a": 2}}, {"q": "new"}]
+    for _ in range(2):
+        old, new = run_batch(program, inputs, journal=journal)
+        assert (old.answer, old.citations[0].text, old.usage.calls, new) == ("2 (a.log:1)", "ERROR", 1, "new")
+    assert paid == ["new"] and text(journal).startswith('{"format":"fleet-rlm-batch","version":2}\n')
 
 
 def test_an_evaluation_is_not_run_again():

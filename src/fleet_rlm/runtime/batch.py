@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from queue import SimpleQueue
 from time import monotonic
@@ -19,6 +20,8 @@ from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.progress import progress_bar
 from fleet_rlm.sandbox.threads import Cancellation, async_twin, cancellable, spawn
 
+_CLAIM_SECONDS = 0.05
+
 
 def run_batch(
     program: Callable[..., Any],
@@ -31,25 +34,23 @@ def run_batch(
 ) -> list[Any]:
     """Call `program(**item)` for each input. Returns each run's result, or its exception, in the inputs' order.
 
-    Runs that are in the `journal` file are not repeated. A run that meets a quota or a rate limit is tried again,
-    until refusals have gone on for `quota_seconds` with no run ending.
+    Runs that are in the `journal` file, or that another batch on it is running, are not repeated. A run that meets a
+    quota or a rate limit is tried again, until refusals have gone on for `quota_seconds` with no run ending.
     """
     if not isinstance(concurrency, int) or concurrency < 1:
         raise ConfigurationError(f"concurrency must be a positive whole number, not {concurrency!r}.")
     items = [_as_arguments(index, item) for index, item in enumerate(inputs)]
     record = Journal(Path(journal).expanduser(), program, items) if journal else None
-    results = record.finished() if record else {}
+    results = dict(record.finished) if record else {}
     with progress_bar(len(items), show=progress) as show:
         show("Running", len(results))
 
         def on_result(index: int, result: object) -> None:
-            if record and not isinstance(result, Exception):
-                record.record(index, result)
             results[index] = result
             show("Running", len(results))
 
         waiting = deque((index, item) for index, item in enumerate(items) if index not in results)
-        _Fleet(program, waiting, on_result, quota_seconds).run(min(concurrency, len(waiting)))
+        _Fleet(program, waiting, record, on_result, quota_seconds).run(min(concurrency, len(waiting)))
     return [results[index] for index in range(len(items))]
 
 
@@ -65,11 +66,13 @@ class _Fleet(BaseCallback):
         self,
         program: Callable[..., Any],
         waiting: deque[tuple[int, Mapping[str, Any]]],
+        journal: Journal | None,
         on_result: Callable[[int, object], None],
         quota_seconds: float,
     ) -> None:
         self._program = program
         self._waiting = waiting
+        self._journal = journal
         self._on_result = on_result
         self._quota_seconds = quota_seconds
         self._room = threading.Condition()
@@ -112,15 +115,28 @@ class _Fleet(BaseCallback):
                 index, item = self._waiting.popleft()
             except IndexError:
                 return
-            try:
-                result = retrying(self._call, item)
-            except Exception as error:
-                result = error
+            with self._journal.claim(index) if self._journal else nullcontext(True) as is_ours:
+                if not is_ours:  # Come back to it: the other batch may fail, or be killed.
+                    self._waiting.append((index, item))
+                    self._wait_for_room(_CLAIM_SECONDS)
+                    continue
+                result = self._result(index, item, retrying)
             self._on_result(index, result)
             if not isinstance(result, QuotaError | dspy.LMRateLimitError):
                 with self._room:
                     self._refused_since = None
                     self._room.notify(0 if self._waiting else 1)  # Otherwise this thread uses the room itself.
+
+    def _result(self, index: int, item: Mapping[str, Any], retrying: tenacity.Retrying) -> Any:
+        if self._journal and index in self._journal.finished:
+            return self._journal.finished[index]
+        try:
+            result = retrying(self._call, item)
+        except Exception as error:
+            return error
+        if self._journal and not isinstance(result, Exception):
+            self._journal.record(index, result)
+        return result
 
     def _call(self, item: Mapping[str, Any]) -> Any:
         result = self._program(**item)

@@ -1,104 +1,164 @@
 """The finished runs of a batch, on disk."""
 
-import hashlib
+import functools
+import inspect
 import logging
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 import dspy
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
+import filelock
+from pydantic import TypeAdapter
 
 from fleet_rlm import jsonl
-from fleet_rlm.driver.values import Packed, TransferError, pack
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.formats import refuse_newer
+from fleet_rlm.runtime.journal_keys import keys_of, normal_form, normal_form_v1
+from fleet_rlm.runtime.journal_values import Rebuilder, flatten, packed, unpacked
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _HEADER = {"format": "fleet-rlm-batch", "version": FORMAT_VERSION}
-_MAX_BYTES, _MAX_DEPTH = 2**63, 200
+_HEADER_V1 = _HEADER | {"version": 1}
 
 
 class Journal:
     """Runs are known by their inputs, so a batch may be reordered or extended before it is resumed."""
 
-    def __init__(self, path: Path, program: Callable[..., Any], inputs: Iterable[Mapping[str, Any]]) -> None:
-        self._path = path
-        self._program = program
-        self._keys: list[str] = []
-        repeats: Counter[str] = Counter()
-        for digest in map(_digest, inputs):
-            self._keys.append(f"{digest}-{repeats[digest]}")
-            repeats[digest] += 1
+    def __init__(self, path: Path, program: Callable[..., Any], inputs: Sequence[Mapping[str, Any]]) -> None:
+        self._path, self._inputs = path.resolve(), inputs
+        self._keys = keys_of(inputs, normal_form)
+        self._places = {key: index for index, key in enumerate(self._keys)}
+        self._places_v1: dict[str, int] = {}
+        self._returns, self._outputs = _declared_types(program)
+        self._rebuild = Rebuilder([self._returns, *self._outputs.values()])
+        self._has_warned = False
+        self._reading = threading.Lock()
         if not path.exists() or not path.stat().st_size:
             path.parent.mkdir(parents=True, exist_ok=True)
             jsonl.append(path, _HEADER)
+        self._tail = jsonl.Tail(self._path)
+        header = next(self._tail.read(), None)
+        refuse_newer(header, FORMAT_VERSION, str(path))
+        if header not in (_HEADER, _HEADER_V1):
+            raise ConfigurationError(f"{path} is not a batch journal. Name another file.")
+        self._is_v1 = header == _HEADER_V1
+        self.finished: dict[int, Any] = {}
+        """By index: the result, or the error that says why it cannot be rebuilt."""
+        self._catch_up()
 
-    def finished(self) -> dict[int, Any]:
-        rows = jsonl.read(self._path)
-        refuse_newer(header := next(rows, None), FORMAT_VERSION, str(self._path))
-        if header != _HEADER:
-            raise ConfigurationError(f"{self._path} is not a batch journal. Name another file.")
-        places = {key: index for index, key in enumerate(self._keys)}
-        return {places[row["key"]]: self._revive(row) for row in rows if row.get("key") in places}
+    @contextmanager
+    def claim(self, index: int) -> Iterator[bool]:
+        """Whether no other batch is at this run. If none is, `finished` says whether one has done it."""
+        path = Path(f"{self._path}.locks", self._keys[index])
+        try:
+            held = filelock.FileLock(path, blocking=False).acquire()
+        except filelock.Timeout:
+            held = None
+        if held is None:
+            yield False
+            return
+        with held:
+            self._catch_up()
+            yield True
+        if index in self.finished:  # Only now is it harmless if two batches lock two files of this name.
+            path.unlink(missing_ok=True)
 
     def record(self, index: int, result: object) -> None:
-        row: dict[str, Any] = {"key": self._keys[index]}
         try:
-            if isinstance(result, dspy.Prediction):
-                # An RLM's history repeats its inputs, which can be huge.
-                fields = {name: value for name, value in result.items() if not isinstance(value, dspy.History)}
-                row["fields"] = {name: pack(value, _MAX_BYTES, _MAX_DEPTH).to_line() for name, value in fields.items()}
-                row["typed"] = [name for name, value in fields.items() if _changes_type(value, row["fields"][name])]
-                row["usage"] = pack(result.get_lm_usage(), _MAX_BYTES, _MAX_DEPTH).to_line()
-            else:
-                row["value"] = pack(result, _MAX_BYTES, _MAX_DEPTH).to_line()
-            jsonl.append(self._path, row)
+            self._rebuild(data := flatten(result))  # Better to be told now than when resuming.
+            if self._is_v1:
+                self._upgrade()
+            jsonl.append(self._path, {"key": self._keys[index], "result": packed(data).to_line()})
+            self.finished[index] = result
         except Exception as error:  # Packing runs the user's serialisers.
             logger.warning("Result %d is not in the journal, so a resumed batch would run it again: %s", index, error)
 
-    def _revive(self, row: dict[str, Any]) -> Any:
+    def _upgrade(self) -> None:
+        """One byte changes. The old rows stay, and their fields tell them from the new."""
+        with self._path.open("r+b") as file:
+            header = file.readline()
+            file.seek(0)
+            file.write(header.replace(b"1", b"2"))
+        self._is_v1 = False
+
+    def _catch_up(self) -> None:
+        with self._reading:
+            for row in self._tail.read():
+                if "key" not in row:  # Two batches that start a journal at once may each write a header.
+                    continue
+                if "result" not in row and not self._places_v1:
+                    self._places_v1 = {key: index for index, key in enumerate(keys_of(self._inputs, normal_form_v1))}
+                index = (self._places if "result" in row else self._places_v1).get(row["key"])
+                if index is not None and index not in self.finished:
+                    self.finished[index] = self._revive(index, row)
+
+    def _revive(self, index: int, row: dict[str, Any]) -> Any:
+        try:
+            return self._rebuild(unpacked(row["result"])) if "result" in row else self._revive_v1(row)
+        except Exception as error:
+            message = f"Result {index} is in {self._path}, but cannot be rebuilt, and was not run again. {error}"
+            self._warn_once(message)
+            return ConfigurationError(message)
+
+    def _revive_v1(self, row: dict[str, Any]) -> Any:
+        """It has models, dataclasses and enums as plain data, so only an annotation can say what they were."""
         if "value" in row:
-            return _unpack(row["value"])
-        fields = {name: _unpack(line) for name, line in row["fields"].items()}
-        predictors = self._program.predictors() if isinstance(self._program, dspy.Module) else []
-        declared = {name: field for each in predictors for name, field in each.signature.output_fields.items()}
-        for name in declared.keys() & row["typed"]:
-            with suppress(ValidationError, PydanticUserError):
-                fields[name] = TypeAdapter(declared[name].annotation).validate_python(fields[name])
+            return self._as_declared(unpacked(row["value"]), self._returns, warn=_has_dict(unpacked(row["value"])))
+        fields = {name: unpacked(line) for name, line in row["fields"].items()}
+        for name in row["typed"]:
+            fields[name] = self._as_declared(fields[name], self._outputs.get(name), warn=True)
         prediction = dspy.Prediction(**fields)
-        prediction.set_lm_usage(_unpack(row["usage"]))
+        prediction.set_lm_usage(unpacked(row["usage"]))
         return prediction
 
+    def _as_declared(self, value: Any, annotation: Any, *, warn: bool) -> Any:
+        if annotation not in (None, Any):
+            with suppress(Exception):  # It runs the user's validators, which may also change a value a second time.
+                typed = TypeAdapter(annotation).validate_python(value, strict=False, by_name=True)
+                if _is_within(value, unpacked(packed(typed).to_line())):
+                    return typed
+        if warn:
+            self._warn_once(
+                f"{self._path} has results from a version that stored no classes, so a model or dataclass among them "
+                "comes back as a dict. Annotate what the program returns to have it rebuilt."
+            )
+        return value
 
-def _unpack(line: str) -> Any:
-    return Packed.from_line(line).unpack(_MAX_DEPTH)
-
-
-def _changes_type(value: object, line: str) -> bool:
-    """Models, dataclasses and enums are stored as plain data."""
-    return repr(_unpack(line)) != repr(value)
-
-
-def _digest(inputs: Mapping[str, Any]) -> str:
-    try:
-        packed = pack({name: _in_order(inputs[name]) for name in sorted(inputs)}, _MAX_BYTES, _MAX_DEPTH)
-    except TransferError as error:
-        raise ConfigurationError(f"A journal knows runs by their inputs, which must be plain data. {error}") from None
-    digest = hashlib.sha256()
-    for chunk in packed.to_chunks():
-        digest.update(chunk)
-    return digest.hexdigest()
+    def _warn_once(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning("%s", message)
 
 
-def _in_order(value: Any) -> Any:
-    """A set's order differs from one process to the next."""
-    if isinstance(value, set | frozenset):
-        return ("set", sorted(map(repr, value)))
-    if isinstance(value, dict):
-        return {key: _in_order(item) for key, item in value.items()}
-    return type(value)(map(_in_order, value)) if type(value) in (list, tuple) else value
+def _is_within(stored: Any, rebuilt: Any) -> bool:
+    """Equal, but for fields that a class has gained since."""
+    if isinstance(stored, dict) and isinstance(rebuilt, dict):
+        return all(key in rebuilt and _is_within(item, rebuilt[key]) for key, item in stored.items())
+    if isinstance(stored, list | tuple) and isinstance(rebuilt, list | tuple):
+        return len(stored) == len(rebuilt) and all(map(_is_within, stored, rebuilt))
+    return repr(stored) == repr(rebuilt) or bool(stored == rebuilt)
+
+
+def _has_dict(value: Any) -> bool:
+    return isinstance(value, dict) or (isinstance(value, list | tuple) and any(map(_has_dict, value)))
+
+
+def _declared_types(program: Any) -> tuple[Any, dict[str, Any]]:
+    """What the program says that it returns, and the output fields of its predictors."""
+    while isinstance(program, functools.partial):
+        program = program.func
+    owner, returns = getattr(program, "__self__", program), None
+    is_module = isinstance(owner, dspy.Module)
+    if is_module and (program is owner or program.__name__ in ("acall", "__call__")):
+        program = inspect.getattr_static(owner, "forward", None)
+    with suppress(Exception):  # An annotation may name what only a type checker imports.
+        hints = get_type_hints(program if inspect.isroutine(program) else program.__call__)
+        returns = program if isinstance(program, type) else hints.get("return")
+    predictors = owner.predictors() if is_module else []
+    fields = {name: field for each in predictors for name, field in each.signature.output_fields.items()}
+    return returns, {name: field.annotation for name, field in fields.items()}
