@@ -1,3 +1,6 @@
+import functools
+
+import dspy
 import pytest
 
 from fleet_rlm import agent_tool
@@ -45,6 +48,81 @@ def test_no_reply_in_time_is_a_no(make_deployer, deploys):
 def test_with_nobody_watching_it_is_denied_at_once(make_deployer, deploys):
     assert "not approved" in make_deployer().chat_turn("Ship").trajectory[0]["output"]
     assert deploys == []
+
+
+def disguises(risky, deploys):
+    @agent_tool(risky=risky)
+    def deploy(target: str = "prod") -> str:
+        deploys.append(target)
+
+    @agent_tool(risky=risky)
+    async def adeploy(target: str = "prod") -> str:
+        deploys.append(target)
+
+    class Deployer:
+        @agent_tool(risky=risky)
+        def __call__(self, target: str = "prod") -> str:
+            deploys.append(target)
+
+        @agent_tool(risky=risky)
+        @staticmethod
+        def static(target: str = "prod") -> str:
+            deploys.append(target)
+
+        def unmarked(self, target: str = "prod") -> str:
+            deploys.append(target)
+
+        fixed = functools.partialmethod(__call__, "prod")
+
+    class Overriding(Deployer):
+        def __call__(self):
+            return super().__call__()
+
+    class Module(dspy.Module):
+        forward = Deployer.__call__
+
+    async def awaiting():
+        return await adeploy()
+
+    return {
+        "default": deploy,
+        "partial": functools.partial(deploy, target="prod"),
+        "positional": functools.partial(deploy, "prod"),
+        "async": functools.partial(adeploy),
+        "object": Deployer(),
+        "method": functools.partial(Deployer().__call__, "prod"),
+        "marked late": agent_tool(risky=risky)(Deployer().unmarked),
+        "static": Deployer().static,
+        "partialmethod": Deployer().fixed,
+        "override": Overriding(),
+        "module": Module(),
+        "wraps": functools.wraps(deploy)(lambda: deploy()),
+        "cache": functools.cache(functools.partial(deploy)),
+        "lambda": lambda: deploy("prod"),
+        "awaited": awaiting,
+        "tool": dspy.Tool(deploy),
+        "marked again": agent_tool("edit")(functools.partial(deploy)),
+    }
+
+
+@pytest.mark.parametrize("disguise", disguises(True, []))
+def test_a_risky_tool_is_asked_about_once_however_it_is_wrapped(make_agent, deploys, disguise):
+    for risky, approved in (True, False), (True, True), (lambda args: args["target"] == "prod", False):
+        tool = dspy.Tool(disguises(risky, deploys)[disguise], name="deploy")
+        agent, asked = make_agent(use_tool("deploy"), say("Done."), extra_tools=[tool]), 0
+        for event in agent.iter_chat_turn_stream("Ship"):
+            asked += event.kind == "hitl_request" and agent.resolve_hitl(event.id, approved)
+        assert (asked, deploys) == (1, ["prod"] * approved)
+        deploys.clear()
+
+
+def test_a_wrapped_tool_is_not_asked_about_when_it_is_harmless_or_the_user_calls_it(make_agent, deploys):
+    deploy = disguises(lambda args: args["target"] == "prod", deploys)["default"]
+    tools = [dspy.Tool(lambda target: deploy(target), name="a"), dspy.Tool(functools.partial(deploy, "dev"), name="b")]
+    agent = make_agent(use_tool("a", target="test"), use_tool("b"), say("Done."), extra_tools=tools)
+    agent.chat_turn("Ship")
+    agent.execute_command("a", {"target": "prod"})
+    assert deploys == ["test", "dev", "prod"]
 
 
 def test_approvals_can_be_turned_off(make_deployer, deploys):

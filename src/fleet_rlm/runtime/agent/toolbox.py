@@ -8,7 +8,7 @@ import dspy
 
 from fleet_rlm.errors import ConfigurationError, SandboxLost
 from fleet_rlm.rlm.run import Run
-from fleet_rlm.runtime.tools.base import agent_tool, this_run, traits_of
+from fleet_rlm.runtime.tools.base import Guard, Traits, agent_tool, guard, marks_of, this_run, traits_of
 from fleet_rlm.runtime.workspace import Workspace
 
 Approvals = Literal["risky", "all", "never"]
@@ -20,6 +20,12 @@ def ask_user(question: str) -> str:
     """Ask the user something that only they can know, and wait for the answer."""
     reply = this_run().ask_user(question, type="question")
     return reply.answer if reply.approved else f"The question was not answered. {reply.answer}".strip()
+
+
+def _get_approval(run: Run, name: str, args: Mapping[str, Any]) -> None:
+    reply = run.ask_user(f"Run {name}?", type="approval", tool=name, args=args)
+    if not reply.approved:
+        raise PermissionError(f"This call was not approved, so it was not run. Do not work around that. {reply.answer}")
 
 
 class Toolbox:
@@ -45,27 +51,33 @@ class Toolbox:
     def call(self, run: Run, name: str, args: Mapping[str, Any], *, by_user: bool = False) -> Any:
         tool = self.find(name)
         with run.node("tool_call").open(name, args=args) as node, dspy.context(allow_tool_async_sync_conversion=True):
-            self.permit(run, name, args, by_user=by_user)
+            token = guard.set(self.permit(run, name, args, by_user=by_user))
             try:
                 node.outcome["result"] = result = run.call(lambda: tool(**args))
             except SandboxLost as error:
                 raise SandboxLost(self.drop_sandbox(run, error)) from error
+            finally:
+                guard.reset(token)
             return result
 
-    def permit(self, run: Run, name: str, args: Mapping[str, Any], *, by_user: bool = False) -> None:
-        """Raise `PermissionError` if the policy or the user is against this call."""
+    def permit(self, run: Run, name: str, args: Mapping[str, Any], *, by_user: bool = False) -> Guard | None:
+        """Raise `PermissionError` if the policy or the user is against this call. Returns its guard, if any."""
         traits = traits_of(tool := self.find(name))
         if self._policy and not self._policy(name, args):
             raise PermissionError(f"Policy does not allow this call of {name}, so it was not run.")
         if by_user or self._approvals == "never" or tool.func is ask_user:
-            return
+            return None
         may_change = traits.effect != "read" or traits.delegates  # An RLM runs whatever code it likes.
-        if traits.is_risky(args) or (self._approvals == "all" and may_change):
-            reply = run.ask_user(f"Run {name}?", type="approval", tool=name, args=args)
-            if not reply.approved:
-                raise PermissionError(
-                    f"This call was not approved, so it was not run. Do not work around that. {reply.answer}"
-                )
+        marks = list(marks_of(tool, args))
+        if any(mark.is_risky(its_args) for mark, its_args in marks) or (self._approvals == "all" and may_change):
+            _get_approval(run, name, args)
+            return None
+
+        def ask_if_risky(inner: Traits, inner_name: str, inner_args: Mapping[str, Any]) -> None:
+            if all(inner is not mark for mark, _ in marks) and inner.is_risky(inner_args):
+                _get_approval(run, inner_name, inner_args)
+
+        return ask_if_risky
 
     def drop_sandbox(self, run: Run, error: SandboxLost) -> str:
         """Returns what the user is told."""
