@@ -78,6 +78,33 @@ def test_a_limit_is_named_even_off_a_terminal(cli, serve, log):
     assert cli("ask", "Why?", log, "--max-calls", 0).returncode == 1
 
 
+@pytest.mark.parametrize("options", [[], ["--json"], ["--output", "count: int"]])
+def test_a_run_that_is_stopped_with_no_answer_fails(cli, serve, log, options):
+    serve(ScriptedServer(lambda _: {"plan": "Look.", "code": "1"}))
+    done = cli("ask", "Why?", log, "--max-calls", 2, *options)
+    assert done.returncode == 1 and "max_calls=2" in done.stderr
+
+
+@pytest.mark.parametrize("source", ["pipe", "slow pipe", "file", "idle pipe", "null"])
+def test_text_on_stdin_beside_a_path_is_left_unread_with_a_warning(serve, log, source):
+    def reply(_):
+        if source == "slow pipe":
+            writer.write(b"text")
+        return {"plan": "Say.", "code": "SUBMIT('Done.')"}
+
+    serve(ScriptedServer(reply))
+    ours, theirs = os.pipe()
+    with open(ours, "rb", 0) as pipe, open(theirs, "wb", 0) as writer, log.open() as file:
+        if source == "pipe":
+            writer.write(b"text")
+        stdin = {"file": file, "null": subprocess.DEVNULL}.get(source, pipe)
+        command = [sys.executable, "-m", "fleet_rlm", "ask", "Why?", log.parent if source == "file" else log]
+        done = subprocess.run(command, stdin=stdin, capture_output=True, text=True, check=True)
+        assert done.stderr.count("add - to the paths") == (source not in ("idle pipe", "null"))
+        writer.close()
+        assert pipe.read() == (b"text" if source in ("pipe", "slow pipe") else b"")
+
+
 def test_a_terminal_gets_each_step_and_no_control_codes(serve, log):
     serve(ScriptedServer.cells("print(read_file(files[0]))", "SUBMIT('\\x1b[2J app.log:2')"))
     status, screen = on_a_terminal("ask", "Why?", log)

@@ -1,3 +1,5 @@
+import asyncio
+import csv
 import hashlib
 import json
 import re
@@ -8,7 +10,7 @@ from contextlib import closing
 import dspy
 import pytest
 
-from fleet_rlm import ConfigurationError, evaluate, generate_tasks
+from fleet_rlm import AskModule, Budget, ConfigurationError, evaluate, generate_tasks
 from fleet_rlm.runtime.evaluation.dataset import read_dataset
 from fleet_rlm.runtime.evaluation.plain import context_window
 from fleet_rlm.testing import ScriptedLM, ScriptedServer
@@ -47,6 +49,27 @@ def test_a_dataset_reads_the_same_however_it_was_saved(write, tmp_path, saved):
     assert [(each.question, each.answer) for each in clean.questions] == [("Errors, in\ncafé?", "2"), ("And?", "none")]
     assert clean.questions[1].paths == [str(tmp_path / "logs/a.log"), str(tmp_path / "logs")]
     assert read_dataset(write(saved)) == clean
+
+
+def test_a_cell_may_be_of_any_length(write):
+    limit, long = csv.field_size_limit(), "why " * 50_000 + "?"
+    assert read_dataset(write(f'{long}\nquestion,paths,answer\n"{long}",logs,2\n')).questions[0].question == long
+    with pytest.raises(ConfigurationError, match="row 2: its quotes do not pair up"):
+        read_dataset(write(f'question,paths,answer\n"{long},logs,2\n'))
+    assert csv.field_size_limit() == limit
+
+
+def test_ask_module_can_be_awaited(write, tmp_path):
+    program = AskModule(lm=ScriptedLM([COUNT]), provider="offline")
+    with dspy.context(trace=[]):
+        assert asyncio.run(program.acall(question="Errors?", paths=tmp_path / "logs/a.log")).answer == "2 (a.log:1)"
+        assert [predictor for predictor, *_ in dspy.settings.trace] == [program.planner]
+
+
+def test_what_a_stopped_run_last_printed_is_no_answer_and_cites_nothing(write):
+    lm = ScriptedLM(lambda _: {"plan": "Look.", "code": "print('2 a.log:1')"})
+    (outcome,) = evaluate(write(ROW), lm=lm, budget=Budget(max_calls=2), provider="offline").outcomes
+    assert (outcome.status, outcome.answer, outcome.score, outcome.citations) == ("stopped", None, 0, 0)
 
 
 @pytest.mark.parametrize(("encoding", "row"), [("utf-16", 1), ("utf-16-le", 1), ("latin-1", 2)])

@@ -15,7 +15,7 @@ import pytest
 from mcp import Client, MCPError, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 
-from fleet_rlm import DaytonaSandboxRuntime, SandboxSpec
+from fleet_rlm import Budget, DaytonaSandboxRuntime, SandboxSpec
 from fleet_rlm.runtime.modules import MODULES
 from fleet_rlm.server.access import Access
 from fleet_rlm.server.auth import Identity
@@ -126,6 +126,26 @@ async def test_plots_long_output_and_time_limits(chat_server):
         assert (long[:5], long[-3:], len(long) < 51_000, "characters cut" in long) == ("start", "end", True, True)
         assert (await python(client, r"raise ValueError('\ud800')")).is_error
         assert (await python(client, ENDLESS, timeout=0.2)).is_error
+
+
+@in_a_loop
+@pytest.mark.slow
+async def test_a_run_that_is_stopped_with_no_answer_is_an_error(chat_server, root):
+    look = {"plan": "Look.", "code": "1"}
+    server = chat_server(look, look, look, {"answer": "42"}, roots=[root], budget=Budget(max_calls=2))
+    async with connect(server) as client:
+        none, some = [await client.call_tool("ask", {"question": "What?", "paths": ["notes.txt"]}) for _ in range(2)]
+    assert (none.is_error, none.structured_content["code"]) == (True, "no_answer")
+    assert (some.is_error, text(some), some.structured_content["stopped_by"]) == (False, "42", "max_calls")
+
+
+@in_a_loop
+@pytest.mark.slow
+async def test_a_turn_that_is_stopped_with_no_reply_is_an_error(chat_server):
+    step = use_tool("execute_code", code="1")
+    async with connect(chat_server(step, step, budget=Budget(max_calls=2))) as client:
+        result = await client.call_tool("chat_turn", {"message": "Hi"})
+    assert (result.is_error, result.structured_content["code"]) == (True, "no_answer")
 
 
 @in_a_loop

@@ -4,7 +4,8 @@ import os
 import shutil
 import sys
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -41,6 +42,7 @@ def ask(
     import fleet_rlm
     from fleet_rlm.cli.render import Renderer, console_on, show_answer, show_citations
     from fleet_rlm.rlm.models import choose_models
+    from fleet_rlm.runtime.answers import is_no_answer
 
     quiet_libraries()
     choose_models()  # Before stdin is used up.
@@ -54,6 +56,13 @@ def ask(
             spinner.start()
 
     names = dict.fromkeys(paths or ([] if repo else ["-"]))
+
+    def warn_of_unread_stdin() -> bool:
+        if is_unread := "-" not in names and _stdin_has_more_than(names):
+            progress.line("Warning: The text on stdin is not read. To include it, add - to the paths.", "yellow")
+        return is_unread
+
+    has_warned = warn_of_unread_stdin()
     try:
         with tempfile.TemporaryDirectory(prefix="fleet-rlm-stdin-") as folder, ExitStack() as stack:
             stack.callback(spinner.stop)
@@ -72,6 +81,8 @@ def ask(
     except KeyboardInterrupt:
         print("\nCancelled.", file=sys.stderr)
         raise typer.Exit(130) from None
+    if not has_warned:  # A slow command may have written only since.
+        warn_of_unread_stdin()
     report = result.to_dict()
     if live:
         print(file=sys.stderr)
@@ -86,8 +97,19 @@ def ask(
         progress.line("Warning: The model's answer is empty.", "yellow")
     if live:
         progress.totals(report)
-    if result.answer is None or not result.trajectory:
+    if not result.trajectory or (result.stopped_by and (is_no_answer(result.answer) or not result.text.strip())):
         raise typer.Exit(1)
+
+
+def _stdin_has_more_than(paths: Iterable[str]) -> bool:
+    """Whether a pipe or a file there has bytes waiting. None is taken: the caller's script may want them."""
+    with suppress(OSError, ImportError):  # It is closed or a device, or this is Windows.
+        import fcntl
+        import termios
+
+        is_named = any(os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(0)) for path in paths)
+        return not is_named and not os.isatty(0) and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
+    return False
 
 
 def _spool_stdin(path: Path) -> Path:

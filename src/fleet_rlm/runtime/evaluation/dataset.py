@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import re
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ _UNDECODED = re.compile("[\0\udc80-\udcff]")
 # How spreadsheets spoil numbers: a decimal comma, marks between thousands, and digits lost to an exponent.
 _SPOILT = re.compile(r"-?(?:[\d.]+,(?:\d\d?|\d{4,})|0,\d+|\d{1,3}(?:[\s'\u2019]\d{3})+(?:[.,]\d+)?|[\d.,]+E\+\d+)")
 _MARKS_THOUSANDS_OR_NOT = re.compile(r"-?[1-9]\d{0,2}(?:[.,]\d{3})+")
+_csv_limit = threading.Lock()
 
 Row = tuple[str, dict[str, Any]]
 """Where it is, in words, and its fields."""
@@ -70,8 +72,20 @@ def read_dataset(path: Path, encoding: str = "utf-8-sig") -> Dataset:
         raise ConfigurationError(f"{path.name} cannot be read as {encoding}: {error}.") from None
     dataset = Dataset(path.name)
     is_json = "json" in path.suffix.lower() or text.lstrip().startswith("{")
-    dataset.extend(_json_rows(dataset, text) if is_json else _csv_rows(path.name, text), path.parent)
+    with _cells_as_long_as(len(text)):
+        dataset.extend(_json_rows(dataset, text) if is_json else _csv_rows(path.name, text), path.parent)
     return dataset
+
+
+@contextmanager
+def _cells_as_long_as(characters: int) -> Iterator[None]:
+    """`csv` has one limit for the whole process."""
+    with _csv_limit:
+        before = csv.field_size_limit(max(characters, csv.field_size_limit()))
+        try:
+            yield
+        finally:
+            csv.field_size_limit(before)
 
 
 @contextmanager
@@ -142,7 +156,8 @@ def _find_header(name: str, text: str) -> tuple[str, int]:
 
 def _refuse_undecoded(text: str) -> None:
     if _UNDECODED.search(text):
-        raise ValueError("it is not UTF-8. Save the file as UTF-8, or give its encoding: --encoding utf-16, or cp1252.")
+        fault = "it is not UTF-8" + ", or has a stray NUL" * ("\0" in text)
+        raise ValueError(f"{fault}. Save the file as UTF-8, or give its encoding: --encoding utf-16, or cp1252.")
 
 
 def _names(columns: Iterable[str]) -> list[str]:

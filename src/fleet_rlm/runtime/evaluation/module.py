@@ -11,6 +11,7 @@ import dspy
 from fleet_rlm.rlm.models import choose_models
 from fleet_rlm.runtime.ask import Ask, ask
 from fleet_rlm.sandbox.files import StrPath
+from fleet_rlm.sandbox.threads import in_thread
 
 
 class AskModule(dspy.Module):
@@ -38,6 +39,9 @@ class AskModule(dspy.Module):
             del dspy.settings.trace[: 1 - dspy.settings.max_trace_size or None]
             dspy.settings.trace.append((self.planner, {"question": question, "files": files}, shown))
         return dspy.Prediction(**vars(result))
+
+    async def aforward(self, question: str, paths: StrPath | Sequence[StrPath] = ()) -> dspy.Prediction:
+        return await in_thread(lambda: type(self).forward(self, question, paths))
 
     def _instructions(self) -> str:
         signature: Any = self.planner.signature

@@ -8,7 +8,7 @@ import dspy
 
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.rlm.budget import Usage
-from fleet_rlm.rlm.observed import NO_ANSWER
+from fleet_rlm.runtime.answers import is_no_answer
 from fleet_rlm.runtime.citations import CITATIONS, Citation
 from fleet_rlm.runtime.evaluation.matching import matches
 
@@ -30,6 +30,8 @@ class CitationReward(Reward):
     """The share of the answer's path:line citations that point at real lines. With no citation, 0."""
 
     def judge(self, example: Any, prediction: Any) -> tuple[float, str]:
+        if is_no_answer(getattr(prediction, "answer", "")):  # What its last step printed may look like citations.
+            return 0, "There is no answer."
         if not (citations := _citations(prediction)):
             return 0, "The answer cites nothing. Support each claim with path:line."
         wrong = [f"{each.path}:{each.line}: {each.problem}." for each in citations if not each.verified]
@@ -54,7 +56,7 @@ class MatchReward(Reward):
             raise ConfigurationError("The example has no answer. dspy.Refine has none: use MatchReward(expected=...).")
         answer = getattr(prediction, "answer", None)
         # A stopped run may quote what its last step printed.
-        if answer is None or str(answer).startswith(NO_ANSWER):
+        if is_no_answer(answer):
             return 0, "There is no answer."
         cited, question = [each.path for each in _citations(prediction)], str(example.get("question", ""))
         if matches(answer, expected, tolerance=self.tolerance, question=question, cited=cited):

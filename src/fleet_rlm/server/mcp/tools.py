@@ -16,6 +16,7 @@ from fleet_rlm.driver.cells import clip
 from fleet_rlm.rlm.events import StreamEvent
 from fleet_rlm.rlm.running import Running
 from fleet_rlm.runtime.agent.state import Mode
+from fleet_rlm.runtime.answers import is_no_answer
 from fleet_rlm.runtime.ask import start_ask
 from fleet_rlm.runtime.modules import MODULES, ReadyModule, start_module
 from fleet_rlm.sandbox.results import CellResult
@@ -179,12 +180,15 @@ async def _follow(events: AsyncIterator[StreamEvent], call: Call) -> StreamEvent
 
 
 def _run_result(last: StreamEvent, **more: Any) -> CallToolResult:
-    data = {"run_id": last.id.rpartition(".")[0]} | last.payload | more
+    data: dict[str, Any] = {"run_id": last.id.rpartition(".")[0]} | last.payload | more
+    answers = data["outputs"].values() if "outputs" in data else [data.get("answer", data.get("reply"))]
+    if is_unanswered := bool(data.get("stopped_by")) and all(map(is_no_answer, answers)):
+        data["code"] = "no_answer"
     data.pop("trajectory", None)  # It is long, and the saved run has it.
     # Many clients show a model only the text, so the rest is text too.
     rest = {name: value for name, value in data.items() if name not in ("answer", "reply", "outputs")}
     details = TextContent(text=json.dumps(rest, ensure_ascii=False))
-    return text_result(last.text, details, structured_content=data, is_error=last.kind != "final")
+    return text_result(last.text, details, structured_content=data, is_error=last.kind != "final" or is_unanswered)
 
 
 async def _report_latest(output: deque[str], call: Call) -> None:
