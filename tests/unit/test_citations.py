@@ -19,6 +19,11 @@ NAMES = [
     "app/[id]/page.tsx",
     "report.pdf",
     "report.pdf.txt",
+    "spec.pdf",
+    "spec.pdf.txt",
+    "spec.pdf.fleet-rlm.txt",
+    "src/__init__.py",
+    "run_1 [old].log",
 ]
 
 
@@ -55,6 +60,84 @@ def test_what_counts_as_a_citation(text, expected):
     found = check(text)
     assert [(item["path"], item["line"], item["end_line"]) for item in found] == expected
     assert all(item["verified"] and item["text"].endswith(f" {item['end_line']}") for item in found)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        *(
+            (text, "app.log:3")
+            for text in [
+                "**app.log:3**",
+                "_app.log:3_",
+                "__app.log__:3",
+                "**`app.log`**:3",
+                "app.log:**3**",
+                '"app.log":3',
+                "[app.log]:3",
+                "app.log\uff1a3",
+                "[here](app.log#L3)",
+                "[app.log:3](./app.log#L3)",
+                "[app.log](https://a.test/x):3",
+                "[line 3](app.log)",
+                "[log](file:///box/context/app.log:3)",
+                "app.log line 3",
+                "`app.log`, line 3, says",
+                "**app.log** (line 3)",
+                "app.log: line 3",
+                "app.log at line 3 in the morning",
+                "app.log (L3)",
+                "Line 3 of `app.log` has it",
+                "Unlike stdin, line 3 in the file app.log.",
+                "app.log:3 - 5 errors",
+                "app.log:3\u20145 errors",
+                "app.log:3:ERROR",
+            ]
+        ),
+        *(
+            (text, "app.log:3-5")
+            for text in [
+                "app.log#L3-L5",
+                "app.log#L3C2-L5C9",
+                "app.log:3..5",
+                "app.log:3 - 5.",
+                "app.log lines 3 to 5 say",
+            ]
+        ),
+        *(
+            (text, "app.log:3 app.log:5 app.log:7-8")
+            for text in [
+                "app.log:[3, 5, 7-8]",
+                "`app.log:3`, `:5` and `:7-8`",
+                "app.log (lines 3, 5, and 7-8)",
+                "Lines 3, 5 and 7\u20138 of app.log show",
+            ]
+        ),
+        ('File "src/pkg/main.py", line 12, in run', "src/pkg/main.py:12"),
+        ("[x](my%20app.log#L2), [y](<my app.log:3>), line 4 of my app.log", "my app.log:2 my app.log:3 my app.log:4"),
+        ("`run_1 [old].log:2`, run\\_1 \\[old\\].log:3", "run_1 [old].log:2 run_1 [old].log:3"),
+        ("src\\__init__.py:2 _src/__init__.py:3_", "src/__init__.py:2 src/__init__.py:3"),
+        ("spec.pdf:2, spec.pdf.txt:3", "spec.pdf.fleet-rlm.txt:2 spec.pdf.txt:3"),
+        ("On line 3 of the output, deadline 4, cache L2, app.log has 3 lines, app.log: 3 errors", ""),
+    ],
+)
+def test_citations_as_models_write_them(text, expected):
+    found = check(text)
+    spans = [
+        f"{item['path']}:{item['line']}" + f"-{item['end_line']}" * (item["end_line"] > item["line"]) for item in found
+    ]
+    assert " ".join(spans) == expected
+    assert all(item["text"].endswith(f"{item['path']} {item['end_line']}") for item in found)
+
+
+def test_a_line_number_may_have_thousands():
+    assert [item["line"] for item in check("app.log, line 1,204")] == [1204]
+
+
+def test_a_repos_document_has_no_text_copy():
+    paths, roots = ["/box/workspace/a.pdf", "/box/workspace/a.pdf.txt"], ["/box/workspace/", "/box/context/"]
+    [found] = citations.check("a.pdf:1", paths, roots, lambda path: io.StringIO("\0" if path.endswith("pdf") else "a"))
+    assert (found["path"], found["verified"]) == ("a.pdf", False)
 
 
 @pytest.mark.parametrize(

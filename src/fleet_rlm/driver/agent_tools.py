@@ -8,13 +8,17 @@ import json
 import os
 import re
 import stat
+import sys
 from contextlib import redirect_stderr
 from itertools import islice
 
 from . import files, jobs, processes, text, volume
 from .cells import clip
+from .copies import NOTICE
 from .folders import folder
 from .helpers import HELPERS
+from .lines import line_end, with_ends_of, with_lf
+from .patterns import line_pattern, why_no_match
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,7 +28,8 @@ if TYPE_CHECKING:
 PAGE_CHARACTERS = 16_000
 _PAGE_LINES = 400
 _MATCH_CHARACTERS = 400
-_LINE_END = r"(?:\r\n|\r(?!\n)|(?<!\r)\n)"
+_MARKS = {b"\xef\xbb\xbf": "utf-8", b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be", b"": "utf-8"}
+_REWRITTEN_BYTES = 2**24  # No model writes a larger file out again, so what replaces one is new.
 _NOT_UTF_8 = re.compile("[\udc80-\udcff]")
 _TIMED_OUT = 124  # as `timeout` has it
 
@@ -66,15 +71,16 @@ def read_lines(path: str, start_line: int, end_line: int | None, encoding: str) 
     return {"text": "\n".join(page), "next_line": start_line + len(page) if len(page) < len(lines) else None}
 
 
-def list_paths(path: str, glob: str, offset: int) -> dict[str, Any]:
+def list_paths(path: str, glob: str | list[str], offset: int) -> dict[str, Any]:
     found = files.find_files(glob or "*", path) if glob or os.path.isfile(path) else files.list_files(path)
     return _page("paths", found[offset:], offset) | {"total": len(found)}
 
 
-def search(pattern: str, paths: list[str], glob: str, ignore_case: bool, offset: int) -> dict[str, Any]:
-    find = text.line_pattern(pattern, ignore_case, False).search
+def search(pattern: str, paths: list[str], glob: str | list[str], ignore_case: bool, offset: int) -> dict[str, Any]:
+    regex = line_pattern(pattern, ignore_case, False)
+    find = regex.search
     left_out: dict[str, list[str]] = {}
-    names = (name for path in paths for name in files.matching_files(glob, path, left_out))
+    names = files.text_files(glob, paths, left_out)
     matches = (match for name in names for match in files.matching_lines(name, find, left_out))
     found = []
     for match in islice(matches, offset, offset + _PAGE_LINES + 1):
@@ -82,6 +88,8 @@ def search(pattern: str, paths: list[str], glob: str, ignore_case: bool, offset:
         start = max(0, hit.start() - _MATCH_CHARACTERS // 2) if hit and len(line) > _MATCH_CHARACTERS else 0
         end = start + _MATCH_CHARACTERS
         found.append(match | {"text": "[...]" * bool(start) + line[start:end] + "[...]" * (len(line) > end)})
+    if not found and (why := why_no_match(regex, False)):
+        print(f"[search_files found nothing: {why}]", file=sys.stderr)
     files.report_left_out("search_files", left_out)
     return _page("matches", found, offset)
 
@@ -93,43 +101,67 @@ def _page(name: str, rest: list[Any], offset: int) -> dict[str, Any]:
 
 def edit(path: str, old: str, new: str) -> dict[str, Any]:
     path = files.as_stored(path)
-    try:
-        with open(path, encoding="utf-8", newline="") as file:
-            content = file.read()
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text. Change it with run_python.") from None
+    mark, original = _load(path)
+    if _NOT_UTF_8.search(original):
+        raise ValueError(f"{path} is not UTF-8 text. Change it with run_python.")
     # The model is shown LF, whatever the file has.
-    pattern = _LINE_END.join(map(re.escape, text.plain(old).split("\n")))
-    spans = [match.span(1) for match in islice(re.finditer(f"(?=({pattern}))", content), 6)]
-    lines = [len(re.findall(_LINE_END, content[:start])) + 1 for start, _ in spans]
-    if not spans:
+    content, old = with_lf(original), text.plain(old)
+    starts = [match.start() for match in islice(re.finditer(f"(?={re.escape(old)})", content), 6)]
+    lines = [content.count("\n", 0, start) + 1 for start in starts]
+    if not starts:
         raise ValueError(f"`old` is not in {path}. Copy it exactly, with its indentation and without line numbers.")
-    if len(spans) > 1:
+    if len(starts) > 1:
         where = ", ".join(map(str, lines[:5])) + " and more" * (len(lines) > 5)
         raise ValueError(f"`old` is in {path} more than once, at lines {where}. Add the text around it.")
-    start, end = spans[0]
-    line_end = re.search(_LINE_END, content[start:]) or re.search(_LINE_END, content)
-    new = text.plain(new).replace("\n", line_end[0] if line_end else "\n")
-    return write(path, content[:start] + new + content[end:]) | {"line": lines[0]}
+    edited = with_ends_of(original, content.replace(old, text.plain(new)))
+    return _store(path, mark + edited.encode(_MARKS[mark])) | {"line": lines[0]}
 
 
 def write(path: str, content: str) -> dict[str, Any]:
+    """What reading does not show stays as the file has it: its encoding, byte-order mark and line ends."""
     path = files.as_stored(path)
+    if not os.path.isfile(path) or os.path.getsize(path) > _REWRITTEN_BYTES:
+        return _store(path, content.encode())
+    mark, original = _load(path)
+    if "\0" in original or (_NOT_UTF_8.search(original) and not content.isascii()):
+        raise ValueError(f"{path} is not UTF-8 text. Change it with run_python, or delete it first to replace it.")
+    kept = content if "\r\n" in content else with_ends_of(original, content)
+    data = mark + kept.removeprefix("\ufeff" if mark else "").encode(_MARKS[mark])
+    if data != content.encode():
+        return _store(path, data) | {"kept": "the file's own line ends, encoding and byte-order mark"}
+    return _store(path, data)
+
+
+def _load(path: str) -> tuple[bytes, str]:
+    """Its byte-order mark and its text."""
+    with open(path, "rb") as file:
+        data = file.read()
+    mark = next(filter(data.startswith, _MARKS))
+    return mark, data[len(mark) :].decode(_MARKS[mark], "surrogateescape")
+
+
+def _store(path: str, data: bytes) -> dict[str, Any]:
     mode = os.stat(path).st_mode if os.path.exists(path) else None
-    jobs.write("workspace", path, content.encode())
+    jobs.write("workspace", path, data)
     if mode and os.stat(path).st_mode != mode:  # The umask took a part of it.
         os.chmod(path, stat.S_IMODE(mode))
     return {"size_bytes": os.path.getsize(path)}
 
 
-def run_command(command: str, timeout: float) -> dict[str, Any]:
+def run_command(command: str, timeout: float, watch: list[str]) -> dict[str, Any]:
+    from .redraws import without_redraws
+    from .statuses import run_watching
+
     try:
-        done = processes.run(command, timeout)
+        done, failed = run_watching(command, timeout, watch)
     except TimeoutError as error:
         return {"exit_code": _TIMED_OUT, "stdout": "", "stderr": str(error)}
-    stderr = clip(done["stderr"], max(PAGE_CHARACTERS // 3, PAGE_CHARACTERS - len(done["stdout"])))
-    stdout = clip(done["stdout"], PAGE_CHARACTERS - min(len(stderr), PAGE_CHARACTERS // 2))
-    return {"exit_code": done["exit_code"], "stdout": stdout, "stderr": stderr}
+    stdout, stderr = without_redraws(done["stdout"]), without_redraws(done["stderr"])
+    stderr = clip(stderr, max(PAGE_CHARACTERS // 3, PAGE_CHARACTERS - len(stdout)))
+    stdout = clip(stdout, PAGE_CHARACTERS - min(len(stderr), PAGE_CHARACTERS // 2))
+    hidden = {clip(call, 200): code for call, code in islice(failed.items(), 5) if not done["exit_code"]}
+    result = {"exit_code": done["exit_code"], "stdout": stdout, "stderr": stderr}
+    return result | ({"failed_inside": hidden} if hidden else {})
 
 
 def stop_process(process_id: str) -> dict[str, Any]:
@@ -213,7 +245,8 @@ def _chunks(path: str, size: int, start: int) -> Iterator[dict[str, Any]]:
 def _lines(path: str, longest: int, left_out: dict[str, list[str]]) -> Iterator[tuple[str, int, bytes]]:
     for name in files.matching_files("*", path, left_out):
         try:
-            with open(name, encoding="utf-8", errors="surrogateescape", newline="") as file:
+            end = line_end(name)
+            with open(name, encoding="utf-8", errors="surrogateescape", newline=end) as file:
                 if b"\0" in os.pread(file.fileno(), 1024, 0):
                     left_out.setdefault("binary or UTF-16 files", []).append(name)
                     continue
@@ -221,7 +254,9 @@ def _lines(path: str, longest: int, left_out: dict[str, list[str]]) -> Iterator[
                 while line := file.readline(longest):
                     if not damaged and (damaged := bool(_NOT_UTF_8.search(line))):
                         left_out.setdefault("the bytes that are not UTF-8 in", []).append(name)
+                    if number == 1 and line.startswith(NOTICE):
+                        left_out.setdefault(files.NOT_IN_A_COPY, []).append(name)
                     yield name, number, line.encode(errors="surrogateescape")
-                    number += line.endswith(("\n", "\r"))
+                    number += line.endswith(end)
         except OSError:
             left_out.setdefault("what cannot be read", []).append(name)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import re
 
-from .text import plain
+from .text import plain, split_lines, text_of
 from .timestamps import entry_pattern
 
 TYPE_CHECKING = False
@@ -16,20 +16,22 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator
     from typing import Any
 
+    from .files import Path
 
-def chunk_by_size(text: str, size: int = 200_000, overlap: int = 0) -> list[str]:
+
+def chunk_by_size(text: Path, size: int = 200_000, overlap: int = 0) -> list[str]:
     """Return strings of at most `size` characters that cover the text, each repeating `overlap` of the one before."""
     if not 0 <= overlap < size:
         raise ValueError(f"size must be positive, and overlap from 0 to size - 1; got size={size}, overlap={overlap}")
-    text = plain(text)
+    text = plain(text_of(text, "chunk_by_size"))
     if not text:
         return []
     return [text[start : start + size] for start in range(0, max(1, len(text) - overlap), size - overlap)]
 
 
-def chunk_by_headers(text: str, pattern: str | None = None) -> list[dict[str, Any]]:
+def chunk_by_headers(text: Path, pattern: str | None = None) -> list[dict[str, Any]]:
     """Return {header, content, start_pos} for each section: a Markdown heading (or line matching `pattern`) onward."""
-    lines = plain(text).split("\n")
+    lines = split_lines(text := text_of(text, "chunk_by_headers"))
     if pattern is None:
         starts = _markdown_headings(lines)
     else:
@@ -38,17 +40,17 @@ def chunk_by_headers(text: str, pattern: str | None = None) -> list[dict[str, An
     return _cut(text, lines, "header", ((number, lines[number].strip()) for number in starts))
 
 
-def chunk_by_timestamps(text: str, pattern: str | None = None) -> list[dict[str, Any]]:
+def chunk_by_timestamps(text: Path, pattern: str | None = None) -> list[dict[str, Any]]:
     """Return {timestamp, content, start_pos} for each whole log entry. Common stamps need no `pattern`."""
-    lines = plain(text).split("\n")
+    lines = split_lines(text := text_of(text, "chunk_by_timestamps"))
     matches = enumerate(map(entry_pattern(lines).match if pattern is None else re.compile(pattern).search, lines))
     stamps = ((number, match[(pattern is None and match.lastindex) or 0]) for number, match in matches if match)
     return _cut(text, lines, "timestamp", stamps)
 
 
-def chunk_by_json_keys(text: str) -> list[dict[str, str]]:
+def chunk_by_json_keys(text: Path) -> list[dict[str, str]]:
     """Return {key, content, value_type} for each key of a JSON object; content is the value's JSON text."""
-    text = plain(text)
+    text = plain(text_of(text, "chunk_by_json_keys"))
     if not text.strip():
         return []
     if not isinstance(document := json.loads(text), dict):
@@ -71,7 +73,8 @@ def _cut(text: str, lines: list[str], label: str, starts: Iterable[tuple[int, st
     """One chunk from each labelled line to the next, after one for any text before the first."""
     from itertools import accumulate, pairwise
 
-    offsets = [int(text.startswith("\ufeff")), *accumulate(len(line) + 1 for line in text.split("\n"))]
+    as_given = text.split("\n" if "\n" in text else "\r")
+    offsets = [int(text.startswith("\ufeff")), *accumulate(len(line) + 1 for line in as_given)]
     chunks = []
     for (first, name), (stop, _) in pairwise([(0, ""), *starts, (len(lines), "")]):
         content = "\n".join(lines[first:stop]) + ("\n" if stop < len(lines) else "")

@@ -6,14 +6,17 @@ import os
 import re
 from bisect import bisect_left, bisect_right
 from unicodedata import normalize
+from urllib.parse import unquote
+
+from .copies import BINARY_DOCUMENTS as BINARY_DOCUMENTS
+from .copies import text_copy
+from .lines import open_lines
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator, Sequence
     from typing import IO, Any
 
-BINARY_DOCUMENTS = (".pdf", ".docx", ".pptx", ".xlsx", ".xls")
-"""They have no lines, so a citation of one means its text copy."""
 LINES_AROUND = 3
 RANGE_LINES = 40
 LINE_CHARACTERS = 1000
@@ -23,6 +26,24 @@ _PATH_CHARACTERS = 500
 _SPAN = r"L?([0-9]{1,12})(?:[-\u2013]L?([0-9]{1,12}))?(?![0-9A-Za-z]|[-.][0-9])"
 # In "a.log:3, 5 times" the 5 is no line.
 CITED_LINES = re.compile(rf":{_SPAN}(?:,{_SPAN}|(?:, |,? and ){_SPAN}(?![:%]\w|[%/]|\.\w| (?!and )\w))*")
+_NUMBER = r"L?[0-9]{1,12}"
+_ENDED = r"(?![0-9A-Za-z]|[-.][0-9])"
+_NO_COUNT = r"(?![:%]\w|[%/]|\.\w| (?!and |or )\w)"
+_DASH = r"(?:[-\u2010-\u2013\u2212]|\.\.\.?)"
+_LOOSE_DASH = r"(?: ?[-\u2010-\u2014\u2212~] ?| to | through )"
+_AND = r"(?:[,;] |,? (?:and|or|&) |\u3001)"
+_RANGE = rf"{_NUMBER}(?:C[0-9]+)?(?:{_DASH}{_NUMBER}(?:C[0-9]+)?|{_LOOSE_DASH}{_NUMBER}{_ENDED}{_NO_COUNT})?{_ENDED}"
+_LIST = rf"{_RANGE}(?:,{_RANGE}|`?{_AND}`?:{_RANGE}|{_AND}{_RANGE}{_NO_COUNT})*"
+# After "lines", every number of a list is one.
+_SURE_RANGE = rf"{_NUMBER}(?:(?:{_DASH}|{_LOOSE_DASH}){_NUMBER})?{_ENDED}(?![:%]\d)"
+_ONE_LINE = rf"[0-9]{{1,3}}(?:,[0-9]{{3}})+{_ENDED}"
+_WORDED = (
+    rf"\b(?:[Ll]ines:? [*`]*(?P<many>{_SURE_RANGE}(?:(?:,|{_AND}){_SURE_RANGE})*)"
+    rf"|[Ll]ine:? [*`#]*(?:(?P<grouped>{_ONE_LINE})|(?P<one>{_LIST})))"
+)
+_MENTION = re.compile(rf"(?:[:\uff1a](?:\*\*|`|\[)?|(?:#|[,:]? \(?)(?=L[0-9]))(?P<marked>{_LIST})|{_WORDED}")
+_NAME_FOLLOWS = re.compile(r"[*`)]* (?:of|in|from) (?:the )?(?:file )?[`*\"'\u201c\[]*|\]\(<?")
+_NAME_CAME = re.compile(r"(?:[,:]| [-\u2013\u2014])? ?[(\[]?(?:(?:at|on|in|see) )?[*_]*\Z")
 _STARTS = re.compile(r"(?<![\w./\\-])(?=\S)|(?<=[\u2e80-\ud7ff])")  # Chinese and Japanese have no spaces.
 _FILE_LIKE = re.compile(r"[^@]*(?:\.[A-Za-z]\w*|\.[A-Za-z]+\.\d+|/[^/]*[A-Za-z][^/]*)")
 _HOST = re.compile(r"[\w.-]+\.(?:com|org|net|edu|gov|io|dev|ai|app|co|cloud|uk|de|fr|eu|lan|svc|local\w*|internal)")
@@ -32,7 +53,7 @@ def open_text(path: str | os.PathLike[str]) -> IO[str]:
     """As `search_files` does, so that lines have the same numbers."""
     if not os.path.isfile(path):
         raise OSError("It is not a regular file")
-    return open(path, encoding="utf-8-sig", errors="replace")
+    return open_lines(path)
 
 
 def files_under(folders: Iterable[str]) -> Iterator[str]:
@@ -47,17 +68,17 @@ def check(
 ) -> list[dict[str, Any]]:
     """Each citation once, in order. `paths` are absolute; a name starts at one of `roots`, which end in "/"."""
     text = normalize("NFC", text)
-    if not CITED_LINES.search(text):
+    if not _MENTION.search(text):
         return []
     names = _Names(paths, [normalize("NFC", root) for root in roots])
     found: dict[tuple[str, int, int], dict[str, Any]] = {}
     by_file: dict[str, list[dict[str, Any]]] = {}
-    for match in CITED_LINES.finditer(text):
-        head = text[max(0, match.start() - _PATH_CHARACTERS) : match.start()].rpartition("\n")[2].rstrip("`*")
-        if not (cited := names.ending(head)):
+    for match in _MENTION.finditer(text):
+        if not (cited := _cited_file(match, names)):
             continue
         name, files = cited
-        for first, last in re.findall(_SPAN, match[0]):
+        listed = match["marked"] or match["many"] or match["one"] or match["grouped"].replace(",", "")
+        for first, last in re.findall(rf"(\d+)(?:(?:{_DASH}|{_LOOSE_DASH})L?(\d+))?", re.sub(r"C\d+", "", listed)):
             line, end = int(first), int(last or first)
             citation: dict[str, Any] = {"path": name, "line": line, "end_line": end, "verified": False}
             if found.setdefault((files[0] if len(files) == 1 else name, line, end), citation) is not citation:
@@ -78,6 +99,20 @@ def check(
     return list(found.values())
 
 
+def _cited_file(mention: re.Match[str], names: _Names) -> tuple[str, list[str]] | None:
+    head = mention.string[max(0, mention.start() - _PATH_CHARACTERS) : mention.start()].rpartition("\n")[2]
+    tail = mention.string[mention.end() : mention.end() + _PATH_CHARACTERS].partition("\n")[0]
+    if not mention["marked"]:
+        if (joint := _NAME_FOLLOWS.match(tail)) and (cited := names.starting(tail[joint.end() :])):
+            return cited
+        head = _NAME_CAME.sub("", head, count=1)
+    if link := re.search(r"\]\(<?([^()<>]*)>?\)\Z", head):
+        head = head[: link.start()] if "://" in link[1] else link[1]
+    if tail.startswith("_") or head.endswith("_"):  # Markdown's other way to stress
+        head = re.sub(r"(?<!\S)_{1,2}(?=\S+\Z)|_+\Z", "", head)
+    return names.ending(re.sub(r"\bfile://", "", head).rstrip("`*\"'\u201d\u2019]>"))
+
+
 class _Names:
     def __init__(self, paths: Iterable[str], roots: Sequence[str]) -> None:
         self._roots = roots
@@ -92,13 +127,35 @@ class _Names:
             return None
         # Only the files can tell where a name with spaces starts, so the longest that is known wins.
         for start in _STARTS.finditer(head):
-            name = head[start.start() :].replace("\\", "/").removeprefix("./")
-            if name.lower().endswith(BINARY_DOCUMENTS) and (copy := self._find(f"{name}.txt")):
-                return copy
-            if known := self._find(name):
+            if known := self._known(head[start.start() :]):
                 return known
-        word = re.split(r"[^\w./\\@~+-]", head)[-1]
+        return self._unknown(re.split(r"[^\w./\\@~+-]", head)[-1])
+
+    def starting(self, tail: str) -> tuple[str, list[str]] | None:
+        """The same, for the name that `tail` starts with."""
+        for end in reversed([end.start() for end in re.finditer(r"(?<=\S)(?![\w/\\-]|\.\w)", tail)]):
+            if known := self._known(tail[:end]):
+                return known
+        return self._unknown(re.split(r"[^\w./\\@~+-]", tail)[0].rstrip("."))
+
+    def _unknown(self, word: str) -> tuple[str, list[str]] | None:
         return (self._shown(word), []) if _FILE_LIKE.fullmatch(word) and not _HOST.fullmatch(word) else None
+
+    def _known(self, written: str) -> tuple[str, list[str]] | None:
+        """As it is, as Windows has it, or with the escapes of Markdown, the shell or a URL."""
+        spellings = written, written.replace("\\", "/"), re.sub(r"\\([\W_])", r"\1", written), unquote(written)
+        for name in dict.fromkeys(spellings):
+            if known := self._find(normalize("NFC", name).removeprefix("./")):
+                return self._as_text(*known)
+        return None
+
+    def _as_text(self, name: str, files: list[str]) -> tuple[str, list[str]]:
+        path = normalize("NFC", files[0])
+        in_context = any(path.startswith(root) for root in self._roots if root.endswith("/context/"))
+        is_document = len(files) == 1 and in_context and path.lower().endswith(BINARY_DOCUMENTS)
+        if is_document and (copy := text_copy(path, self._stored.__contains__)):
+            return self._shown(copy), [self._stored[copy]]
+        return name, files
 
     def _find(self, name: str) -> tuple[str, list[str]] | None:
         for root in "", *self._roots:
@@ -145,6 +202,7 @@ def _read(file: IO[str], wanted: list[int]) -> tuple[dict[int, str], int]:
             pieces = block.split("\n")
             for number in here:
                 line = lines.get(number, "") + pieces[number - first]
+                line = line.removesuffix("\r") if number < last else line
                 lines[number] = line if len(line) <= LINE_CHARACTERS else f"{line[:LINE_CHARACTERS]}..."
         first = last
     return lines, count

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 
+from .files import as_text
 from .folders import folder
+from .lines import open_lines
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -54,13 +56,11 @@ def _preview_files(paths: list[str]) -> tuple[str, int, str]:
 
 
 def _file(path: str, room: int) -> tuple[int, str]:
-    from .citations import BINARY_DOCUMENTS
-
     size = os.path.getsize(path)
-    if path.lower().endswith(BINARY_DOCUMENTS) and os.path.isfile(copy := path + ".txt"):
+    if (copy := as_text(path)) != path:
         return size, f"{path}: {size:,} bytes. Its text is in {_file(copy, room)[1]}"
-    with open(path, encoding="utf-8-sig", errors="replace") as file:
-        head = file.read(room)
+    with open_lines(path) as file:
+        head = file.read(room).replace("\r\n", "\n")
         ending = "..." if file.read(1) else ""
     if "\0" in head:
         return size, f"{path}: {size:,} bytes, binary or UTF-16"

@@ -3,9 +3,10 @@
 import logging
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
 
+from fleet_rlm.driver.copies import NOTICE, SPARE_SUFFIX
 from fleet_rlm.sandbox import documents
 from fleet_rlm.sandbox.archives import Entry, tar_stream
 from fleet_rlm.sandbox.driver import Driver
@@ -28,11 +29,12 @@ class Context:
     def sync(self, roots: list[Entry]) -> int:
         """Send what has changed, in one archive, and remove what has gone. Returns how many entries were sent."""
         paths = {name: path for root in roots for path, name in select(*root, _warn)}
-        states = {name: _state(path) for name, path in paths.items()}
+        # A document goes again when its copy's name changes, as when a file of that name has come or gone.
+        states = {name: (*_state(path), len(_copy_name(name, paths) or "")) for name, path in paths.items()}
         changed = [(paths[name], name) for name, state in states.items() if self._sent.get(name) != state]
         # What has changed goes too, as a file may have become a folder. A folder's state never changes.
         stale = [name for name, state in self._sent.items() if states.get(name) != state]
-        stale += [copy for name in stale if (copy := _copy_name(name)) and copy not in paths]
+        stale += [copy for name in stale if (copy := _copy_name(name, self._sent)) and copy not in paths]
 
         def skip(entry: Entry, error: OSError) -> None:
             _warn(entry[0], error.strerror)
@@ -67,8 +69,8 @@ def _state(path: Path) -> tuple[int, ...]:
     return (0,) if path.is_dir() and not path.is_symlink() else (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def _copy_name(name: str) -> str | None:
-    copy = name + documents.TEXT_SUFFIX
+def _copy_name(name: str, taken: Container[str]) -> str | None:
+    copy = documents.copy_name(name, taken)
     fits = len(os.fsencode(os.path.basename(copy))) <= _MAX_NAME_BYTES
     return copy if fits and name.lower().endswith(documents.SUFFIXES) else None
 
@@ -76,10 +78,13 @@ def _copy_name(name: str) -> str | None:
 def _with_text_copies(entries: list[Entry], taken: dict[str, Path], scratch: Path) -> Iterator[Entry]:
     for path, name in entries:
         yield path, name
-        # A link may point at a file that is kept back, such as .env.
-        if not (copy := _copy_name(name)) or copy in taken or os.path.islink(path) or not os.path.isfile(path):
+        if not (copy := _copy_name(name, taken)) or copy in taken or not os.path.isfile(path):
             continue
-        if text := documents.to_text(path):
+        # A link may point at a file that is kept back, such as .env.
+        text = None if os.path.islink(path) else documents.to_text(path)
+        if not text and copy.endswith(SPARE_SUFFIX):
+            text = f"{NOTICE}all of the document, whose text could not be read.]\n"
+        if text:
             scratch.write_text(text, encoding="utf-8", errors="replace")
             yield scratch, copy
 

@@ -17,7 +17,7 @@ class FileTools(SandboxTools):
         return {"path": self.name_of(place)} | page
 
     @agent_tool("read")
-    def list_files(self, path: str = ".", glob: str = "", offset: int = 0) -> dict[str, Any]:
+    def list_files(self, path: str = ".", glob: str | list[str] = "", offset: int = 0) -> dict[str, Any]:
         """List a folder or, with a glob such as *.py, the matching files at any depth."""
         page = self.call("list_paths", path=self.locate(path), glob=glob, offset=offset)
         page["paths"] = [self.name_of(place) for place in page["paths"]]
@@ -27,10 +27,16 @@ class FileTools(SandboxTools):
 
     @agent_tool("read")
     def search_files(
-        self, pattern: str, path: str = "", glob: str = "*", ignore_case: bool = False, offset: int = 0
+        self,
+        pattern: str,
+        path: str | list[str] = "",
+        glob: str | list[str] = "*",
+        ignore_case: bool = False,
+        offset: int = 0,
     ) -> dict[str, Any]:
-        """Find the lines that match a regex in a file or folder; by default, everywhere."""
-        names = [path] if path else [".", *map(self.name_of, self.workspace.session.context_paths)]
+        """Find the lines that match a regex in files or folders; by default, everywhere."""
+        given = [path] if path and isinstance(path, str) else path
+        names = given or [".", *map(self.name_of, self.workspace.session.context_paths)]
         places = [self.locate_text(name) for name in names]
         page = self.call("search", pattern=pattern, paths=places, glob=glob, ignore_case=ignore_case, offset=offset)
         return page | {"matches": [match | {"path": self.name_of(match["path"])} for match in page["matches"]]}

@@ -1,15 +1,15 @@
 """Calling `driver.agent_tools` in the sandbox, and turning the model's names into its paths and back."""
 
 import json
-from contextlib import suppress
 from typing import Any
 
 from pydantic import BaseModel, JsonValue, ValidationError
 
+from fleet_rlm.driver.copies import text_copy
 from fleet_rlm.errors import SandboxError
 from fleet_rlm.integrations.providers.daytona.interpreter import DaytonaInterpreter
 from fleet_rlm.runtime.workspace import Workspace
-from fleet_rlm.sandbox.documents import SUFFIXES, TEXT_SUFFIX
+from fleet_rlm.sandbox.documents import SUFFIXES
 
 _ERRORS = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError, OSError, LookupError, ValueError)
 
@@ -63,11 +63,16 @@ class SandboxTools:
         """A document's text copy, if it has one. HTML that is named as a file is read as it is, to be edited."""
         place = self.locate(path)
         is_source = place.lower().endswith((".html", ".htm")) and path not in self.workspace.documents
-        if place.lower().endswith(SUFFIXES) and not is_source:
-            with suppress(OSError):
-                self.workspace.session.read_head(place + TEXT_SUFFIX, 0)
-                return place + TEXT_SUFFIX
+        if place.lower().endswith(SUFFIXES) and place.startswith(self._context) and not is_source:
+            return text_copy(place, self._exists) or place
         return place
+
+    def _exists(self, place: str) -> bool:
+        try:
+            self.workspace.session.read_head(place, 0)
+        except OSError:
+            return False
+        return True
 
     def name_of(self, place: str) -> str:
         """What the model can pass back to mean this path."""
