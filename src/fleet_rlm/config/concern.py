@@ -5,13 +5,13 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, SecretStr, ValidationError
 
-import fleet_rlm  # Its errors are DSPy's, so they are loaded only when one is raised.
 from fleet_rlm.config.env_file import broken_lines, file_variables, find_env_file, read_env_file, written_values
+from fleet_rlm.config.refusal import refusal
 
 MASK = "********"
 
@@ -33,6 +33,7 @@ def _header_safe(key: SecretStr) -> SecretStr:
     return key
 
 
+ModelType = Literal["chat", "responses"]
 Url = Annotated[str, AfterValidator(_http_url)]
 Key = Annotated[SecretStr, AfterValidator(_header_safe)]
 
@@ -56,7 +57,7 @@ class Concern(BaseModel):
     def load(cls, **arguments: Any) -> Self:
         """As they are now. Arguments are named as the fields; `None` is "not given"."""
         if unknown := sorted(arguments.keys() - cls.model_fields.keys()):
-            raise fleet_rlm.ConfigurationError(f"Unknown setting: {', '.join(unknown)}")
+            raise refusal(f"Unknown setting: {', '.join(unknown)}")
         text = read_env_file(path := find_env_file())
         return cls._checked(arguments, os.environ, file_variables(text), broken_lines(text, VARIABLES), f" in {path}")
 
@@ -92,7 +93,7 @@ class Concern(BaseModel):
                 name, reason = str(item["loc"][0]), item["msg"].removeprefix("Value error, ")
                 problems.append(f"Bad {origins.get(name, name)}: {reason}")
         if problems:  # Raised out here so that it has no context: pydantic's error quotes the values.
-            raise fleet_rlm.ConfigurationError("; ".join(problems))
+            raise refusal("; ".join(problems))
         return settings
 
     def masked(self) -> dict[str, Any]:
@@ -112,7 +113,7 @@ def known_secrets() -> list[str]:
     """Every key in the environment and `.env`, also one that is bad or overridden. It never raises."""
     names = [name for names in VARIABLES.values() for name in names if name.endswith(("_KEY", "_TOKEN", "_SECRET"))]
     values = [os.environ.get(name, "") for name in names]
-    with suppress(fleet_rlm.ConfigurationError):
+    with suppress(ValueError):  # Whatever needs the file will say that it cannot be read.
         values += written_values(read_env_file(find_env_file()), names)
     # Where the fault is a pair of quotes, the real key is inside them.
     return [secret for value in values for secret in (value.strip(), value.strip().strip("'\"“”‘’")) if secret]

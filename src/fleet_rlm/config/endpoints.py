@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import dspy
 from dspy.clients.base_lm import LM_CLASS_STATE_KEY
 
-from fleet_rlm.config.models import ModelType
+from fleet_rlm.config.concern import ModelType
 from fleet_rlm.errors import ConfigurationError
 
 # These vendors' own clients add the version to an address, and DSPy does not.

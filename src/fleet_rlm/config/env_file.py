@@ -10,7 +10,7 @@ from pathlib import Path
 from dotenv.main import resolve_variables
 from dotenv.parser import Binding, parse_stream
 
-import fleet_rlm
+from fleet_rlm.config.refusal import refusal
 
 # What a value looks like when it was copied from a shell or a web page.
 _SLIPS = {
@@ -40,13 +40,11 @@ def read_env_file(path: Path | None) -> str:
     try:
         text = path.read_bytes().decode("utf-8-sig")
     except OSError as error:
-        raise fleet_rlm.ConfigurationError(
-            f"Cannot read {path} (.env, or FLEET_RLM_ENV_PATH): {error.strerror}"
-        ) from None
+        raise refusal(f"Cannot read {path} (.env, or FLEET_RLM_ENV_PATH): {error.strerror}") from None
     except UnicodeDecodeError:
         text = None
     if text is None or "\0" in text:
-        raise fleet_rlm.ConfigurationError(f"{path} is not UTF-8 (PowerShell's > writes UTF-16). Save it as UTF-8.")
+        raise refusal(f"{path} is not UTF-8 (PowerShell's > writes UTF-16). Save it as UTF-8.")
     return text
 
 
@@ -56,7 +54,7 @@ def broken_lines(text: str, settings: Mapping[str, list[str]]) -> dict[str, str]
     A lost key would quietly select another provider, so a line also spoils the variables that it swallows.
     """
     ours = {variable for spellings in settings.values() for variable in spellings}
-    broken = {}
+    broken: dict[str, str] = {}
     for line in _lines(text):
         if line.error or re.match(r"\W", line.key or ""):  # Such as PowerShell's $env:NAME.
             named = ours.intersection(re.findall(r"\w+", line.original.string if line.error else line.key or ""))
@@ -71,8 +69,9 @@ def broken_lines(text: str, settings: Mapping[str, list[str]]) -> dict[str, str]
 
 def written_values(text: str, variables: Collection[str]) -> list[str]:
     """What these variables are set to, and what was meant where a line is broken."""
-    assignment = rf"(?m)^[^#\n]*?\b(?:{'|'.join(variables)})[ \t]*[=:][ \t]*['\"“‘]?([^\s'\"”’$#]+)(?![^\s'\"”’])"
-    return [value for name, value in file_variables(text).items() if name in variables] + re.findall(assignment, text)
+    values = [value for name, value in file_variables(text).items() if name in variables]
+    uncommented = "\n".join(line.original.string for line in _lines(text) if line.key or line.error)
+    return values + re.findall(rf"\b(?:{'|'.join(variables)})[ \t]*[=:][ \t]*(?!\W?[$#])(\S+)", uncommented)
 
 
 @lru_cache(maxsize=8)  # The file is read several times at each start of an interpreter.

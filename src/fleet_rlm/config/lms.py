@@ -7,9 +7,9 @@ from typing import Any
 import dspy
 from pydantic import SecretStr
 
+from fleet_rlm.config.concern import ModelType
 from fleet_rlm.config.endpoints import TwoEndpointLM, endpoints, vendor_address
 from fleet_rlm.config.env_file import file_variables, find_env_file, read_env_file
-from fleet_rlm.config.models import ModelType
 from fleet_rlm.errors import ConfigurationError
 
 EXAMPLE_MODEL = "openai/gpt-6.1-terra"

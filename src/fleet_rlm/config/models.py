@@ -1,16 +1,14 @@
 """The planner and the delegate. DSPy is imported only when one is made."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field, PositiveInt
 
-from fleet_rlm.config.concern import Concern, Key, Url, variable
+from fleet_rlm.config.concern import Concern, Key, ModelType, Url, variable
 
 if TYPE_CHECKING:
     import dspy
-
-ModelType = Literal["chat", "responses"]
 
 
 class PlannerSettings(Concern):

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import StringConstraints
 
-import fleet_rlm
 from fleet_rlm.config.concern import Concern, Key, Url, variable
+from fleet_rlm.config.refusal import refusal
 from fleet_rlm.config.storage import HomeSettings
 
 ProviderName = Literal["daytona", "daytona-v0", "offline"]
@@ -35,17 +35,15 @@ class DaytonaSettings(DeploymentSettings, ProviderSettings):
             if self.daytona_api_key:
                 return "daytona-v0" if self.daytona_api_url else "daytona"
             if self.app_env == "production":
-                raise fleet_rlm.ConfigurationError(
+                raise refusal(
                     "APP_ENV is production and DAYTONA_API_KEY is not set. "
                     "Set it, or run code on this machine with FLEET_RLM_PROVIDER=offline."
                 )
             return "offline"
         if self.provider != "offline" and not self.daytona_api_key:
-            raise fleet_rlm.ConfigurationError(
-                f"The provider {self.provider} needs DAYTONA_API_KEY, in the environment or .env."
-            )
+            raise refusal(f"The provider {self.provider} needs DAYTONA_API_KEY, in the environment or .env.")
         if self.provider == "daytona" and self.daytona_api_url and not self.daytona_v2_api_url:
-            raise fleet_rlm.ConfigurationError(
+            raise refusal(
                 "The provider daytona ignores DAYTONA_API_URL and would send your key and code to Daytona's cloud. "
                 "Use the provider daytona-v0, or unset DAYTONA_API_URL."
             )

@@ -1,0 +1,7 @@
+"""Our errors are DSPy's, and good settings should load without importing it."""
+
+
+def refusal(message: str) -> Exception:
+    from fleet_rlm.errors import ConfigurationError
+
+    return ConfigurationError(message)
