@@ -330,3 +330,28 @@ def test_calls_that_would_deadlock_are_refused(interp):
     interp.on_event = observe
     interp.execute("print(1, end='')")
     assert len(refusals) == 3 and all("waiting for it" in refusal for refusal in refusals)
+
+
+@pytest.mark.parametrize(("name", "action"), [("SIGALRM", "raise TimeoutError('late')"), ("SIGTERM", "exit('late')")])
+def test_a_handler_that_raises_between_cells_is_reported_and_ends_nothing(interp, name, action):
+    pid = interp.execute(f"""
+import os, signal, subprocess
+def handler(*_):
+    open('handled', 'w').close(); {action}
+signal.signal(signal.{name}, handler)
+os.getpid()""")
+    interp.session.run(f"kill -{name[3:]} {pid}; while [ ! -e handled ]; do sleep 0.02; done", timeout=20)
+    text = interp.execute(f"os.getpid(), signal.getsignal(signal.{name}) is handler")
+    assert "between cells" in text and "late" in text and "driver" not in text and text.endswith(f"({pid}, True)")
+
+
+def test_an_alarm_still_ends_a_wait_in_a_cell_and_a_rollback_names_it(interp):
+    released = threading.Event()
+    interp.tools["hang"] = released.wait
+    interp.execute("import signal, time\nsignal.signal(signal.SIGALRM, lambda *_: 1 / 0)")
+    for wait in ("time.sleep(60)", "hang()"):
+        with pytest.raises(CodeExecutionError, match="ZeroDivisionError"):
+            interp.execute(f"signal.setitimer(signal.ITIMER_REAL, 0.1); {wait}")
+    released.set()
+    interp.execute("signal.alarm(600)")
+    assert "Timers stopped: signal.alarm" in crash(interp)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from fleet_rlm import DaytonaSandboxRuntime
+from fleet_rlm import DaytonaInterpreter, DaytonaSandboxRuntime, ExecutionCrashed
 
 
 def test_browsing_says_when_it_cuts(provider, volume_name):
@@ -58,3 +58,17 @@ def test_the_commands(cli, tmp_path):
     assert cli("volume", "rm", "notes", "memory").returncode == 1
     assert cli("volume", "rm", "notes", "--all").returncode == 0
     assert DaytonaSandboxRuntime().list_volumes() == []
+
+
+def test_a_writer_that_is_killed_leaves_the_old_file_and_nothing_else(volume_name):
+    code = """
+import os, sys
+write_whole = sys.modules[save_to_volume.__module__].write_whole
+write_whole(f'{MEMORY_ROOT}/memory/a', (b'x' * 99999 if n else os.kill(os.getpid(), 9) for n in (1, 0)))
+"""
+    with DaytonaInterpreter(provider="offline", volume_name=volume_name) as interp:
+        interp.execute("save_to_volume('memory/a', 'old')")
+        with pytest.raises(ExecutionCrashed):
+            interp.execute(code)
+        assert [entry.path for entry in interp.session.volume.tree("memory").entries] == ["memory/a"]
+        assert interp.session.volume.read_file("memory/a") == "old"

@@ -49,14 +49,29 @@ def write_whole(path: str, chunks: Iterable[bytes], mode: int = 0o644) -> None:
     """Readers see the old content or the new. An object store has no rename, but shows a file only once it closes."""
     folder = os.path.dirname(path)
     os.makedirs(folder, exist_ok=True)
-    in_place = _IS_OBJECT_STORE and path.startswith(os.path.realpath(ROOT) + "/")
-    staged = path if in_place else os.path.join(folder, f".writing-{os.urandom(8).hex()}")
-    try:
-        with open(os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+    if _IS_OBJECT_STORE and path.startswith(os.path.realpath(ROOT) + "/"):
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
             file.writelines(chunks)
-        if not in_place:
-            os.replace(staged, path)
+        return
+    staged = os.path.join(folder, f".writing-{os.urandom(8).hex()}")
+    nameless = _open_nameless(folder, mode)
+    try:
+        with open(nameless or os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.writelines(chunks)
+            if nameless:
+                file.flush()
+                # The path is absolute, so the descriptor only selects `linkat`, which follows the link.
+                os.link(f"/proc/self/fd/{nameless}", staged, src_dir_fd=nameless)
+        os.replace(staged, path)
     except BaseException:
-        if not in_place and os.path.exists(staged):
+        if os.path.exists(staged):
             os.unlink(staged)
         raise
+
+
+def _open_nameless(folder: str, mode: int) -> int | None:
+    """A file that vanishes if its writer is killed, on the file systems that have those."""
+    try:
+        return os.open(folder, os.O_WRONLY | os.O_TMPFILE, mode)
+    except (OSError, AttributeError):
+        return None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import fcntl
+import functools
 import io
 import json
 import os
@@ -23,20 +25,24 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
 WAKE = signal.SIGUSR1
+_STOP_SHARING = signal.SIGURG  # One that comes too late is ignored.
 
 
 class Worker:
     def __init__(self, limits: dict[str, int], checkpoints: bool) -> None:
         self._checkpoints = checkpoints
         self._standby = 0
+        self._checkpoint: Checkpoint | None = None
         self._mailbox = Mailbox()
         self._transfer = Transfer(limits["value_bytes"], limits["value_depth"])
         self._interrupts = Interrupts(self._mailbox)
+        self._interrupts.guard_handlers()
         self._runner = Runner(self._mailbox, self._transfer, self._interrupts, limits)
         os.chdir(folder("workspace"))
         folder("artifacts")
         sys.path.append(os.getcwd())  # Last, so that a repo's `types.py` cannot break the standard library.
         default_to_fork()
+        self._watch_flock()
 
     def serve(self, name: str) -> NoReturn:
         self._connect(name)
@@ -71,26 +77,39 @@ class Worker:
 
     def _leave_standby(self) -> bool:
         """Fork a paused copy. True in the worker; False in the copy, if it ever has to take over."""
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [WAKE])
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [WAKE, _STOP_SHARING])
         try:
             checkpoint = Checkpoint(self._mailbox.descriptors)
-            if pid := os.fork():
+            if pid := checkpoint.fork():
                 os.setpgid(pid, pid)
                 self._mailbox.send("standby", str(pid))
-                outdated, self._standby = self._standby, pid
+                outdated, self._standby, self._checkpoint = self._standby, pid, checkpoint
                 _end_child(outdated)
                 return True
         except Exception:
             return True  # The cell runs all the same; if it crashes, the error says which state is left, if any.
         else:
-            checkpoint.let_go()
             _offer_to_oom_killer(500)
-            signal.sigwait([WAKE])
+            while signal.sigwait([WAKE, _STOP_SHARING]) != WAKE:
+                checkpoint.stop_sharing()
             self._become_worker(self._mailbox.descriptors)
-            self._mailbox.send("restored", "-", json.dumps(checkpoint.restore()))
+            self._mailbox.send("restored", "-", json.dumps(checkpoint.restore(forked=False)))
             return False
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _watch_flock(self) -> None:
+        """An `flock` lasts until the last close, so the standby must let go of a file that a cell locks."""
+        real = fcntl.flock
+
+        @functools.wraps(real)
+        def flock(file: Any, operation: int, /) -> None:
+            real(file, operation)
+            if self._standby and self._checkpoint and self._checkpoint.may_share(file):
+                with suppress(OSError):
+                    os.kill(self._standby, _STOP_SHARING)
+
+        fcntl.flock = flock
 
     def _rehearse(self) -> None:
         """After a fork, the first write to a page copies it. Copy a cell's usual pages while the model thinks."""
@@ -102,7 +121,7 @@ class Worker:
         """Start the worker `name` as a copy of this one. Returns the outcome here, and None in the copy."""
         try:
             checkpoint = Checkpoint(self._mailbox.descriptors)
-            if pid := os.fork():
+            if pid := checkpoint.fork():
                 if os.waitpid(pid, 0)[1]:
                     raise OSError("the copy could not be started")
                 return {"text": ""}
@@ -114,13 +133,13 @@ class Worker:
                 os._exit(0)
         except OSError:
             os._exit(1)
-        checkpoint.let_go()
         self._connect(name)
-        if losses := checkpoint.restore():
+        if losses := checkpoint.restore(forked=True):
             print(f"[This interpreter is a fork. {losses}]", file=sys.stderr)
         return None
 
     def _finish(self, outcome: dict[str, Any]) -> None:
+        self._interrupts.allowed = False  # A cell's handler may have raised just as the runner was saying so.
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()
