@@ -41,9 +41,10 @@ _WORDED = (
     rf"\b(?:[Ll]ines:? [*`]*(?P<many>{_SURE_RANGE}(?:(?:,|{_AND}){_SURE_RANGE})*)"
     rf"|[Ll]ine:? [*`#]*(?:(?P<grouped>{_ONE_LINE})|(?P<one>{_LIST})))"
 )
-_MENTION = re.compile(rf"(?:[:\uff1a](?:\*\*|`|\[)?|(?:#|[,:]? \(?)(?=L[0-9]))(?P<marked>{_LIST})|{_WORDED}")
+_COLON = r"[:\uff1a](?:\*\*|`|\[(?=[0-9L, \u2013-]+\]))?"
+_MENTION = re.compile(rf"(?:{_COLON}|(?:#|[,:]? \(?)(?=L[0-9]))(?P<marked>{_LIST})|{_WORDED}")
 _NAME_FOLLOWS = re.compile(r"[*`)]* (?:of|in|from) (?:the )?(?:file )?[`*\"'\u201c\[]*|\]\(<?")
-_NAME_CAME = re.compile(r"(?:[,:]| [-\u2013\u2014])? ?[(\[]?(?:(?:at|on|in|see) )?[*_]*\Z")
+_NAME_CAME = re.compile(r"(?:[,:][*`]*| [-\u2013\u2014])? ?[(\[]?(?:(?:at|on|in|see) )?[*_]*\Z")
 _STARTS = re.compile(r"(?<![\w./\\-])(?=\S)|(?<=[\u2e80-\ud7ff])")  # Chinese and Japanese have no spaces.
 _FILE_LIKE = re.compile(r"[^@]*(?:\.[A-Za-z]\w*|\.[A-Za-z]+\.\d+|/[^/]*[A-Za-z][^/]*)")
 _HOST = re.compile(r"[\w.-]+\.(?:com|org|net|edu|gov|io|dev|ai|app|co|cloud|uk|de|fr|eu|lan|svc|local\w*|internal)")
