@@ -111,7 +111,7 @@ def extends(new, old):
     mine, theirs = (re.findall(r"[^, ][^,]*", text.removesuffix(")")) for text in (mine, theirs))
     star = next((place for place, each in enumerate(mine) if re.fullmatch(r"\*\w*", each)), len(mine))
     kept = mine[: star + 1] + [each for each in mine[star + 1 :] if each in theirs or "=" not in each]
-    return name == old_name and [each for each in kept if each != "*" or "*" in theirs] == theirs
+    return name == old_name and kept in (theirs, [*theirs, "*"])
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from fleet_rlm.runtime.agent.reply_stream import ReplyStream
 from fleet_rlm.runtime.agent.state import History
 from fleet_rlm.runtime.agent.toolbox import Toolbox
 from fleet_rlm.runtime.agent.turn import Turn
+from fleet_rlm.runtime.answers import NO_REPLY
 from fleet_rlm.runtime.tools.base import traits_of
 
 RESULT_CHARACTERS = 20_000
@@ -161,7 +162,7 @@ class TurnLoop(dspy.ReAct):
                 if not (isinstance(error, BudgetExceeded | dspy.ContextWindowExceededError) and _shorten(history)):
                     break
         last = "".join(f"\n\nThe last tool, {used['tool']}, gave:\n{used['output']}" for used in turn.trajectory[-1:])
-        return turn.draft or f"I had to stop before I had a reply. {why}{clip(last, 2000)}"
+        return turn.draft or f"{NO_REPLY} {why}{clip(last, 2000)}"
 
 
 def _reply_in(submit: dspy.ToolCalls.ToolCall) -> str | None:
