@@ -7,8 +7,7 @@ import builtins
 import linecache
 import os
 import sys
-
-from .imports import with_refreshes
+from contextlib import suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -46,14 +45,18 @@ def compile_cell(source: str, name: str, futures: int = 0) -> tuple[CodeType, Co
         if not source.lstrip("\n")[:1].isspace() or not (flush := dedent(source)).lstrip("\n")[:1].strip():
             raise
         return compile_cell(flush, name, futures)
-    tree.body = with_refreshes(tree.body, source)
+    if "import " in source or "pytest" in source:
+        with suppress(OSError):  # No descriptor may be left to read it with.
+            from .imports import with_refreshes
+
+            tree.body = with_refreshes(tree.body, source)
     end = tree.body[-1] if tree.body else None
     expression = None
     if isinstance(end, _ast.Expr) and end.end_lineno:
         after = lines[end.end_lineno - 1].encode()[end.end_col_offset :]
         expression = None if after.lstrip().startswith(b";") else _ast.Expression(tree.body.pop().value)
     statements = compile(tree, name, "exec", flags, dont_inherit=True)
-    return statements, expression and compile(expression, name, "eval", flags, dont_inherit=True)
+    return statements, compile(expression, name, "eval", flags, dont_inherit=True) if expression else None
 
 
 def describe_error(error: BaseException) -> str:

@@ -10,13 +10,13 @@ import sys
 from contextlib import suppress
 from importlib import machinery, reload
 
+from .import_path import is_library
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import CodeType
     from typing import Any
 
-_INSTALLED = ("site-packages", "dist-packages")
-_LIBRARIES = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
 _ALL = "*"
 
 _Stamp = tuple[int, int, int]
@@ -26,19 +26,9 @@ _asked: set[str] = set()
 """What the running cell has imported."""
 
 
-def prefer_workspace(workspace: str) -> None:
-    """Before installed packages, but after the standard library, which a repo's `types.py` would break."""
-    installed = (index for index, entry in enumerate(sys.path) if os.path.basename(entry) in _INSTALLED)
-    first = next(installed, len(sys.path))
-    sys.path[first:first] = ["", workspace]
-    sys.path_hooks.insert(0, _finder_for)
-    vars(builtins)["_before_import"] = _before_import
-
-
 def with_refreshes(statements: list[Any], source: str) -> list[Any]:
     """A cell's statements, with a call before each that imports. The cell may itself write what it then imports."""
-    if "import" not in source and "pytest" not in source:
-        return statements
+    vars(builtins)["_before_import"] = _before_import
     refreshed = []
     for statement in statements:
         # A module's top level should not run twice for a cell that reloads it itself.
@@ -82,7 +72,7 @@ def _forget_tests() -> None:
     """pytest loads tests with a loader of its own, and a second `pytest.main()` would run those of the first."""
     for name, module in list(sys.modules.items()):
         spec = vars(module).get("__spec__") if type(module) is type(sys) else None
-        if spec and type(spec.loader).__name__ == "AssertionRewritingHook" and not _is_library(spec.origin):
+        if spec and type(spec.loader).__name__ == "AssertionRewritingHook" and not is_library(spec.origin):
             del sys.modules[name]
             _loaded.pop(name, None)
             vars(sys.modules.get(spec.parent, module)).pop(name.rpartition(".")[2], None)
@@ -109,19 +99,13 @@ class _Loader(machinery.SourceFileLoader):
         return super().get_code(fullname)
 
 
-def _finder_for(path: str) -> machinery.FileFinder:
-    if _is_library(path) or not os.path.isdir(path):
-        raise ImportError("This is left to Python's own finders.")
+def watching_finder(path: str) -> machinery.FileFinder:
     return machinery.FileFinder(
         path,
         (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
         (_Loader, machinery.SOURCE_SUFFIXES),
         (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
     )
-
-
-def _is_library(path: str) -> bool:
-    return (path + os.sep).startswith(_LIBRARIES) or any(part in path for part in _INSTALLED)
 
 
 def _with_importers(changed: list[str]) -> list[str]:

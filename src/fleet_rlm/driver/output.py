@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import codecs
 
-from .redraws import bytes_without_redraws
-
 _PIECE_CHARS = 64 * 2**10
 
 
@@ -30,6 +28,8 @@ class Output:
         self._room = max(0, self._room - len(data))
         self._redrawn += len(data) if b"\r" in data else 0
         if len(self._tail) > self._half and self._redrawn > self._half // 4:  # Redraws go before real lines do.
+            from .redraws import bytes_without_redraws
+
             self._tail[:], self._redrawn = bytes_without_redraws(self._tail), 0
         if (excess := len(self._tail) - self._half) > 0:
             del self._tail[:excess]

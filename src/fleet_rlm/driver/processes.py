@@ -10,9 +10,7 @@ import os
 import sys
 import time
 
-from . import descendants
 from .folders import folder
-from .redraws import bytes_without_redraws, without_redraws
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,6 +35,8 @@ class _Finished(dict[str, "Any"]):
     """Code gets the output as it was written. A model that prints all this is spared the redraws."""
 
     def __repr__(self) -> str:
+        from .redraws import without_redraws
+
         return repr({key: without_redraws(value) if isinstance(value, str) else value for key, value in self.items()})
 
 
@@ -45,6 +45,9 @@ def run(command: str, timeout: float | None = None, *, cwd: str | None = None) -
     import signal
     from contextlib import suppress
     from subprocess import PIPE, Popen
+
+    from . import descendants
+    from .redraws import without_redraws
 
     stdout, stderr = _Capture(), _Capture()
     mark = descendants.new_mark()
@@ -74,6 +77,8 @@ def start_background_process(command: str, *, cwd: str | None = None) -> str:
     import fcntl
     from subprocess import PIPE, Popen
 
+    from . import descendants
+
     process_id = os.urandom(3).hex()
     home = folder(f"processes/{process_id}")
     _write(home, "command", command)
@@ -98,6 +103,8 @@ def start_background_process(command: str, *, cwd: str | None = None) -> str:
 
 def read_process_logs(process_id: str, max_bytes: int | None = 20_000) -> dict[str, Any]:
     """Return {output, omitted_bytes, running, exit_code}: the last max_bytes of a background process's output."""
+    from .redraws import bytes_without_redraws
+
     home = _home(process_id)
     running = _is_running(home)  # asked first, so that the output of a process that has ended is complete
     with open(f"{home}/log", "rb") as log:
@@ -118,6 +125,8 @@ def kill_process(process_id: str, grace_seconds: float = 2) -> dict[str, Any]:
     """Stop a background process and its children (SIGTERM, then SIGKILL). Returns what read_process_logs does."""
     import signal
     from contextlib import suppress
+
+    from . import descendants
 
     home = _home(process_id)
     group, mark = int(_read(home, "pid")), int(_read(home, "mark"))
@@ -144,8 +153,10 @@ def kill_process(process_id: str, grace_seconds: float = 2) -> dict[str, Any]:
 
 
 def _mark_and_release(process: Popen[bytes], mark: int) -> None:
+    from .descendants import put_mark
+
     assert process.stdin
-    descendants.put_mark(process.pid, mark)
+    put_mark(process.pid, mark)
     os.write(process.stdin.fileno(), b"\n")
 
 

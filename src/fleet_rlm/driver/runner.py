@@ -9,12 +9,12 @@ import sys
 import threading
 from contextlib import suppress
 
-from . import imports
 from .cells import FUTURE_ANNOTATIONS, clip, compile_cell, describe_error, exit_with, new_namespace
 from .folders import folder
 from .helpers import HELPERS
 from .host import Host, Submitted
-from .notebook import Notebook, advice_for
+from .import_path import prefer_workspace
+from .notebook import Notebook
 from .values import TransferError
 
 TYPE_CHECKING = False
@@ -48,7 +48,7 @@ class Runner:
         self._futures = 0
         self._notebook = Notebook()
         self._workspace = os.path.realpath(folder("workspace"))
-        imports.prefer_workspace(self._workspace)
+        prefer_workspace(self._workspace)
         vars(builtins).update(HELPERS)
 
     def run(self, request: dict[str, Any], *, has_standby: bool) -> dict[str, Any]:
@@ -81,7 +81,12 @@ class Runner:
         try:
             statements, last = compile_cell(request["code"], f"<cell {self._cell_count}>", self._futures)
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-            return {"error": describe_error(error) + advice_for(getattr(error, "text", None) or ""), "syntax": ""}
+            text = describe_error(error)
+            with suppress(OSError):  # No descriptor may be left to read it with.
+                from .magics import advice_for
+
+                text += advice_for(getattr(error, "text", None) or "")
+            return {"error": text, "syntax": ""}
         self._futures = statements.co_flags & FUTURE_ANNOTATIONS
         self._host.begin_cell()
         try:
@@ -96,7 +101,8 @@ class Runner:
                 self._interrupts.allowed = False
                 if os.getpid() != self._mailbox.pid:  # The cell forked, and this is its child.
                     exit_with(sys.exc_info()[1])
-                imports.report(self._workspace)
+                if imports := sys.modules.get(f"{__package__}.imports"):
+                    imports.report(self._workspace)
         except Submitted:
             return {"text": ""}
         except BaseException as error:
