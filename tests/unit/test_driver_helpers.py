@@ -48,7 +48,7 @@ def test_mistakes_raise():
     with pytest.raises(re.error):
         grep(LOG, "(")
     with pytest.raises(TypeError, match="read_file"):
-        grep(Path("a.log"), "a")
+        grep(b"a.log", "a")
 
 
 def test_buffers():

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fleet_rlm import DaytonaInterpreter, DaytonaSandboxRuntime, SandboxError, SandboxPool
+from fleet_rlm.testing.scripted import say
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
@@ -142,6 +143,30 @@ def test_an_agents_sandbox_stays_the_parents(provider, make_agent):
 
     in_a_child(child)
     assert agent.workspace.interpreter.execute("x") == "1"
+
+
+def test_a_child_shuts_an_agent_down_in_its_parents_turn_and_removes_no_checkout(make_agent, git, tmp_path):
+    asked, forked = threading.Event(), threading.Event()
+    git(tmp_path, "init")
+    git(tmp_path, "commit", "--allow-empty", "-m", "Start")
+
+    def model(*_):
+        asked.set()
+        forked.wait(60)
+        return say("Hi")
+
+    agent = make_agent(model)
+    agent.configure_workspace(repo_url=tmp_path)
+    agent.workspace.interpreter.start()
+    with ThreadPoolExecutor() as threads:
+        turn = threads.submit(agent.chat_turn, "Hello")
+        assert asked.wait(60)
+        try:
+            in_a_child(agent.shutdown)
+        finally:
+            forked.set()
+        assert turn.result().reply == "Hi"
+    assert agent.workspace._checkout.folder.exists()
 
 
 CHILD_ENDS_AS_A_PROGRAM_DOES = """

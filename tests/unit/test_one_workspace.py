@@ -112,3 +112,20 @@ def test_a_copy_of_an_agent_has_its_own_sandbox_memory_and_tools(log):
         assert "original" in str(agent.execute_command("run_python", {"code": "x"}))
         assert (agent.counted, twin.counted, agent.memory.human) == (0, 1, "")
         assert (len(agent.conversation.turns), len(twin.conversation.turns)) == (1, 2)
+
+
+def test_text_that_is_read_and_written_back_keeps_its_mark_and_line_ends():
+    with Workspace() as workspace:
+        session = workspace.session
+        session.write_file("a.cs", b"\xef\xbb\xbfone\r\ntwo\r\n")
+        session.write_file("a.cs", session.read_file("a.cs").replace("two", "2"))
+        assert session.read_bytes("a.cs") == b"\xef\xbb\xbfone\r\n2\r\n"
+
+
+def test_a_document_is_not_cited_by_an_unrelated_text_file(tmp_path):
+    (tmp_path / "spec.html").write_text("<p>the real words</p>")
+    (tmp_path / "spec.html.txt").write_text("other words")
+    with Workspace() as workspace:
+        workspace.configure(None, None, [tmp_path / "spec.html", tmp_path / "spec.html.txt"])
+        _, citations = workspace.cite("spec.html.fleet-rlm.txt:1 spec.html.txt:1")
+    assert [each.text for each in citations] == ["the real words", "other words"]

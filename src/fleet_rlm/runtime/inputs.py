@@ -88,7 +88,7 @@ class Inputs:
         root, sent = session.driver.greeting.root, set(self._files.values())
         files = {root + name: path for name, path in self._files.items()}
         copies = {
-            root + name + documents.TEXT_SUFFIX: path
+            root + documents.copy_name(name, self._files): path
             for name, path in self._files.items()
             if name.startswith("/context/") and name.lower().endswith(documents.SUFFIXES)
         }

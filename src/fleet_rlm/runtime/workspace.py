@@ -28,6 +28,7 @@ from fleet_rlm.runtime.inputs import Inputs, sized
 from fleet_rlm.runtime.skills.store import Skills
 from fleet_rlm.sandbox.archives import tar_stream
 from fleet_rlm.sandbox.files import StrPath
+from fleet_rlm.sandbox.forks import finalize_here, tell_of_forks
 from fleet_rlm.sandbox.repos import check_out, without_credentials
 from fleet_rlm.sandbox.selection import name_roots
 from fleet_rlm.sandbox.session import DaytonaSandboxSession
@@ -71,6 +72,10 @@ class Workspace:
         self.timeout, self._spec, self._start_code = timeout, sandbox_spec, start_code
         self._forget_sandbox()
         self._lock = threading.RLock()
+        tell_of_forks(self)
+
+    def _leave_to_parent(self) -> None:
+        self._lock = threading.RLock()
 
     def _forget_sandbox(self) -> None:
         self._interpreter: DaytonaInterpreter | None = None
@@ -89,6 +94,7 @@ class Workspace:
         twin.roots, twin.context_paths, twin.documents = [*self.roots], [*self.context_paths], {**self.documents}
         twin._forget_sandbox()
         twin._lock = threading.RLock()
+        tell_of_forks(twin)
         return twin
 
     def __enter__(self) -> Self:
@@ -289,7 +295,7 @@ class Workspace:
 
     def _new_folder(self) -> Path:
         folder = tempfile.mkdtemp(prefix="fleet-rlm-")
-        self._removals.append(weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True))
+        self._removals.append(finalize_here(self, lambda: shutil.rmtree(folder, ignore_errors=True)))
         return Path(folder)
 
 

@@ -2,6 +2,8 @@
 
 import logging
 import os
+from codecs import BOM_UTF8
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -68,10 +70,15 @@ class Files:
         raise _malformed()
 
     def write_file(self, path: str, content: str | bytes) -> None:
-        """Write a whole file, making its folders."""
+        """Write a whole file, making its folders. Text keeps the file's byte-order mark, which `read_file` hides."""
         if not isinstance(content, str | bytes | bytearray):  # An object store would empty the file before it failed.
             raise TypeError(f"content must be str or bytes, not {type(content).__name__}.")
-        self._job("write", path, content=content.encode() if isinstance(content, str) else content)
+        if isinstance(content, str):
+            content = content.encode()
+            with suppress(OSError):
+                if self.read_head(path, len(BOM_UTF8)).content == BOM_UTF8:
+                    content = BOM_UTF8 + content.removeprefix(BOM_UTF8)
+        self._job("write", path, content=content)
 
     def list_files(self, path: str = ".") -> list[FileEntry]:
         """All that is directly in a folder."""

@@ -30,6 +30,7 @@ from fleet_rlm.runtime.skills.task import stopped_before_a_step
 from fleet_rlm.runtime.tools import built_in_tools
 from fleet_rlm.runtime.workspace import Workspace
 from fleet_rlm.sandbox.files import StrPath
+from fleet_rlm.sandbox.forks import tell_of_forks
 from fleet_rlm.sandbox.repos import without_credentials
 from fleet_rlm.sandbox.spec import SandboxSpec
 from fleet_rlm.sandbox.threads import Cancelled, async_twin
@@ -95,6 +96,7 @@ class RLMReActChatAgent(dspy.Module):
         self.tools_only_loop = TurnLoop(self._toolbox, max_iters, delegates=False)
         self._busy = threading.Lock()
         self._runs: weakref.WeakValueDictionary[str, Running[Any]] = weakref.WeakValueDictionary()
+        tell_of_forks(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """The conversation so far and the tuned prompts, with a memory and a sandbox of its own."""
@@ -233,6 +235,9 @@ class RLMReActChatAgent(dspy.Module):
         running = start_run(work, runs_folder=self._runs_folder, **options)
         self._runs[running.id] = running
         return running
+
+    def _leave_to_parent(self) -> None:
+        self._busy, self._runs = threading.Lock(), weakref.WeakValueDictionary()
 
     def _running(self) -> list[Running[Any]]:
         alive = (reference() for reference in self._runs.valuerefs())
