@@ -165,3 +165,15 @@ def test_other_carriage_returns_stay_and_so_does_a_message_that_was_drawn_over()
     for text in ("a\r\n" * 50, "10%\r50%\r100%\n" * 50):
         assert without_redraws(text) == text
     assert without_redraws("1%\r" * 20 + "disk full\r" + "2%\r" * 20).endswith("\ndisk full\n2%")
+
+
+@pytest.mark.slow
+def test_the_agents_command_leaves_nothing_after_a_time_out_and_shows_a_hidden_failure(provider, make_agent):
+    agent = make_agent()
+
+    def command(text, **more):
+        return agent.execute_command("run_command", {"command": text, **more})
+
+    assert command("timeout 6 sh -c 'sleep 1; echo x > f' | tail", timeout=0.5)["exit_code"] == 124
+    assert command("sleep 1; test -e f")["exit_code"] == 1
+    assert command("sh -c 'exit 3' | tail")["failed_inside"] == {"sh -c exit 3": 3}
