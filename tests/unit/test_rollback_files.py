@@ -69,6 +69,16 @@ threading.Thread(target=db.execute, args=['select hang()']).start(); inside.wait
     crash(interp, "open('out', 'a').write('x')", CLOSED + "out")
 
 
+def test_temporary_tables_that_spilled_to_disk_are_not_half_updated(interp):
+    interp.execute(TABLE.format(mode="delete").replace("'d.db'", "''"))
+    with interp.fork() as copy:
+        fails(copy, "db.execute('update t set n = n + 1')", "temporary tables")
+    crash(interp)
+    assert interp.execute("db.execute('select sum(n) from t').fetchone()") == "(0,)"
+    crash(interp, "db.execute('update t set n = n + 1')", "connect again: SQLite's temporary tables")
+    fails(interp, "db.execute('select sum(n) from t').fetchone()", "OperationalError")
+
+
 def test_a_connection_between_transactions_goes_on(interp):
     interp.execute(TABLE.format(mode="delete"))
     crash(interp, f"{INSERT}; db.commit(); db.execute('update t set n = n + 1')")

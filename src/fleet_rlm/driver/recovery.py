@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .open_file import OpenFile
 
 _SIDE_FILES = ("-journal", "-wal", "-shm", ".wal")  # SQLite's and DuckDB's
+_SQLITE_TEMPORARY = "etilqs_"
 _COMPRESSORS = (("gzip", "GzipFile"), ("bz2", "BZ2File"), ("lzma", "LZMAFile"))
 
 
@@ -54,7 +55,11 @@ class Recovery:
         compressed = _compressed_descriptors() if any(file.appends for file in files) else set()
         for name, group in groups.items():
             is_sqlite = any(file.is_sqlite() or file.name == f"{name}-journal" for file in group)
-            if is_sqlite or any(file.locks for file in group):
+            if os.path.basename(name).startswith(_SQLITE_TEMPORARY):  # It has no lock, and no journal to recover from.
+                if self._forked or any(file.has_changed() for file in group):
+                    self._closing += group
+                    self._closed.append("SQLite's temporary tables (they now give a disk I/O error)")
+            elif is_sqlite or any(file.locks for file in group):
                 self._recover_together(name, group, is_sqlite)
             else:
                 for file in group:
