@@ -164,6 +164,54 @@ def test_a_resumed_result_is_what_the_first_run_gave(tmp_path, caplog, value):
     assert (repr(again), type(again), caplog.text) == (repr(value), type(value), "")
 
 
+class Guarded(pydantic.BaseModel):
+    n: int = 1
+    _lock: object = pydantic.PrivateAttr(default_factory=threading.Lock)
+
+
+@pytest.mark.parametrize(
+    ("value", "plain"),
+    [
+        (collections.defaultdict(lambda: 0, a=Box(1)), {"a": Box(1)}),
+        (collections.defaultdict(None, a=1), {"a": 1}),
+        ({"a": Box(1)}.items(), [("a", Box(1))]),
+        (memoryview(b"a"), b"a"),
+        (Guarded(), {"n": 1}),
+    ],
+)
+def test_a_part_that_cannot_keep_its_class_is_not_paid_for_again(tmp_path, caplog, value, plain):
+    run_batch(lambda n: Box(value), [{"n": 0}, {"n": 1}], journal=tmp_path / "j")
+    caplog.clear()
+    assert run_batch(lambda n: "paid twice", [{"n": 0}, {"n": 1}], journal=tmp_path / "j") == [Box(plain)] * 2
+    assert caplog.text.count(f"{type(value).__name__} as plain data") == 1
+
+
+@dataclasses.dataclass
+class Node:
+    children: list
+
+
+def test_a_result_whose_parts_point_back_at_it_is_not_paid_for_again(tmp_path, caplog):
+    root = Node([leaf := Node([])])
+    leaf.parent = root
+    run_batch(lambda: root, [{}], journal=tmp_path / "j")
+    assert run_batch(lambda: "paid twice", [{}], journal=tmp_path / "j") == [Node([{"children": []}])]
+    assert "Node as plain data" in caplog.text
+
+
+def note_call(text):
+    Path(text).touch()
+
+
+def test_a_name_in_a_journal_is_never_called_as_a_function(tmp_path):
+    run_batch(lambda: 0, [{}], journal=(journal := tmp_path / "j"))
+    header, row = journal.read_text().splitlines()
+    result = {"$": "tuple", "v": ["json", f"{__name__}:note_call", json.dumps([str(tmp_path / "called")])]}
+    journal.write_text(f"{header}\n{json.dumps(json.loads(row) | {'result': json.dumps(result)})}\n")
+    (again,) = run_batch(lambda: 0, [{}], journal=journal)
+    assert not (tmp_path / "called").exists() and "There is no class" in str(again)
+
+
 def test_a_class_that_was_made_in_a_function_or_has_changed(tmp_path):
     def resumed_with(*fields):
         row = dataclasses.make_dataclass("Row", fields)

@@ -35,8 +35,8 @@ class Journal:
         self._places = {key: index for index, key in enumerate(self._keys)}
         self._places_v1: dict[str, int] = {}
         self._returns, self._outputs = _declared_types(program)
-        self._rebuild = Rebuilder([self._returns, *self._outputs.values()])
-        self._has_warned = False
+        self._warn_once = functools.cache(logger.warning)
+        self._rebuild = Rebuilder([self._returns, *self._outputs.values()], self._warn_once)
         self._reading = threading.Lock()
         if not path.exists() or not path.stat().st_size:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -101,8 +101,7 @@ class Journal:
         try:
             return self._rebuild(unpacked(row["result"])) if "result" in row else self._revive_v1(row)
         except Exception as error:
-            message = f"Result {index} is in {self._path}, but cannot be rebuilt, and was not run again. {error}"
-            self._warn_once(message)
+            self._warn_once(message := f"A result in {self._path} cannot be rebuilt, and was not run again. {error}")
             return ConfigurationError(message)
 
     def _revive_v1(self, row: dict[str, Any]) -> Any:
@@ -128,11 +127,6 @@ class Journal:
                 "comes back as a dict. Annotate what the program returns to have it rebuilt."
             )
         return value
-
-    def _warn_once(self, message: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            logger.warning("%s", message)
 
 
 def _is_within(stored: Any, rebuilt: Any) -> bool:

@@ -8,7 +8,7 @@ import dataclasses
 import pkgutil
 import sys
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
 from contextlib import suppress
 from datetime import datetime
 from enum import Enum
@@ -34,23 +34,39 @@ def unpacked(line: str) -> Any:
     return Packed.from_line(line).unpack(_MAX_DEPTH)
 
 
-def flatten(value: Any) -> Any:
-    """Raises if the value could not come back as what it is."""
+def flatten(value: Any, within: tuple[int, ...] = ()) -> Any:
+    """Raises if the value could not come back even as plain data."""
     cls = type(value)
     if cls in _SCALARS:
         return value
+    if id(value) in within:
+        raise TransferError("The value contains itself.")
+    within += (id(value),)
     if cls is list:
-        return [flatten(item) for item in value]
+        return [flatten(item, within) for item in value]
     if cls is dict and all(type(key) in _SCALARS for key in value):
-        return {key: flatten(item) for key, item in value.items()}
+        return {key: flatten(item, within) for key, item in value.items()}
     with suppress(TransferError):
         kind, content = _take_apart(value)
-        return kind, _name(cls), flatten(content) if kind != "packed" else content
+        return kind, _name(cls), flatten(content, within) if kind != "packed" else content
     with suppress(Exception):  # Paths, URLs, addresses and the like, and models that serialise a field themselves.
         adapter = TypeAdapter(cls)
-        if type(copy := adapter.validate_json(text := adapter.dump_json(value))) is cls and copy == value:
+        copy = adapter.validate_json(text := adapter.dump_json(value))
+        lacks_attributes = dataclasses.is_dataclass(value) and dir(copy) != dir(value)  # Its == sees only fields.
+        if type(copy) is cls and copy == value and not lacks_attributes:
             return "json", _name(cls), text.decode()
-    raise TransferError(f"A {cls.__qualname__}, or something in it, cannot be stored. Return plain data or a model.")
+    return "plain", _name(cls), flatten(_as_plain(value), within)
+
+
+def _as_plain(value: Any) -> Any:
+    if isinstance(value, defaultdict):
+        return dict(value)
+    if isinstance(value, MappingView):
+        return list(value)  # type: ignore[call-overload]
+    with suppress(TransferError):
+        return unpacked(packed(value).to_line())
+    name = type(value).__qualname__
+    raise TransferError(f"A {name}, or something in it, cannot be stored. Return plain data or a model.")
 
 
 def _take_apart(value: Any) -> tuple[str, Any]:
@@ -99,9 +115,10 @@ def _name(cls: type) -> str:
 
 
 class Rebuilder:
-    def __init__(self, declared: Iterable[Any]) -> None:
+    def __init__(self, declared: Iterable[Any], warn: Callable[[str], None]) -> None:
         """`declared` has the program's annotations, which tell apart classes that have one name."""
-        self._classes: dict[str, Any] = {}
+        self._warn = warn
+        self._classes: dict[str, type] = {}
         waiting = list(declared)
         while waiting:
             waiting += get_args(annotation := waiting.pop())
@@ -118,6 +135,9 @@ class Rebuilder:
         if not isinstance(data, tuple):
             return data
         kind, name, content = data
+        if kind == "plain":
+            self._warn(f"A resumed batch gives a {name} as plain data, since a journal cannot hold all of it.")
+            return self(content)
         return unpacked(content) if kind == "packed" else self._build(kind, self._find(name), self(content))
 
     def _build(self, kind: str, cls: Any, content: Any) -> Any:
@@ -159,15 +179,19 @@ class Rebuilder:
                 raise TypeError(f"{_name(cls)} is no longer the kind of class that it was.")
         return value
 
-    def _find(self, name: str) -> Any:
+    def _find(self, name: str) -> type:
         if name not in self._classes:
-            try:
-                self._classes[name] = pkgutil.resolve_name(name)
-            except (ImportError, AttributeError, ValueError):  # It was made in a function. The newest is in use.
-                if not (alike := [cls for cls in _subclasses(object) if _name(cls) == name]):
-                    raise LookupError(f"There is no class {name}. Define it before the batch starts.") from None
-                self._classes[name] = alike[-1]
+            self._classes[name] = _class_named(name)
         return self._classes[name]
+
+
+def _class_named(name: str) -> type:
+    with suppress(ImportError, AttributeError, ValueError):
+        if isinstance(found := pkgutil.resolve_name(name), type):  # Pydantic would call a function.
+            return found
+    if not (alike := [cls for cls in _subclasses(object) if _name(cls) == name]):
+        raise LookupError(f"There is no class {name}. Define it before the batch starts.")
+    return alike[-1]  # It was made in a function, and the newest is in use.
 
 
 def _subclasses(base: type) -> Iterator[type]:
