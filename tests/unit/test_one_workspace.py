@@ -1,7 +1,10 @@
 """`ask`, modules and the agent share one workspace, one citation check and one way to start."""
 
+import threading
+
 import dspy
 import pytest
+from dspy.utils.callback import BaseCallback
 
 from fleet_rlm import Budget, Citation, RLMReActChatAgent, ask, run_module
 from fleet_rlm.rlm.observed import NO_ANSWER
@@ -112,6 +115,19 @@ def test_a_copy_of_an_agent_has_its_own_sandbox_memory_and_tools(log):
         assert "original" in str(agent.execute_command("run_python", {"code": "x"}))
         assert (agent.counted, twin.counted, agent.memory.human) == (0, 1, "")
         assert (len(agent.conversation.turns), len(twin.conversation.turns)) == (1, 2)
+
+
+def test_a_copy_of_an_agent_keeps_its_callbacks_and_shares_only_what_cannot_be_copied():
+    agent = RLMReActChatAgent()
+    agent.callbacks.append(callback := BaseCallback())
+    agent.judges, agent.notes, agent.lock = [dspy.Predict("a -> b")], {"of": agent.memory}, threading.Lock()
+    agent.critic = dspy.ChainOfThought("a -> b")
+    agent.critic.lock = agent.lock
+    twin = agent.deepcopy()
+    assert twin.critic.predict is not agent.critic.predict and twin.workspace is not agent.workspace
+    twin.judges[0].demos.append({"a": "1", "b": "2"})
+    assert agent.judges[0].demos == [] and twin.notes["of"] is twin.memory
+    assert twin.callbacks == [callback] and twin.lock is agent.lock
 
 
 def test_text_that_is_read_and_written_back_keeps_its_mark_and_line_ends():

@@ -104,11 +104,18 @@ class RLMReActChatAgent(dspy.Module):
         twin.memory, twin.workspace = self.memory.model_copy(), self.workspace.unstarted_copy()
         twin._extra_tools = tuple(_rebound(tool, self, twin) for tool in self._extra_tools)
         twin._equip(self.loop.max_iters)
+        twin.callbacks = [*self.callbacks]
+        for name in "memory", "workspace", "lm", "sub_lm", "_policy":
+            memo[id(getattr(self, name))] = getattr(twin, name)
         for name, part in vars(self).items():
             if isinstance(part, TurnLoop):
                 getattr(twin, name).react = copy.deepcopy(part.react, memo)
-            elif isinstance(part, dspy.BaseModule):  # A subclass's own.
-                setattr(twin, name, copy.deepcopy(part, memo))
+            elif getattr(twin, name) is part:
+                try:
+                    setattr(twin, name, copy.deepcopy(part, tried := dict(memo)))
+                    memo |= tried  # A failure would have left half-made copies there.
+                except Exception:  # As in DSPy, a subclass's lock or client is shared.
+                    setattr(twin, name, part.deepcopy() if hasattr(part, "deepcopy") else part)
         return twin
 
     @property
