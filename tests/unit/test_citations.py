@@ -24,6 +24,8 @@ NAMES = [
     "spec.pdf.fleet-rlm.txt",
     "src/__init__.py",
     "run_1 [old].log",
+    "data.js",
+    "data.json",
 ]
 
 
@@ -109,6 +111,9 @@ def test_what_counts_as_a_citation(text, expected):
             (text, "app.log:3 app.log:5 app.log:7-8")
             for text in [
                 "app.log:[3, 5, 7-8]",
+                "app.log (line 3, line 5 and lines 7-8)",
+                "Line 3, line 5 and lines 7-8 of app.log",
+                "In app.log at lines 3, 5 and 7-8, 12 packages were set up",
                 "`app.log:3`, `:5` and `:7-8`",
                 "app.log (lines 3, 5, and 7-8)",
                 "Lines 3, 5 and 7\u20138 of app.log show",
@@ -117,6 +122,9 @@ def test_what_counts_as_a_citation(text, expected):
         ('File "src/pkg/main.py", line 12, in run', "src/pkg/main.py:12"),
         ("[x](my%20app.log#L2), [y](<my app.log:3>), line 4 of my app.log", "my app.log:2 my app.log:3 my app.log:4"),
         ("`run_1 [old].log:2`, run\\_1 \\[old\\].log:3", "run_1 [old].log:2 run_1 [old].log:3"),
+        ("stdin line 3 and line 5 of app.log", "stdin:3 app.log:5"),
+        ("data.json line 3", "data.json:3"),
+        ("app.log line 3 and line 5 of the output", "app.log:3"),
         ("src\\__init__.py:2 _src/__init__.py:3_", "src/__init__.py:2 src/__init__.py:3"),
         ("app.log:[25/Dec/2026:10:00:01] app.log:[10:30]", ""),
         ("spec.pdf:2, spec.pdf.txt:3", "spec.pdf.fleet-rlm.txt:2 spec.pdf.txt:3"),
@@ -132,8 +140,26 @@ def test_citations_as_models_write_them(text, expected):
     assert all(item["text"].endswith(f"{item['path']} {item['end_line']}") for item in found)
 
 
-def test_a_line_number_may_have_thousands():
-    assert [item["line"] for item in check("app.log, line 1,204")] == [1204]
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("app.log, line 1,204", [(1204, 1204)]),
+        ("lines 1,234\u20131,240 of app.log", [(1234, 1240)]),
+        ("app.log:990-1,010", [(990, 1010)]),
+        ("app.log, lines 1,204 and 1,310 say", [(1204, 1204), (1310, 1310)]),
+        ("app.log:95,120", [(95, 95), (120, 120)]),
+        ("app.log:300,100", [(300, 300), (100, 100)]),
+    ],
+)
+def test_a_line_number_may_have_thousands(text, expected):
+    assert [(item["line"], item["end_line"]) for item in check(text)] == expected
+
+
+def test_a_long_line_of_mentions_costs_few_lookups_for_each(monkeypatch):
+    tried, find = [], citations._Names._find
+    monkeypatch.setattr(citations._Names, "_find", lambda names, name: tried.append(name) or find(names, name))
+    assert len(check("".join(f"see line {number} of app.log, " for number in range(1, 301)))) == 300
+    assert len(tried) < 300 * 10
 
 
 def test_a_repos_document_has_no_text_copy():

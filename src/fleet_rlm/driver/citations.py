@@ -34,17 +34,17 @@ _LOOSE_DASH = r"(?: ?[-\u2010-\u2014\u2212~] ?| to | through )"
 _AND = r"(?:[,;] |,? (?:and|or|&) |\u3001)"
 _RANGE = rf"{_NUMBER}(?:C[0-9]+)?(?:{_DASH}{_NUMBER}(?:C[0-9]+)?|{_LOOSE_DASH}{_NUMBER}{_ENDED}{_NO_COUNT})?{_ENDED}"
 _LIST = rf"{_RANGE}(?:,{_RANGE}|`?{_AND}`?:{_RANGE}|{_AND}{_RANGE}{_NO_COUNT})*"
-# After "lines", every number of a list is one.
+# After "lines", every number of a list is one, up to that which follows "and".
 _SURE_RANGE = rf"{_NUMBER}(?:(?:{_DASH}|{_LOOSE_DASH}){_NUMBER})?{_ENDED}(?![:%]\d)"
-_ONE_LINE = rf"[0-9]{{1,3}}(?:,[0-9]{{3}})+{_ENDED}"
+_SURE_LIST = rf"{_SURE_RANGE}(?:(?:,|[,;] |\u3001){_SURE_RANGE})*(?:,? (?:and|or|&) {_SURE_RANGE}(?:,{_SURE_RANGE})*)*"
 _WORDED = (
-    rf"\b(?:[Ll]ines:? [*`]*(?P<many>{_SURE_RANGE}(?:(?:,|{_AND}){_SURE_RANGE})*)"
-    rf"|[Ll]ine:? [*`#]*(?:(?P<grouped>{_ONE_LINE})|(?P<one>{_LIST})))"
+    rf"\b(?:[Ll]ines:? [*`]*(?P<many>{_SURE_LIST}(?:{_AND}{_SURE_RANGE}{_NO_COUNT})*)"
+    rf"|[Ll]ine:? [*`#]*(?P<one>{_LIST}))"
 )
 _COLON = r"[:\uff1a](?:\*\*|`|\[(?=[0-9L, \u2013-]+\]))?"
 _MENTION = re.compile(rf"(?:{_COLON}|(?:#|[,:]? \(?)(?=L[0-9]))(?P<marked>{_LIST})|{_WORDED}")
 _NAME_FOLLOWS = re.compile(r"[*`)]* (?:of|in|from) (?:the )?(?:file )?[`*\"'\u201c\[]*|\]\(<?")
-_NAME_CAME = re.compile(r"(?:[,:][*`]*| [-\u2013\u2014])? ?[(\[]?(?:(?:at|on|in|see) )?[*_]*\Z")
+_NAME_CAME = re.compile(r"(?:[,:][*`]*| [-\u2013\u2014])? ?[(\[]?(?:\b(?:at|on|in|see) )?[*_]*\Z")
 _STARTS = re.compile(r"(?<![\w./\\-])(?=\S)|(?<=[\u2e80-\ud7ff])")  # Chinese and Japanese have no spaces.
 _FILE_LIKE = re.compile(r"[^@]*(?:\.[A-Za-z]\w*|\.[A-Za-z]+\.\d+|/[^/]*[A-Za-z][^/]*)")
 _HOST = re.compile(r"[\w.-]+\.(?:com|org|net|edu|gov|io|dev|ai|app|co|cloud|uk|de|fr|eu|lan|svc|local\w*|internal)")
@@ -74,13 +74,8 @@ def check(
     names = _Names(paths, [normalize("NFC", root) for root in roots])
     found: dict[tuple[str, int, int], dict[str, Any]] = {}
     by_file: dict[str, list[dict[str, Any]]] = {}
-    for match in _MENTION.finditer(text):
-        if not (cited := _cited_file(match, names)):
-            continue
-        name, files = cited
-        listed = match["marked"] or match["many"] or match["one"] or match["grouped"].replace(",", "")
-        for first, last in re.findall(rf"(\d+)(?:(?:{_DASH}|{_LOOSE_DASH})L?(\d+))?", re.sub(r"C\d+", "", listed)):
-            line, end = int(first), int(last or first)
+    for mention, (name, files) in _with_files(text, names):
+        for line, end in _spans(mention):
             citation: dict[str, Any] = {"path": name, "line": line, "end_line": end, "verified": False}
             if found.setdefault((files[0] if len(files) == 1 else name, line, end), citation) is not citation:
                 continue
@@ -98,6 +93,34 @@ def check(
             for citation in citations:
                 citation["problem"] = error.strerror or str(error)
     return list(found.values())
+
+
+def _with_files(text: str, names: _Names) -> Iterator[tuple[re.Match[str], tuple[str, list[str]]]]:
+    """In "a.log, line 3 and line 5" or "line 3 and line 5 of a.log", one name serves both."""
+    waiting: list[re.Match[str]] = []
+    cited, end = None, 0
+    for mention in _MENTION.finditer(text):
+        if mention["marked"] or not re.fullmatch(rf"[*`]*{_AND}[*`]*", text[end : mention.start()]):
+            waiting, cited = [], None
+        waiting.append(mention)
+        end = mention.end()
+        has_own_source = re.match(r"[*`]* of ", text[end : end + 10])  # "line 5 of the output"
+        cited = _cited_file(mention, names) or (None if has_own_source else cited)
+        if cited:
+            yield from ((each, cited) for each in waiting)
+        if cited or has_own_source:
+            waiting = []
+
+
+def _spans(mention: re.Match[str]) -> list[tuple[int, int]]:
+    listed = re.sub(r"C\d+", "", mention["marked"] or mention["many"] or mention["one"])
+    numbers = [int(number) for number in re.findall(r"\d+", listed)]
+    # "1,204" is two lines where a list may stand, unless that list would go backwards or have a leading zero.
+    if mention["one"] or numbers != sorted(numbers) or ",0" in listed:
+        grouped = r"\d{1,3}(?:,\d{3}){1,3}" if mention["one"] else r"\d\d?,\d{3}"
+        listed = re.sub(rf"(?<![\d,]){grouped}(?!,?\d)", lambda number: number[0].replace(",", ""), listed)
+    spans = re.findall(rf"(\d+)(?:(?:{_DASH}|{_LOOSE_DASH})L?(\d+))?", listed)
+    return [(int(first), int(last or first)) for first, last in spans]
 
 
 def _cited_file(mention: re.Match[str], names: _Names) -> tuple[str, list[str]] | None:
@@ -118,12 +141,14 @@ class _Names:
     def __init__(self, paths: Iterable[str], roots: Sequence[str]) -> None:
         self._roots = roots
         self._stored = {normalize("NFC", path): path for path in paths}
+        self._most_words = 1 + max((path.count(" ") for path in self._stored), default=0)
         self._by_last: dict[str, list[str]] = {}
         for path in self._stored:
             self._by_last.setdefault(path.rpartition("/")[2], []).append(path)
 
     def ending(self, head: str) -> tuple[str, list[str]] | None:
         """The name that `head` ends in, with the files that it may mean. `None` if it is no file's name."""
+        head = " ".join(head.split(" ")[-self._most_words :])
         if re.search(r"://\S*\Z|(?<![\w./-])\d*\Z", head):  # a URL, a time or a ratio
             return None
         # Only the files can tell where a name with spaces starts, so the longest that is known wins.
@@ -134,6 +159,7 @@ class _Names:
 
     def starting(self, tail: str) -> tuple[str, list[str]] | None:
         """The same, for the name that `tail` starts with."""
+        tail = " ".join(tail.split(" ")[: self._most_words])
         for end in reversed([end.start() for end in re.finditer(r"(?<=\S)(?![\w/\\-]|\.\w)", tail)]):
             if known := self._known(tail[:end]):
                 return known
