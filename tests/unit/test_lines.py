@@ -6,9 +6,10 @@ import subprocess
 
 import pytest
 
-from fleet_rlm import chunk_by_headers
+from fleet_rlm import ask, chunk_by_headers
 from fleet_rlm.driver import agent_tools, citations, files, folders
 from fleet_rlm.driver.text import grep
+from fleet_rlm.testing import ScriptedLM
 
 
 @pytest.fixture(autouse=True)
@@ -88,3 +89,14 @@ def test_an_unknown_encoding_is_not_changed_unasked(tmp_path):
     assert path.read_bytes() == original
     agent_tools.write(str(path), "tea\n")
     assert path.read_bytes() == b"tea\r\n"
+
+
+def test_a_model_is_told_where_python_would_miscount_lines(tmp_path):
+    redraws = "".join(f"{done}%\r" for done in range(2000))
+    (tmp_path / "ci.log").write_bytes(f"start\n{redraws}\nERROR boom\n".encode())
+    (tmp_path / "dos.log").write_bytes(b"one\r\ntwo\r\n")
+    lm = ScriptedLM.cells("texts = [read_file(name) for name in files]", "SUBMIT('done')")
+    ask("?", tmp_path / "ci.log", tmp_path / "dos.log", lm=lm, provider="offline")
+    first, second = lm.requests
+    assert "ERROR boom" in first and first.count("inside lines") == 1
+    assert "[ci.log has" in second and "[dos.log has" not in second

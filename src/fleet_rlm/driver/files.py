@@ -8,7 +8,7 @@ import sys
 from .copies import BINARY_DOCUMENTS, NOTICE, text_copy
 from .folders import folder
 from .globs import Globs, is_glob, matches, parts_of, without_braces
-from .lines import open_lines
+from .lines import FALSE_ENDS, has_false_ends, open_lines
 from .patterns import line_pattern, why_no_match
 
 TYPE_CHECKING = False
@@ -46,7 +46,10 @@ def read_file(path: Path, start_line: int = 1, end_line: int | None = None, *, e
         raise ValueError(f"{path} is not {encoding.removesuffix('-sig')} text ({error}). {advice}") from None
     if "\0" in text[:1024]:
         raise ValueError(f"{path} is not {encoding.removesuffix('-sig')} text (it has NUL bytes). {advice}")
-    return text.replace("\r\n", "\n")
+    text = text.replace("\r\n", "\n")
+    if IN_SANDBOX and whole and has_false_ends(text):
+        print(f"[{os.fsdecode(path)} {FALSE_ENDS}; splitlines() miscounts]", file=sys.stderr)
+    return text
 
 
 def list_files(path: Paths = ".") -> list[str]:

@@ -8,6 +8,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import IO
 
+FALSE_ENDS = r"has \r or the like inside lines: number them with search_files or read_file(path).split('\n') only"
 _BLOCK_BYTES = 2**13
 
 
@@ -26,6 +27,11 @@ def line_end(path: str | os.PathLike[str]) -> str:
 def open_lines(path: str | os.PathLike[str], encoding: str = "utf-8-sig", errors: str = "replace") -> IO[str]:
     """Its lines end in LF or CRLF."""
     return open(path, encoding=encoding, errors=errors, newline="\n" if line_end(path) == "\n" else None)
+
+
+def has_false_ends(text: str) -> bool:
+    """Whether `splitlines` finds more lines than there are in `text`, which has LFs."""
+    return any(sign in text for sign in "\r\v\f\x1c\x1d\x1e\x85\u2028\u2029")
 
 
 def with_lf(text: str) -> str:

@@ -6,13 +6,14 @@ import os
 
 from .files import as_text
 from .folders import folder
-from .lines import open_lines
+from .lines import FALSE_ENDS, has_false_ends, open_lines
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 _PREVIEW_CHARACTERS = 1000
+_SAMPLE_CHARACTERS = 2**18
 _LISTED = 30
 
 
@@ -56,15 +57,19 @@ def _preview_files(paths: list[str]) -> tuple[str, int, str]:
 
 
 def _file(path: str, room: int) -> tuple[int, str]:
+    from .redraws import without_redraws
+
     size = os.path.getsize(path)
     if (copy := as_text(path)) != path:
         return size, f"{path}: {size:,} bytes. Its text is in {_file(copy, room)[1]}"
     with open_lines(path) as file:
-        head = file.read(room).replace("\r\n", "\n")
-        ending = "..." if file.read(1) else ""
+        sample = file.read(_SAMPLE_CHARACTERS).replace("\r\n", "\n").removesuffix("\r")
+    shown = without_redraws(sample)
+    head, ending = shown[:room], "..." * (len(shown) > room or size > _SAMPLE_CHARACTERS)
     if "\0" in head:
         return size, f"{path}: {size:,} bytes, binary or UTF-16"
-    return size, f"{path}: {size:,} bytes, starting:\n{head.rstrip()}{ending}"
+    warning = f" (it {FALSE_ENDS})" * has_false_ends(sample)
+    return size, f"{path}: {size:,} bytes{warning}, starting:\n{head.rstrip()}{ending}"
 
 
 def _folder(path: str, room: int) -> tuple[int, str]:
