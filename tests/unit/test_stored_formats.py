@@ -6,16 +6,19 @@ import os
 import re
 import shutil
 import sqlite3
+import sys
 from contextlib import closing
 from decimal import Decimal
 from pathlib import Path
 
+import dspy
 import pytest
 
 from fleet_rlm import (
     AskResult,
     Budget,
     CellResult,
+    Citation,
     ConfigurationError,
     DaytonaInterpreter,
     SandboxLost,
@@ -167,3 +170,17 @@ def test_a_newer_format_is_refused_and_left_as_it_is(make_agent, pattern):
     with pytest.raises(ConfigurationError, match=r"format version 99\. Upgrade fleet-rlm"):
         READERS[pattern](make_agent())
     assert path.read_text() == newer
+
+
+@pytest.mark.parametrize("name", ["ask-module", "class", "factory", "pool"])
+def test_a_saved_dspy_program(name, unavailable):
+    if sys.version_info[:2] != (3, 11):
+        unavailable("DSPy's saved programs hold bytecode, and these are Python 3.11's")
+    program = dspy.load(str(SAMPLES / "programs" / name), allow_pickle=True)
+    with dspy.context(lm=(lm := ScriptedLM.cells("import os\nSUBMIT(os.getenv('GREETING', 'none'))"))):
+        answer = program(question="?").answer if name == "ask-module" else program(text="?").answer
+    assert answer == ("hello" if name == "factory" else "none")
+    if name == "ask-module":
+        [cited] = program.planner.demos[0].citations
+        assert (program.options["budget"].max_calls, cited) == (7, Citation("a.log", 1, 1, "one", True))
+        assert "Be brief." in lm.requests[0]

@@ -40,7 +40,6 @@ class Worker:
         self._runner = Runner(self._mailbox, self._transfer, self._interrupts, limits)
         os.chdir(folder("workspace"))
         folder("artifacts")
-        sys.path.append(os.getcwd())  # Last, so that a repo's `types.py` cannot break the standard library.
         default_to_fork()
         self._watch_flock()
 
