@@ -7,7 +7,14 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = ["fleet_rlm.testing.fixtures", "pytester", "api_client", "chat_server", "collectors"]
+pytest_plugins = [
+    "fleet_rlm.testing.fixtures",
+    "pytester",
+    "api_client",
+    "chat_server",
+    "collectors",
+    "common_fixtures",
+]
 
 settings.register_profile(
     "quick",

@@ -21,7 +21,7 @@ class Collector(ThreadingHTTPServer):
 
     def flushed(self):
         """The properties of each event of this process so far."""
-        from fleet_rlm.integrations.observability.posthog_callback import PostHogCallback
+        from fleet_rlm.observability.posthog_callback import PostHogCallback
 
         PostHogCallback().client.flush()
         return [event["properties"] for event in self.events]
@@ -50,7 +50,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def fresh_warnings():
-    from fleet_rlm.integrations.observability.extras import warn_once
+    from fleet_rlm.observability.extras import warn_once
 
     warn_once.cache_clear()
 
@@ -58,7 +58,7 @@ def fresh_warnings():
 @pytest.fixture
 def collector(clean_environment, fresh_warnings, monkeypatch):
     """PostHog is on, and sends here."""
-    from fleet_rlm.integrations.observability import posthog_callback
+    from fleet_rlm.observability import posthog_callback
 
     clients, make = set(), posthog_callback._client
     monkeypatch.setattr(posthog_callback, "_client", lambda *given: clients.add(made := make(*given)) or made)
@@ -82,7 +82,7 @@ def mlflow_uri(tmp_path_factory):
 @pytest.fixture
 def traced(clean_environment, fresh_warnings, monkeypatch, mlflow_uri):
     """MLflow is on, with an experiment of this test's own."""
-    from fleet_rlm.integrations.observability.mlflow_tracing import flush
+    from fleet_rlm.observability.mlflow_tracing import flush
 
     for name, value in {"ENABLED": "1", "TRACKING_URI": mlflow_uri, "EXPERIMENT": secrets.token_hex(8)}.items():
         monkeypatch.setenv(f"MLFLOW_{name}", value)

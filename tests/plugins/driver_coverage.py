@@ -15,7 +15,7 @@ from pathlib import Path
 import coverage
 import pytest
 
-from fleet_rlm.integrations.providers.offline import exposure, jail
+from fleet_rlm.providers.offline import exposure, launch
 
 TRACER = """
 def start_tracing(driver, path):
@@ -53,11 +53,11 @@ def start_tracing(driver, path):
 def traced_drivers():
     folder = Path(tempfile.mkdtemp())
     (log := folder / "jumps").touch()
-    plan = jail.Plan
-    start = f"YIELD = {opcode.opmap['YIELD_VALUE']}\nstart_tracing({exposure.DRIVER!r}, {str(log)!r})\n"
+    plan = launch.Plan
+    start = f"YIELD = {opcode.opmap['YIELD_VALUE']}\nstart_tracing({(exposure.DRIVER, launch._JAIL)!r}, {str(log)!r})\n"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jail, "_BOOT", TRACER + start + jail._BOOT)
-        patch.setattr(jail, "Plan", lambda writable, **rest: plan(writable=[*writable, str(folder)], **rest))
+        patch.setattr(launch, "_BOOT", TRACER + start + launch._BOOT)
+        patch.setattr(launch, "Plan", lambda writable, **rest: plan(writable=[*writable, str(folder)], **rest))
         yield
     jumps = defaultdict(set)
     for file, *jump in map(ast.literal_eval, set(log.read_text().splitlines())):

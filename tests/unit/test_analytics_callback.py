@@ -7,7 +7,7 @@ import dspy
 import pytest
 
 from fleet_rlm import ModelError, ask
-from fleet_rlm.integrations.observability.posthog_callback import PostHogCallback
+from fleet_rlm.observability.posthog_callback import PostHogCallback
 from fleet_rlm.testing.scripted import ScriptedLM, ScriptedServer, say
 
 

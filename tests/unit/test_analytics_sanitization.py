@@ -4,9 +4,9 @@ import dspy
 import pytest
 from dspy import lm15
 
-from fleet_rlm.integrations.observability.model_calls import TEXT_CHARACTERS, ModelCall
-from fleet_rlm.integrations.observability.posthog_callback import PostHogCallback
-from fleet_rlm.rlm.redaction import Redactor
+from fleet_rlm.observability.model_calls import TEXT_CHARACTERS, ModelCall
+from fleet_rlm.observability.posthog_callback import PostHogCallback
+from fleet_rlm.runs.redaction import Redactor
 from fleet_rlm.testing.scripted import ScriptedLM, say
 
 KEY = "sk-" + "A1b2" * 8

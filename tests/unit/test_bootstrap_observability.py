@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from fleet_rlm.integrations.observability.mlflow_feedback import find_trace
-from fleet_rlm.integrations.observability.mlflow_tracing import flush
+from fleet_rlm.observability.mlflow_feedback import find_trace
+from fleet_rlm.observability.mlflow_tracing import flush
 from fleet_rlm.testing.scripted import ScriptedServer, say
 
 pytestmark = pytest.mark.slow

@@ -11,10 +11,10 @@ import pytest
 from fastapi.testclient import TestClient
 
 from fleet_rlm.config import load_settings
-from fleet_rlm.integrations.observability.mlflow_feedback import feedback_rows
-from fleet_rlm.integrations.observability.mlflow_server import local_server
-from fleet_rlm.integrations.observability.mlflow_store import trace_id
-from fleet_rlm.integrations.observability.mlflow_tracing import flush, writing
+from fleet_rlm.observability.mlflow_feedback import feedback_rows
+from fleet_rlm.observability.mlflow_server import local_server
+from fleet_rlm.observability.mlflow_store import trace_id
+from fleet_rlm.observability.mlflow_tracing import flush, writing
 from fleet_rlm.server import ServerRuntimeConfig, create_app
 from fleet_rlm.testing.scripted import say
 
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 
 OWNER = """
 from fleet_rlm.config import load_settings
-from fleet_rlm.integrations.observability.mlflow_server import local_server
+from fleet_rlm.observability.mlflow_server import local_server
 
 with local_server(load_settings()) as process:
     print(process.pid, flush=True)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleet_rlm.driver.chunking import chunk_by_headers, chunk_by_json_keys, chunk_by_size, chunk_by_timestamps
+from fleet_rlm.driver.helpers.chunking import chunk_by_headers, chunk_by_json_keys, chunk_by_size, chunk_by_timestamps
 
 CHUNKERS = [chunk_by_size, chunk_by_headers, chunk_by_timestamps, chunk_by_json_keys]
 

@@ -3,8 +3,8 @@
 import pytest
 
 from fleet_rlm.runtime.agent.chat_agent import RLMReActChatAgent
+from fleet_rlm.runtime.agent.tools.base import traits_of
 from fleet_rlm.runtime.modules import MODULES
-from fleet_rlm.runtime.tools.base import traits_of
 from fleet_rlm.testing.scripted import ScriptedLM
 
 HIT = {"path": "app.log", "line": 2, "text": "ERROR disk"}

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from fleet_rlm.integrations.providers.daytona.smoke import run_smoke
+from fleet_rlm.interpreter.smoke import run_smoke
 
 PHASES = {"config", "sandbox_create", "repo_clone", "driver_start", "exec_step_1", "exec_step_2", "cleanup"}
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from fleet_rlm import AuthenticationError, DaytonaInterpreter, WorkspaceError
-from fleet_rlm.sandbox.repos import check_out
+from fleet_rlm.workspace.repos import check_out
 
 
 @pytest.mark.slow

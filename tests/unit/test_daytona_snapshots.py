@@ -24,8 +24,8 @@ from fleet_rlm import (
     resolve_snapshot,
 )
 from fleet_rlm.cli import app
-from fleet_rlm.integrations.providers.daytona.builds import dockerfile
-from fleet_rlm.integrations.providers.daytona.v2.account import shared_account
+from fleet_rlm.providers.daytona.builds import dockerfile
+from fleet_rlm.providers.daytona.v2.account import shared_account
 from fleet_rlm.sandbox.snapshots import SnapshotRecipe, default_recipe
 
 pytestmark = pytest.mark.usefixtures("emulator")

@@ -9,9 +9,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from fleet_rlm import ConfigurationError
-from fleet_rlm.runtime.agent import web
 from fleet_rlm.runtime.agent.chat_agent import RLMReActChatAgent
-from fleet_rlm.runtime.tools.base import traits_of
+from fleet_rlm.runtime.agent.tools.base import traits_of
+from fleet_rlm.workspace import web
 
 
 @pytest.fixture

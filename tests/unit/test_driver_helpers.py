@@ -7,7 +7,7 @@ import pytest
 
 import fleet_rlm
 from fleet_rlm.driver.helpers import HELPERS
-from fleet_rlm.driver.text import add_buffer, clear_buffer, get_buffer, grep, peek, regex_extract
+from fleet_rlm.driver.helpers.text import add_buffer, clear_buffer, get_buffer, grep, peek, regex_extract
 
 LOG = "start\nERROR a.b\nok\nerror axb\nend\n"
 

@@ -5,11 +5,11 @@ from concurrent.futures import CancelledError
 import pytest
 
 from fleet_rlm import DaytonaInterpreter
-from fleet_rlm.rlm.budget import Budget, Meter
-from fleet_rlm.rlm.nodes import relay
-from fleet_rlm.rlm.observed import ObservedRLM
-from fleet_rlm.rlm.run import Run
-from fleet_rlm.rlm.stream import EVENT_CHARACTERS
+from fleet_rlm.runs.budget import Budget, Meter
+from fleet_rlm.runs.nodes import relay
+from fleet_rlm.runs.observed import ObservedRLM
+from fleet_rlm.runs.run import Run
+from fleet_rlm.runs.stream import EVENT_CHARACTERS
 from fleet_rlm.runtime.ask import ask, start_ask
 from fleet_rlm.testing import ScriptedLM
 

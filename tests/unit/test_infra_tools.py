@@ -8,10 +8,10 @@ from concurrent.futures import CancelledError
 import psutil
 import pytest
 
-from fleet_rlm.rlm.budget import Budget
+from fleet_rlm.runs.budget import Budget
 from fleet_rlm.runtime.agent.chat_agent import RLMReActChatAgent
-from fleet_rlm.runtime.tools import mapping
-from fleet_rlm.runtime.tools.risk import is_risky_command
+from fleet_rlm.runtime.agent.tools import mapping
+from fleet_rlm.runtime.agent.tools.risk import is_risky_command
 from fleet_rlm.testing.scripted import ScriptedLM
 
 

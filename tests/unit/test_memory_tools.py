@@ -3,7 +3,7 @@
 import pytest
 
 from fleet_rlm.runtime.agent.chat_agent import RLMReActChatAgent
-from fleet_rlm.runtime.tools.base import traits_of
+from fleet_rlm.runtime.agent.tools.base import traits_of
 
 
 @pytest.fixture

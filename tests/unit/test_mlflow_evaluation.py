@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 
 from fleet_rlm import ask, evaluate
-from fleet_rlm.integrations.observability.extras import load_mlflow, warn_once
-from fleet_rlm.integrations.observability.mlflow_feedback import find_trace, log_feedback
-from fleet_rlm.integrations.observability.mlflow_store import experiment
-from fleet_rlm.integrations.observability.mlflow_tracing import flush
+from fleet_rlm.observability.extras import load_mlflow, warn_once
+from fleet_rlm.observability.mlflow_feedback import find_trace, log_feedback
+from fleet_rlm.observability.mlflow_store import experiment
+from fleet_rlm.observability.mlflow_tracing import flush
 from fleet_rlm.runtime.evaluation.tracking import read_traces
 from fleet_rlm.testing import ScriptedLM
 

@@ -12,11 +12,11 @@ import pytest
 
 from fleet_rlm import DaytonaInterpreter, ModelError, ask, start_ask
 from fleet_rlm.config import load_settings
-from fleet_rlm.integrations.observability.extras import load_mlflow
-from fleet_rlm.integrations.observability.mlflow_autolog import autolog
-from fleet_rlm.integrations.observability.mlflow_feedback import feedback_rows, find_trace, log_feedback
-from fleet_rlm.integrations.observability.mlflow_store import experiment, trace_id
-from fleet_rlm.integrations.observability.mlflow_tracing import flush
+from fleet_rlm.observability.extras import load_mlflow
+from fleet_rlm.observability.mlflow_autolog import autolog
+from fleet_rlm.observability.mlflow_feedback import feedback_rows, find_trace, log_feedback
+from fleet_rlm.observability.mlflow_store import experiment, trace_id
+from fleet_rlm.observability.mlflow_tracing import flush
 from fleet_rlm.runtime.modules.running import start_module
 from fleet_rlm.testing.scripted import ScriptedLM, say, use_tool
 

@@ -4,7 +4,7 @@ import dspy
 import pytest
 
 from fleet_rlm.errors import ConfigurationError, ModelError
-from fleet_rlm.integrations.diagnostics import diagnose, try_models, try_sandbox
+from fleet_rlm.interpreter.diagnostics import diagnose, try_models, try_sandbox
 from fleet_rlm.testing import ScriptedLM, ScriptedServer
 
 

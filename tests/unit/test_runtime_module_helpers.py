@@ -5,7 +5,7 @@ import os
 import pytest
 
 from fleet_rlm import ConfigurationError, DaytonaSandboxRuntime, WorkspaceError, run_module
-from fleet_rlm.rlm.budget import Budget
+from fleet_rlm.runs.budget import Budget
 from fleet_rlm.testing.scripted import ScriptedLM
 
 

@@ -16,12 +16,12 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from starlette.websockets import WebSocketDisconnect
 
 from fleet_rlm.errors import WorkspaceError
-from fleet_rlm.runtime.agent import web
-from fleet_rlm.sandbox.repos import check_out
 from fleet_rlm.server import ServerRuntimeConfig, jwks
 from fleet_rlm.server.access import Access
 from fleet_rlm.server.auth import Identity
 from fleet_rlm.server.errors import ApiError
+from fleet_rlm.workspace import web
+from fleet_rlm.workspace.repos import check_out
 
 SOCKET = "ws://localhost/api/v1/ws/chat"
 OIDC = {"iss": "https://login.test", "aud": "fleet"}

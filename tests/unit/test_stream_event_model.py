@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from fleet_rlm import jsonl
-from fleet_rlm.rlm import stream
-from fleet_rlm.rlm.budget import Budget, Meter
-from fleet_rlm.rlm.events import StreamEvent
-from fleet_rlm.rlm.redaction import MASK, Redactor
-from fleet_rlm.rlm.run import Reply, Run
-from fleet_rlm.rlm.running import Running
+from fleet_rlm.runs import stream
+from fleet_rlm.runs.budget import Budget, Meter
+from fleet_rlm.runs.events import StreamEvent
+from fleet_rlm.runs.redaction import MASK, Redactor
+from fleet_rlm.runs.run import Reply, Run
+from fleet_rlm.runs.running import Running
 from fleet_rlm.testing import ScriptedLM, ScriptedServer
 
 KNOWN = "correct horse battery staple"

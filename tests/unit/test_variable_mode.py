@@ -10,11 +10,10 @@ import pytest
 
 from fleet_rlm import Budget, Citation, ConfigurationError, SandboxSpec, WorkspaceError, aask, ask
 from fleet_rlm.config import load_settings
-from fleet_rlm.integrations.providers.daytona.runtime import DaytonaSandboxRuntime
-from fleet_rlm.runtime import inputs
+from fleet_rlm.interpreter.runtime import DaytonaSandboxRuntime
 from fleet_rlm.runtime.ask import start_ask
-from fleet_rlm.sandbox import documents
 from fleet_rlm.testing import ScriptedLM
+from fleet_rlm.workspace import documents, inputs
 
 CITE = "SUBMIT(' '.join(f\"{hit['path']}:{hit['line']}\" for file in files for hit in search_files('ERROR', file)))"
 

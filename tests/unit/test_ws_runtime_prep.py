@@ -3,7 +3,7 @@
 import dspy
 from dspy.clients.base_lm import GLOBAL_HISTORY
 
-from fleet_rlm.rlm.budget import Budget
+from fleet_rlm.runs.budget import Budget
 from fleet_rlm.testing import say, use_tool
 
 

@@ -41,7 +41,7 @@ def ask(
         raise typer.BadParameter(f"there is no file {missing[0]!r}. The question comes first, in quotes.")
     import fleet_rlm
     from fleet_rlm.cli.render import Renderer, console_on, show_answer, show_citations
-    from fleet_rlm.rlm.models import choose_models
+    from fleet_rlm.runs.models import choose_models
     from fleet_rlm.runtime.answers import is_no_answer
 
     quiet_libraries()

@@ -19,7 +19,7 @@ def daytona_smoke(
     """Take a sandbox through its whole life. It needs no model, and prints a JSON report."""
     if not repo.strip():
         raise typer.BadParameter("--repo is empty.")
-    from fleet_rlm.integrations.providers.daytona.smoke import run_smoke
+    from fleet_rlm.interpreter.smoke import run_smoke
 
     report = run_smoke(repo, ref, provider.value)
     print_json(asdict(report))
@@ -29,7 +29,7 @@ def daytona_smoke(
 
 def doctor(as_json: options.Json = False) -> None:
     """Check the set-up. Tries the provider, confinement and model, and shows how to get what is missing."""
-    from fleet_rlm.integrations.diagnostics import diagnose
+    from fleet_rlm.interpreter.diagnostics import diagnose
 
     quiet_libraries()
     findings = diagnose(call_models=True)

@@ -38,7 +38,7 @@ def evaluate(
         raise typer.BadParameter("give one of DATASET, --traces and --generate.")
     sizes = [_bytes(size) for size in generate or ()]
     import fleet_rlm
-    from fleet_rlm.rlm.models import choose_models
+    from fleet_rlm.runs.models import choose_models
     from fleet_rlm.runtime.evaluation.dataset import read_dataset
     from fleet_rlm.runtime.evaluation.tracking import read_traces
 

@@ -8,7 +8,7 @@ from rich.syntax import Syntax
 from rich.text import Text
 
 from fleet_rlm.cli.console import printable
-from fleet_rlm.rlm.events import StreamEvent
+from fleet_rlm.runs.events import StreamEvent
 
 _CODE_LINES = 30
 _OUTPUT_LINES = 12

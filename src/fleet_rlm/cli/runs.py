@@ -19,7 +19,7 @@ def list_runs(
 ) -> None:
     """List the runs, newest first."""
     from fleet_rlm.cli.render import brief, dollars
-    from fleet_rlm.rlm import runlog
+    from fleet_rlm.runs import runlog
 
     quiet_libraries()
     rows = [run.summary() for run in islice(runlog.saved_runs(runlog.default_folder()), limit)]
@@ -45,7 +45,7 @@ def show(
 ) -> None:
     """Show a run's steps and its answer."""
     from fleet_rlm.cli.render import Renderer, console_on
-    from fleet_rlm.rlm import runlog
+    from fleet_rlm.runs import runlog
 
     quiet_libraries()
     run = runlog.find_run(runlog.default_folder(), run_id)

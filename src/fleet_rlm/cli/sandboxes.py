@@ -13,7 +13,7 @@ app = typer.Typer(help="See and remove the sandboxes that fleet-rlm made.", no_a
 @app.command("list")
 def list_sandboxes(provider: options.Provider = options.ProviderChoice.auto, as_json: options.Json = False) -> None:
     """List our sandboxes and their owners."""
-    from fleet_rlm.integrations.providers.daytona.runtime import choose_provider
+    from fleet_rlm.interpreter.runtime import choose_provider
     from fleet_rlm.sandbox.labels import is_orphan, owner
 
     rows = [
@@ -30,7 +30,7 @@ def prune(
     as_json: options.Json = False,
 ) -> None:
     """Delete our sandboxes whose owner was a process on this machine that has ended."""
-    from fleet_rlm.integrations.providers.daytona.runtime import choose_provider
+    from fleet_rlm.interpreter.runtime import choose_provider
     from fleet_rlm.sandbox.labels import is_orphan
 
     chosen = choose_provider(provider.value)

@@ -10,9 +10,9 @@ import os
 import stat
 from contextlib import suppress
 
-from . import volume
 from .folders import folder
-from .processes import run as run
+from .helpers import volume
+from .helpers.processes import run as run
 from .transfer import discard
 
 TYPE_CHECKING = False
@@ -147,12 +147,12 @@ def unpack(archive: str, place: str, path: str = "", stale: list[str] | None = N
 
 
 def citations(text: str, roots: list[str]) -> list[dict[str, Any]]:
-    from .citations import check, files_under
+    from .helpers.citations import check, files_under
 
     return check(text, files_under([folder("workspace"), folder("context")]), roots)
 
 
 def survey(paths: list[str], words: list[str]) -> dict[str, object]:
-    from .survey import survey
+    from .helpers.survey import survey
 
     return survey(paths, words)

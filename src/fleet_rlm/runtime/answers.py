@@ -1,6 +1,6 @@
 """Telling an answer from the stand-in that a stopped run gives in its place."""
 
-from fleet_rlm.rlm.observed import NO_ANSWER
+from fleet_rlm.runs.observed import NO_ANSWER
 
 NO_REPLY = "I had to stop before I had a reply."
 

@@ -10,15 +10,13 @@ from typing import Any
 import dspy
 
 from fleet_rlm.errors import ConfigurationError
-from fleet_rlm.integrations.observability.runs import question_inputs, start_run
-from fleet_rlm.integrations.providers.daytona.runtime import check_type, check_workspace
-from fleet_rlm.rlm.budget import Budget, BudgetExceeded, Usage
-from fleet_rlm.rlm.events import StreamEvent
-from fleet_rlm.rlm.models import choose_models
-from fleet_rlm.rlm.run import Run
-from fleet_rlm.rlm.running import Running, with_keywords_of
-from fleet_rlm.runtime.citations import Citation
-from fleet_rlm.runtime.inputs import refuse_unreadable
+from fleet_rlm.interpreter.runtime import check_type, check_workspace
+from fleet_rlm.observability.runs import question_inputs, start_run
+from fleet_rlm.runs.budget import Budget, BudgetExceeded, Usage
+from fleet_rlm.runs.events import StreamEvent
+from fleet_rlm.runs.models import choose_models
+from fleet_rlm.runs.run import Run
+from fleet_rlm.runs.running import Running, with_keywords_of
 from fleet_rlm.runtime.output_type import parse_output
 from fleet_rlm.runtime.skills.solver import solve
 from fleet_rlm.runtime.skills.store import Skills
@@ -26,7 +24,9 @@ from fleet_rlm.runtime.skills.task import Task, stopped_before_a_step
 from fleet_rlm.runtime.workspace import Workspace
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.spec import SandboxSpec
-from fleet_rlm.sandbox.threads import async_twin
+from fleet_rlm.threads import async_twin
+from fleet_rlm.workspace.citations import Citation
+from fleet_rlm.workspace.inputs import refuse_unreadable
 
 
 class Ask(dspy.Signature):

@@ -18,7 +18,7 @@ from fleet_rlm.errors import ConfigurationError, QuotaError
 from fleet_rlm.runtime.journal import Journal
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.progress import progress_bar
-from fleet_rlm.sandbox.threads import Cancellation, async_twin, cancellable, spawn
+from fleet_rlm.threads import Cancellation, async_twin, cancellable, spawn
 
 _CLAIM_SECONDS = 0.05
 

@@ -16,23 +16,24 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from fleet_rlm.errors import ConfigurationError, SandboxError
-from fleet_rlm.integrations.providers.daytona.factory import InterpreterFactory
-from fleet_rlm.integrations.providers.daytona.interpreter import DaytonaInterpreter
-from fleet_rlm.integrations.providers.daytona.runtime import DaytonaSandboxRuntime, check_workspace
-from fleet_rlm.rlm.nodes import relay
-from fleet_rlm.rlm.run import Run, current_run
-from fleet_rlm.runtime.agent import sources
-from fleet_rlm.runtime.agent.web import is_url
-from fleet_rlm.runtime.citations import Citation, marked_where_changed, prose, without_sandbox_paths
-from fleet_rlm.runtime.inputs import Inputs, sized
+from fleet_rlm.interpreter.factory import InterpreterFactory
+from fleet_rlm.interpreter.interpreter import DaytonaInterpreter
+from fleet_rlm.interpreter.runtime import DaytonaSandboxRuntime, check_workspace
+from fleet_rlm.interpreter.session import DaytonaSandboxSession
+from fleet_rlm.providers.sizing import sized
+from fleet_rlm.runs.nodes import relay
+from fleet_rlm.runs.run import Run, current_run
 from fleet_rlm.runtime.skills.store import Skills
 from fleet_rlm.sandbox.archives import tar_stream
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.forks import finalize_here, tell_of_forks
-from fleet_rlm.sandbox.repos import check_out, without_credentials
-from fleet_rlm.sandbox.selection import name_roots
-from fleet_rlm.sandbox.session import DaytonaSandboxSession
 from fleet_rlm.sandbox.spec import SandboxSpec
+from fleet_rlm.workspace import sources
+from fleet_rlm.workspace.citations import Citation, marked_where_changed, prose, without_sandbox_paths
+from fleet_rlm.workspace.inputs import Inputs
+from fleet_rlm.workspace.repos import check_out, without_credentials
+from fleet_rlm.workspace.selection import name_roots
+from fleet_rlm.workspace.web import is_url
 
 logger = logging.getLogger(__name__)
 
@@ -135,10 +136,14 @@ class Workspace:
     def cite(self, answer: Any, *, mark_changes: bool = False) -> tuple[Any, list[Citation]]:
         """Text or JSON data with files under the user's names, and its citations, checked against the user's files."""
         session, text = self.session, prose(answer)
-        citations = self._originals().check(session, text)
+        root = session.driver.greeting.root
+        # The files of a folder that is the only input go by their paths in it.
+        only = session.context_paths if len(session.context_paths) == 1 and not session.commit else []
+        roots = [f"{folder}/" for folder in (session.workspace_path, *only, f"{root}/context")]
+        citations = self._originals().check(text, root, roots)
         if citations and mark_changes:
-            citations = marked_where_changed(session, text, citations)
-        return without_sandbox_paths(session, answer), citations
+            citations = marked_where_changed(session.driver, text, roots, citations)
+        return without_sandbox_paths(roots, answer), citations
 
     def places(self) -> dict[str, str]:
         """Where in the sandbox each alias and each name of the context is."""

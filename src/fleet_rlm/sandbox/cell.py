@@ -14,9 +14,9 @@ from fleet_rlm.driver.values import TransferError
 from fleet_rlm.errors import SandboxLost
 from fleet_rlm.sandbox.results import CellResult, ErrorKind
 from fleet_rlm.sandbox.spec import Limits
-from fleet_rlm.sandbox.threads import cancellation
 from fleet_rlm.sandbox.tools import Invoke, ToolScope
 from fleet_rlm.sandbox.transfer import Transfer
+from fleet_rlm.threads import cancellation
 
 _ENDINGS = ("done", "crashed", "lost")
 _FIGURE_BYTES = 256 * 2**20

@@ -10,9 +10,9 @@ from fleet_rlm.sandbox.cell import Cell
 from fleet_rlm.sandbox.connection import Connection
 from fleet_rlm.sandbox.provider import Sandbox
 from fleet_rlm.sandbox.spec import Limits
-from fleet_rlm.sandbox.threads import cancellable
 from fleet_rlm.sandbox.transfer import Transfer
 from fleet_rlm.sandbox.worker import Worker
+from fleet_rlm.threads import cancellable
 
 _JOB = '__import__("_fleet_rlm.jobs").jobs.perform(name, arguments)'
 

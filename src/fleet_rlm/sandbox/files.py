@@ -11,7 +11,7 @@ from typing import Any, Literal
 from fleet_rlm.errors import ConfigurationError, SandboxError
 from fleet_rlm.sandbox.archives import everything_in, tar_stream, unpack_safely
 from fleet_rlm.sandbox.driver import Driver
-from fleet_rlm.sandbox.threads import async_twin
+from fleet_rlm.threads import async_twin
 
 logger = logging.getLogger(__name__)
 

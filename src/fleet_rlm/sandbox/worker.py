@@ -12,9 +12,9 @@ from fleet_rlm.sandbox.cell import Cell
 from fleet_rlm.sandbox.connection import Connection
 from fleet_rlm.sandbox.results import CellResult
 from fleet_rlm.sandbox.spec import Limits
-from fleet_rlm.sandbox.threads import cancellable
 from fleet_rlm.sandbox.tools import ToolServer
 from fleet_rlm.sandbox.transfer import Input, Transfer
+from fleet_rlm.threads import cancellable
 
 _STOPPING_SECONDS = 2
 

@@ -9,12 +9,12 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from fleet_rlm.errors import WorkspaceError
-from fleet_rlm.runtime.agent.sources import permitted
 from fleet_rlm.runtime.skills.store import Skills
 from fleet_rlm.server.auth import Identity
 from fleet_rlm.server.config import MCPRuntimeConfig
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.public_git import public_environment
+from fleet_rlm.workspace.sources import permitted
 
 _FILE_URL = re.compile(r"^file:(//(localhost)?)?", re.IGNORECASE)
 _REMOTE = re.compile(r"[^/]+:")

@@ -10,8 +10,7 @@ from fastapi import APIRouter, FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 
-from fleet_rlm.integrations.observability.services import observability
-from fleet_rlm.sandbox.threads import in_thread
+from fleet_rlm.observability.services import observability
 from fleet_rlm.server.auth import Authenticator
 from fleet_rlm.server.config import ServerRuntimeConfig
 from fleet_rlm.server.conversations.service import open_conversations
@@ -22,6 +21,7 @@ from fleet_rlm.server.public_git import public_repos_only
 from fleet_rlm.server.routes import chat, health, identity, runtime, sessions, traces, volume
 from fleet_rlm.server.sandboxes import Sandboxes
 from fleet_rlm.server.work import Work
+from fleet_rlm.threads import in_thread
 
 
 def create_app(config: ServerRuntimeConfig | None = None) -> FastAPI:

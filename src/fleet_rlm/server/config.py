@@ -13,7 +13,7 @@ from fleet_rlm.config import Settings
 from fleet_rlm.config.env_file import find_env_file
 from fleet_rlm.config.services import ServerSettings
 from fleet_rlm.config.storage import StorageSettings
-from fleet_rlm.rlm.budget import Budget
+from fleet_rlm.runs.budget import Budget
 from fleet_rlm.sandbox.spec import Options, SandboxSpec
 
 LOOPBACK = ("localhost", "127.0.0.1", "::1")

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fleet_rlm.errors import WorkspaceError
-from fleet_rlm.runtime.agent import web
-from fleet_rlm.sandbox import repos
-from fleet_rlm.sandbox.threads import wait_for
+from fleet_rlm.threads import wait_for
+from fleet_rlm.workspace import repos, web
 
 # Strict, so that git cannot read another host out of the URL than we do.
 _URL = re.compile(r"https://(?:[\w.~%:+=-]+@)?([a-z0-9][a-z0-9.-]*)(?::([1-9]\d{0,4}))?/[\w.~%+/-]*", re.A | re.I)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from dspy.primitives.code_interpreter import CodeInterpreterError
 
 from fleet_rlm.errors import SandboxLost
-from fleet_rlm.integrations.providers.daytona.interpreter import DaytonaInterpreter
+from fleet_rlm.interpreter.interpreter import DaytonaInterpreter
 from fleet_rlm.server.access import Access
 from fleet_rlm.server.auth import Identity
 from fleet_rlm.server.config import MCPRuntimeConfig

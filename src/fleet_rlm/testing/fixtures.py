@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from fleet_rlm import testing
-from fleet_rlm.integrations.observability.extras import QUIET_MLFLOW
+from fleet_rlm.observability.extras import QUIET_MLFLOW
 
 if TYPE_CHECKING:
     from fleet_rlm.testing.emulator import Emulator

@@ -12,11 +12,11 @@ from fleet_rlm.cli.console import printable
 from fleet_rlm.cli.render import brief, dollars
 from fleet_rlm.config.models import ModelSettings
 from fleet_rlm.errors import ConfigurationError
-from fleet_rlm.rlm.models import choose_models
+from fleet_rlm.runs.models import choose_models
 from fleet_rlm.runtime.agent.state import Mode
-from fleet_rlm.runtime.agent.web import is_url
-from fleet_rlm.sandbox.repos import without_credentials
-from fleet_rlm.sandbox.selection import name_roots
+from fleet_rlm.workspace.repos import without_credentials
+from fleet_rlm.workspace.selection import name_roots
+from fleet_rlm.workspace.web import is_url
 
 if TYPE_CHECKING:
     from fleet_rlm.cli.chat.session import Chat

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fleet_rlm.runtime.agent.chat_agent import DaytonaWorkbenchChatAgent
-from fleet_rlm.sandbox.selection import name_roots, select
+from fleet_rlm.workspace.selection import name_roots, select
 
 _MENTION = re.compile(r'(?<![^\s(])@(?:"([^"\n]+)"|(\S+))')
 

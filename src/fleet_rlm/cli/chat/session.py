@@ -13,11 +13,11 @@ from fleet_rlm.cli.chat.keyboard import Keyboard
 from fleet_rlm.cli.chat.store import Conversation
 from fleet_rlm.cli.chat.view import View
 from fleet_rlm.errors import ConfigurationError
-from fleet_rlm.rlm import runlog
-from fleet_rlm.rlm.budget import Usage
-from fleet_rlm.rlm.events import StreamEvent
-from fleet_rlm.rlm.models import choose_models
-from fleet_rlm.rlm.running import Running
+from fleet_rlm.runs import runlog
+from fleet_rlm.runs.budget import Usage
+from fleet_rlm.runs.events import StreamEvent
+from fleet_rlm.runs.models import choose_models
+from fleet_rlm.runs.running import Running
 from fleet_rlm.runtime.agent.chat_agent import DaytonaWorkbenchChatAgent
 
 _COMMAND = re.compile(r"/([\w-]*)(?:\s+(.*))?", re.DOTALL)

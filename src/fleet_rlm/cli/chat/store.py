@@ -13,7 +13,7 @@ from fleet_rlm.cli.render import brief
 from fleet_rlm.config.storage import HomeSettings
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.formats import refuse_newer
-from fleet_rlm.rlm.runlog import new_run_id
+from fleet_rlm.runs.runlog import new_run_id
 from fleet_rlm.runtime.agent.state import AgentState
 
 FORMAT_VERSION = 1

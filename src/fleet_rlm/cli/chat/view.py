@@ -15,7 +15,7 @@ from rich.text import Text
 from fleet_rlm.cli.chat.markdown import Reply
 from fleet_rlm.cli.console import printable
 from fleet_rlm.cli.render import Renderer, console_on, show_answer, show_citations
-from fleet_rlm.rlm.events import StreamEvent
+from fleet_rlm.runs.events import StreamEvent
 
 Trace = Literal["off", "brief", "full"]
 

@@ -13,27 +13,27 @@ import dspy
 from dspy.primitives.code_interpreter import CodeInterpreterError
 
 from fleet_rlm.errors import ConfigurationError, SandboxLost
-from fleet_rlm.integrations.observability.runs import question_inputs, start_run
-from fleet_rlm.rlm.budget import Budget, BudgetExceeded
-from fleet_rlm.rlm.events import StreamEvent
-from fleet_rlm.rlm.models import MissingModel, choose_models
-from fleet_rlm.rlm.run import Run
-from fleet_rlm.rlm.running import Running, T
+from fleet_rlm.observability.runs import question_inputs, start_run
+from fleet_rlm.runs.budget import Budget, BudgetExceeded
+from fleet_rlm.runs.events import StreamEvent
+from fleet_rlm.runs.models import MissingModel, choose_models
+from fleet_rlm.runs.run import Run
+from fleet_rlm.runs.running import Running, T
 from fleet_rlm.runtime.agent.core_memory import CoreMemory
 from fleet_rlm.runtime.agent.direct import answer_directly
 from fleet_rlm.runtime.agent.loop import Chat, TurnLoop
 from fleet_rlm.runtime.agent.state import FORMAT_VERSION, AgentState, History, Mode
 from fleet_rlm.runtime.agent.toolbox import Approvals, Policy, Toolbox
+from fleet_rlm.runtime.agent.tools import built_in_tools
 from fleet_rlm.runtime.agent.turn import CommandResult, Turn, TurnResult
 from fleet_rlm.runtime.skills.store import Skills
 from fleet_rlm.runtime.skills.task import stopped_before_a_step
-from fleet_rlm.runtime.tools import built_in_tools
 from fleet_rlm.runtime.workspace import Workspace
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.forks import tell_of_forks
-from fleet_rlm.sandbox.repos import without_credentials
 from fleet_rlm.sandbox.spec import SandboxSpec
-from fleet_rlm.sandbox.threads import Cancelled, async_twin
+from fleet_rlm.threads import Cancelled, async_twin
+from fleet_rlm.workspace.repos import without_credentials
 
 MESSAGE_CHARACTERS = 100_000
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fleet_rlm.runtime.tools.base import Effect
-from fleet_rlm.runtime.tools.shell import CHORES, LOOKS, RECORDS, is_only
+from fleet_rlm.runtime.agent.tools.base import Effect
+from fleet_rlm.runtime.agent.tools.shell import CHORES, LOOKS, RECORDS, is_only
 
 _SURVEY = "git diff HEAD 2>/dev/null | cksum; git -c core.quotePath=false ls-files --others --exclude-standard"
 _READS_BEFORE_CONVERGENCE = 3

@@ -1,7 +1,7 @@
 """An agent that edited files should not say "done" over a failing run."""
 
 from fleet_rlm.driver.cells import clip
-from fleet_rlm.rlm.run import Run
+from fleet_rlm.runs.run import Run
 from fleet_rlm.runtime.agent.evidence import Evidence
 
 _CHALLENGES_PER_TURN = 2

@@ -13,16 +13,16 @@ from dspy.utils.exceptions import AdapterParseError
 
 from fleet_rlm.driver.cells import clip
 from fleet_rlm.errors import AuthenticationError, ConfinementError, ImageError, QuotaError, SandboxError, SandboxLost
-from fleet_rlm.rlm.budget import BudgetExceeded
-from fleet_rlm.rlm.nodes import Node
-from fleet_rlm.rlm.observed import PARSE_RETRIES, STOPS, ask_again, stop_reason, why_stopped
+from fleet_rlm.runs.budget import BudgetExceeded
+from fleet_rlm.runs.nodes import Node
+from fleet_rlm.runs.observed import PARSE_RETRIES, STOPS, ask_again, stop_reason, why_stopped
 from fleet_rlm.runtime.agent.replies import as_meant
 from fleet_rlm.runtime.agent.reply_stream import ReplyStream
 from fleet_rlm.runtime.agent.state import History
 from fleet_rlm.runtime.agent.toolbox import Toolbox
+from fleet_rlm.runtime.agent.tools.base import traits_of
 from fleet_rlm.runtime.agent.turn import Turn
 from fleet_rlm.runtime.answers import NO_REPLY
-from fleet_rlm.runtime.tools.base import traits_of
 
 RESULT_CHARACTERS = 20_000
 _SHORT_RESULT_CHARACTERS = 500

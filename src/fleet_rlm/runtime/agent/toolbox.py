@@ -7,8 +7,8 @@ from typing import Any, Literal, get_args
 import dspy
 
 from fleet_rlm.errors import ConfigurationError, SandboxLost
-from fleet_rlm.rlm.run import Run
-from fleet_rlm.runtime.tools.base import Guard, Traits, agent_tool, guard, marks_of, this_run, traits_of
+from fleet_rlm.runs.run import Run
+from fleet_rlm.runtime.agent.tools.base import Guard, Traits, agent_tool, guard, marks_of, this_run, traits_of
 from fleet_rlm.runtime.workspace import Workspace
 
 Approvals = Literal["risky", "all", "never"]

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fleet_rlm.errors import SandboxError
-from fleet_rlm.rlm.budget import BudgetExceeded, Usage
-from fleet_rlm.rlm.run import Run
+from fleet_rlm.runs.budget import BudgetExceeded, Usage
+from fleet_rlm.runs.run import Run
 from fleet_rlm.runtime.agent.evidence import Evidence
 from fleet_rlm.runtime.agent.evidence_gate import EvidenceGate
-from fleet_rlm.runtime.citations import Citation, unchecked
 from fleet_rlm.runtime.workspace import Workspace
+from fleet_rlm.workspace.citations import Citation, unchecked
 
 
 @dataclass(frozen=True)

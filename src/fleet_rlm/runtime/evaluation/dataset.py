@@ -14,8 +14,8 @@ from typing import Any
 
 from fleet_rlm.errors import ConfigurationError, WorkspaceError
 from fleet_rlm.runtime.evaluation.matching import without_signs
-from fleet_rlm.runtime.inputs import refuse_unreadable
 from fleet_rlm.runtime.output_type import parse_output
+from fleet_rlm.workspace.inputs import refuse_unreadable
 
 logger = logging.getLogger(__name__)
 

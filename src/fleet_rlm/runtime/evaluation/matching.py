@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any
 from unicodedata import normalize
 
-from fleet_rlm.driver.citations import CITED_LINES
+from fleet_rlm.driver.helpers.citations import CITED_LINES
 
 # Digits that are part of a name, such as u17, job-17, 17f3 or 1.2.3, are no number.
 _NUMBER = re.compile(

@@ -8,10 +8,10 @@ from typing import Any
 
 import dspy
 
-from fleet_rlm.rlm.models import choose_models
+from fleet_rlm.runs.models import choose_models
 from fleet_rlm.runtime.ask import Ask, ask
 from fleet_rlm.sandbox.files import StrPath
-from fleet_rlm.sandbox.threads import in_thread
+from fleet_rlm.threads import in_thread
 
 
 class AskModule(dspy.Module):

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from statistics import fmean
 from typing import Any, Literal
 
-from fleet_rlm.rlm.budget import Usage
+from fleet_rlm.runs.budget import Usage
 
 
 @dataclass(frozen=True, kw_only=True)

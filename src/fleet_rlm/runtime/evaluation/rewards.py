@@ -7,10 +7,10 @@ from typing import Any
 import dspy
 
 from fleet_rlm.errors import ConfigurationError
-from fleet_rlm.rlm.budget import Usage
+from fleet_rlm.runs.budget import Usage
 from fleet_rlm.runtime.answers import is_no_answer
-from fleet_rlm.runtime.citations import CITATIONS, Citation
 from fleet_rlm.runtime.evaluation.matching import matches
+from fleet_rlm.workspace.citations import CITATIONS, Citation
 
 
 class Reward(ABC):

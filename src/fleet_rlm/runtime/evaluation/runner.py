@@ -9,10 +9,10 @@ import dspy
 from pydantic_core import to_jsonable_python
 
 from fleet_rlm.errors import QuotaError
-from fleet_rlm.integrations.observability import extras
-from fleet_rlm.integrations.providers.daytona.runtime import DaytonaSandboxRuntime, check_type
-from fleet_rlm.rlm.budget import Budget, Usage
-from fleet_rlm.rlm.events import StreamEvent
+from fleet_rlm.interpreter.runtime import DaytonaSandboxRuntime, check_type
+from fleet_rlm.observability import extras
+from fleet_rlm.runs.budget import Budget, Usage
+from fleet_rlm.runs.events import StreamEvent
 from fleet_rlm.runtime.answers import is_no_answer
 from fleet_rlm.runtime.ask import start_ask
 from fleet_rlm.runtime.batch import run_batch

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from fleet_rlm.config.services import MlflowSettings
-from fleet_rlm.integrations.observability.extras import load_mlflow
-from fleet_rlm.integrations.observability.mlflow_feedback import TEXT_CHARACTERS, feedback_rows
-from fleet_rlm.integrations.observability.mlflow_store import experiment, trace_id
-from fleet_rlm.rlm.redaction import Redactor
+from fleet_rlm.observability.extras import load_mlflow
+from fleet_rlm.observability.mlflow_feedback import TEXT_CHARACTERS, feedback_rows
+from fleet_rlm.observability.mlflow_store import experiment, trace_id
+from fleet_rlm.runs.redaction import Redactor
 from fleet_rlm.runtime.answers import is_no_answer
 from fleet_rlm.runtime.evaluation.dataset import Dataset
 from fleet_rlm.runtime.evaluation.matching import without_citations

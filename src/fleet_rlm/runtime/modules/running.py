@@ -9,20 +9,20 @@ from typing import Any
 import dspy
 
 from fleet_rlm.errors import ConfigurationError
-from fleet_rlm.integrations.observability.runs import start_run
-from fleet_rlm.rlm.budget import Budget, BudgetExceeded, Usage
-from fleet_rlm.rlm.events import StreamEvent
-from fleet_rlm.rlm.models import choose_models
-from fleet_rlm.rlm.observed import ObservedRLM, files_at
-from fleet_rlm.rlm.run import Run
-from fleet_rlm.rlm.running import Running, with_keywords_of
-from fleet_rlm.runtime.citations import Citation
+from fleet_rlm.observability.runs import start_run
+from fleet_rlm.runs.budget import Budget, BudgetExceeded, Usage
+from fleet_rlm.runs.events import StreamEvent
+from fleet_rlm.runs.models import choose_models
+from fleet_rlm.runs.observed import ObservedRLM, files_at
+from fleet_rlm.runs.run import Run
+from fleet_rlm.runs.running import Running, with_keywords_of
 from fleet_rlm.runtime.modules.registry import MODULES
 from fleet_rlm.runtime.skills.task import stopped_before_a_step
 from fleet_rlm.runtime.workspace import Workspace
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.spec import SandboxSpec
-from fleet_rlm.sandbox.threads import async_twin
+from fleet_rlm.threads import async_twin
+from fleet_rlm.workspace.citations import Citation
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Self
 from pydantic import BaseModel, ValidationError
 
 from fleet_rlm.errors import SandboxError
-from fleet_rlm.sandbox.session import DaytonaSandboxSession
+from fleet_rlm.interpreter.session import DaytonaSandboxSession
 
 _MOST = 0.8
 _FEW_SHAPES = 5

@@ -6,8 +6,8 @@ from typing import Any
 
 import dspy
 
-from fleet_rlm.rlm.observed import PRINTED, ObservedRLM, has_failed
-from fleet_rlm.rlm.run import Run
+from fleet_rlm.runs.observed import PRINTED, ObservedRLM, has_failed
+from fleet_rlm.runs.run import Run
 from fleet_rlm.runtime.skills.code import live, roles
 from fleet_rlm.runtime.skills.layout import Survey
 from fleet_rlm.runtime.skills.store import Cell, Recipe

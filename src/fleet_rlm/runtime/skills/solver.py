@@ -12,8 +12,8 @@ import pydantic
 
 from fleet_rlm.driver.cells import clip
 from fleet_rlm.errors import ConfigurationError, SandboxError
-from fleet_rlm.rlm.budget import BudgetExceeded
-from fleet_rlm.rlm.observed import has_failed
+from fleet_rlm.runs.budget import BudgetExceeded
+from fleet_rlm.runs.observed import has_failed
 from fleet_rlm.runtime.skills.code import literals
 from fleet_rlm.runtime.skills.layout import Layout
 from fleet_rlm.runtime.skills.replay import Replayer, ReplayFailed, statements

@@ -6,10 +6,10 @@ from typing import Any
 
 import dspy
 
-from fleet_rlm.rlm.budget import BudgetExceeded
-from fleet_rlm.rlm.observed import NO_ANSWER, ObservedRLM, files_at
-from fleet_rlm.rlm.run import Run
-from fleet_rlm.sandbox.session import DaytonaSandboxSession
+from fleet_rlm.interpreter.session import DaytonaSandboxSession
+from fleet_rlm.runs.budget import BudgetExceeded
+from fleet_rlm.runs.observed import NO_ANSWER, ObservedRLM, files_at
+from fleet_rlm.runs.run import Run
 
 
 @dataclass

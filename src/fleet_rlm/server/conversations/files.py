@@ -10,11 +10,11 @@ from pathlib import Path
 
 import anyio
 
-from fleet_rlm.rlm.runlog import RunLog
-from fleet_rlm.runtime.agent.sources import check_alias
+from fleet_rlm.runs.runlog import RunLog
 from fleet_rlm.server.access import Access
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.storage.records import Artifact, Upload
+from fleet_rlm.workspace.sources import check_alias
 
 MAX_UPLOADS = 100
 _counting = threading.Lock()

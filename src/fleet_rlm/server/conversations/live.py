@@ -11,20 +11,20 @@ from typing import Any
 import dspy
 
 from fleet_rlm.errors import ConfigurationError
-from fleet_rlm.rlm.budget import Budget
-from fleet_rlm.rlm.events import StreamEvent
-from fleet_rlm.rlm.models import choose_models
-from fleet_rlm.rlm.run import Run
-from fleet_rlm.rlm.running import Running
+from fleet_rlm.runs.budget import Budget
+from fleet_rlm.runs.events import StreamEvent
+from fleet_rlm.runs.models import choose_models
+from fleet_rlm.runs.run import Run
+from fleet_rlm.runs.running import Running
 from fleet_rlm.runtime.agent.chat_agent import DaytonaWorkbenchChatAgent
 from fleet_rlm.runtime.agent.state import Mode
-from fleet_rlm.sandbox.threads import in_thread, spawn
 from fleet_rlm.server.access import Access
 from fleet_rlm.server.conversations.files import ConversationFiles
 from fleet_rlm.server.conversations.pacing import PACE
 from fleet_rlm.server.errors import ApiError, as_api_error
 from fleet_rlm.server.storage.records import Manifest, interruption
 from fleet_rlm.server.storage.store import PAGE_EVENTS, Lease, Store
+from fleet_rlm.threads import in_thread, spawn
 
 logger = logging.getLogger(__name__)
 

@@ -8,9 +8,8 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, M
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
-from fleet_rlm.rlm.events import StreamEvent
+from fleet_rlm.runs.events import StreamEvent
 from fleet_rlm.runtime.agent.state import AgentState, Mode
-from fleet_rlm.sandbox.threads import in_thread
 from fleet_rlm.server.access import Access
 from fleet_rlm.server.auth import Identity
 from fleet_rlm.server.config import MCPRuntimeConfig
@@ -20,6 +19,7 @@ from fleet_rlm.server.conversations.pacing import short_pauses
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.storage.records import Artifact, SavedTurn, Summary, Upload
 from fleet_rlm.server.storage.store import Store, running_elsewhere
+from fleet_rlm.threads import in_thread
 
 logger = logging.getLogger(__name__)
 

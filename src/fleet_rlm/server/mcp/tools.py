@@ -13,18 +13,18 @@ from mcp.types import CallToolResult, ContentBlock, ImageContent, TextContent
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from fleet_rlm.driver.cells import clip
-from fleet_rlm.rlm.events import StreamEvent
-from fleet_rlm.rlm.running import Running
+from fleet_rlm.runs.events import StreamEvent
+from fleet_rlm.runs.running import Running
 from fleet_rlm.runtime.agent.state import Mode
 from fleet_rlm.runtime.answers import is_no_answer
 from fleet_rlm.runtime.ask import start_ask
 from fleet_rlm.runtime.modules import MODULES, ReadyModule, start_module
 from fleet_rlm.sandbox.results import CellResult
-from fleet_rlm.sandbox.threads import in_thread
 from fleet_rlm.server.access import Access
 from fleet_rlm.server.conversations.service import Conversations
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.sandboxes import Sandboxes
+from fleet_rlm.threads import in_thread
 
 _TEXT_CHARACTERS = 50_000
 _IMAGES = 8

@@ -8,7 +8,7 @@ from hashlib import sha256
 from html import escape
 from pathlib import Path
 
-from fleet_rlm.rlm.runlog import SavedRun
+from fleet_rlm.runs.runlog import SavedRun
 from fleet_rlm.server.page import POLICY, STATIC
 from fleet_rlm.server.page.markdown import to_html
 

@@ -12,14 +12,14 @@ from pydantic import BaseModel, ConfigDict, Field
 from fleet_rlm.config.lms import EXAMPLE_MODEL
 from fleet_rlm.config.providers import resolve_provider
 from fleet_rlm.errors import ConfigurationError
-from fleet_rlm.integrations.diagnostics import Finding, diagnose, try_models, try_sandbox
-from fleet_rlm.rlm.models import choose_models
-from fleet_rlm.sandbox.threads import in_thread
+from fleet_rlm.interpreter.diagnostics import Finding, diagnose, try_models, try_sandbox
+from fleet_rlm.runs.models import choose_models
 from fleet_rlm.server import settings_file
 from fleet_rlm.server.auth import CurrentUser, Identity
 from fleet_rlm.server.config import ServerRuntimeConfig
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.work import Work
+from fleet_rlm.threads import in_thread
 
 router = APIRouter(prefix="/runtime", tags=["runtime"])
 

@@ -7,11 +7,11 @@ from fastapi.responses import FileResponse
 from pydantic import BaseModel
 from starlette.requests import ClientDisconnect, HTTPConnection
 
-from fleet_rlm.sandbox.threads import in_thread
 from fleet_rlm.server.auth import CurrentUser
 from fleet_rlm.server.conversations.service import Conversation, Conversations
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.storage.records import Summary, Upload
+from fleet_rlm.threads import in_thread
 
 router = APIRouter(prefix="/sessions", tags=["sessions"])
 

@@ -7,14 +7,14 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool
 
 from fleet_rlm.config.services import MlflowSettings
 from fleet_rlm.errors import ConfigurationError
-from fleet_rlm.integrations.observability.extras import mlflow_settings
-from fleet_rlm.integrations.observability.mlflow_feedback import TEXT_CHARACTERS, log_feedback
-from fleet_rlm.rlm.runlog import RunLog
-from fleet_rlm.sandbox.threads import in_thread
+from fleet_rlm.observability.extras import mlflow_settings
+from fleet_rlm.observability.mlflow_feedback import TEXT_CHARACTERS, log_feedback
+from fleet_rlm.runs.runlog import RunLog
 from fleet_rlm.server.access import Access
 from fleet_rlm.server.auth import CurrentUser
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.work import Work
+from fleet_rlm.threads import in_thread
 
 logger = logging.getLogger(__name__)
 router = APIRouter(prefix="/traces", tags=["traces"])

@@ -10,11 +10,11 @@ from pydantic import BaseModel
 
 from fleet_rlm.errors import SandboxLost
 from fleet_rlm.sandbox.files import Files
-from fleet_rlm.sandbox.threads import in_thread
 from fleet_rlm.server.auth import CurrentUser, Identity
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.sandboxes import Sandboxes
 from fleet_rlm.server.work import Work
+from fleet_rlm.threads import in_thread
 
 router = APIRouter(prefix="/runtime/volume", tags=["volume"])
 

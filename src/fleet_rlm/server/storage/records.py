@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, NonNegativeInt
 
 from fleet_rlm.errors import ConfigurationError
-from fleet_rlm.rlm.events import StreamEvent
+from fleet_rlm.runs.events import StreamEvent
 from fleet_rlm.runtime.agent.state import AgentState
 from fleet_rlm.server.errors import ApiError
 

@@ -16,7 +16,7 @@ import sqlalchemy as sa
 from pydantic import ValidationError
 from sqlalchemy.exc import SQLAlchemyError
 
-from fleet_rlm.rlm.events import StreamEvent
+from fleet_rlm.runs.events import StreamEvent
 from fleet_rlm.server.auth import Identity
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.storage.database import open_database

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from fleet_rlm.errors import SandboxError
-from fleet_rlm.integrations.providers.offline import jail
+from fleet_rlm.providers.offline import launch
 from fleet_rlm.testing.emulator import object_store
 from fleet_rlm.testing.emulator.disk import Disk
 from fleet_rlm.testing.emulator.images import Image, Images
@@ -170,7 +170,7 @@ class Cloud:
                 raise Refusal("NAME_CONFLICT", f"a running process is already named {name}")
             try:
                 jailed = await asyncio.to_thread(
-                    jail.spawn,
+                    launch.spawn,
                     sandbox.source.command(argv),
                     folder=sandbox.disk.folder,
                     writable=[volume.disk.folder for volume in sandbox.mounts.values()],

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from fleet_rlm.driver.jail.removal import remove_tree
+from fleet_rlm.providers.offline.jail.removal import remove_tree
 from fleet_rlm.testing.emulator.refusal import Refusal
 
 _CODES = {errno.ENOENT: "FILE_NOT_FOUND", errno.ELOOP: "FILE_ACCESS_DENIED", errno.EACCES: "FILE_ACCESS_DENIED"}

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import IO
 
-from fleet_rlm.integrations.providers.offline.jail import Jailed
+from fleet_rlm.providers.offline.launch import Jailed
 from fleet_rlm.testing.emulator.log import Log
 from fleet_rlm.testing.emulator.refusal import Refusal
 

@@ -152,9 +152,7 @@ def _message(prompt: Prompt, answer: Answer, usage: Usage) -> Json:
 def _events(request: Received, prompt: Prompt, answer: Answer, usage: Usage) -> Iterator[Json]:
     whole = _message(prompt, answer, usage)
     ending = {name: whole[name] for name in ("stop_reason", "stop_details", "stop_sequence")}
-    begun: Json = (
-        whole | dict.fromkeys(ending) | {"content": [], "usage": whole["usage"] | {"output_tokens": 1}}
-    )
+    begun: Json = whole | dict.fromkeys(ending) | {"content": [], "usage": whole["usage"] | {"output_tokens": 1}}
     yield {"type": "message_start", "message": begun}
     yield {"type": "ping"}
     arguments = {call.id: call.arguments for call in answer.calls}

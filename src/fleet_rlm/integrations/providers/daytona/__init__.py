@@ -1,1 +1,0 @@
-"""The interpreter, and sandboxes on Daytona."""

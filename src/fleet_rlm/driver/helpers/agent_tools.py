@@ -1,0 +1,262 @@
+"""The sandbox's side of the agent's tools: the helpers, with results cut to a page before they travel."""
+
+from __future__ import annotations
+
+import functools
+import io
+import json
+import os
+import re
+import stat
+import sys
+from contextlib import redirect_stderr
+from itertools import islice
+
+from .. import jobs
+from ..cells import clip
+from ..folders import folder
+from . import HELPERS, files, processes, text, volume
+from .copies import NOTICE
+from .lines import line_end, with_ends_of, with_lf
+from .patterns import line_pattern, why_no_match
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator
+    from typing import Any
+
+PAGE_CHARACTERS = 16_000
+_PAGE_LINES = 400
+_MATCH_CHARACTERS = 400
+_MARKS = {b"\xef\xbb\xbf": "utf-8", b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be", b"": "utf-8"}
+_REWRITTEN_BYTES = 2**24  # No model writes a larger file out again, so what replaces one is new.
+_NOT_UTF_8 = re.compile("[\udc80-\udcff]")
+_TIMED_OUT = 124  # as `timeout` has it
+
+
+def perform(request: str) -> str:
+    """One line of JSON: the result and what the helpers said that they left out, or the error."""
+    name, arguments = json.loads(request)
+    try:
+        with redirect_stderr(io.StringIO()) as notes:
+            value = (globals().get(name) or HELPERS[name])(**arguments)
+        reply = {"value": value, "notes": clip(notes.getvalue().strip(), 1500)}
+    except Exception as error:
+        reply = {"kinds": [kind.__name__ for kind in type(error).__mro__], "message": clip(str(error), 4000)}
+    return json.dumps(reply, ensure_ascii=False).encode(errors="replace").decode()
+
+
+def fitting(items: Iterable[Any], room: int = PAGE_CHARACTERS) -> list[Any]:
+    """As many of the first as fit on a page, and at least one."""
+    page: list[Any] = []
+    for item in items:
+        if (room := room - len(json.dumps(item, ensure_ascii=False)) - 2) < 0 and page:
+            break
+        page.append(item)
+    return page
+
+
+def read_lines(path: str, start_line: int, end_line: int | None, encoding: str) -> dict[str, Any]:
+    last = start_line + _PAGE_LINES - 1 if end_line is None else end_line
+    if last < start_line:
+        raise ValueError(f"end_line must be at least start_line; got {start_line} to {last}.")
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise IsADirectoryError(f"{path} is not a file. For a folder, use list_files.")
+    last = min(last, start_line + PAGE_CHARACTERS)
+    lines = list(io.StringIO(files.read_file(path, start_line, last + 1, encoding=encoding)))
+    if not lines and start_line > 1:
+        raise ValueError(f"{path} ends before line {start_line}.")
+    numbered = zip(range(start_line, last + 1), (line.removesuffix("\n") for line in lines), strict=False)
+    page = fitting(f"{number}: {clip(line, PAGE_CHARACTERS // 2)}" for number, line in numbered)
+    return {"text": "\n".join(page), "next_line": start_line + len(page) if len(page) < len(lines) else None}
+
+
+def list_paths(path: str, glob: str | list[str], offset: int) -> dict[str, Any]:
+    found = files.find_files(glob or "*", path) if glob or os.path.isfile(path) else files.list_files(path)
+    return _page("paths", found[offset:], offset) | {"total": len(found)}
+
+
+def search(pattern: str, paths: list[str], glob: str | list[str], ignore_case: bool, offset: int) -> dict[str, Any]:
+    regex = line_pattern(pattern, ignore_case, False)
+    find = regex.search
+    left_out: dict[str, list[str]] = {}
+    names = files.text_files(glob, paths, left_out)
+    matches = (match for name in names for match in files.matching_lines(name, find, left_out))
+    found = []
+    for match in islice(matches, offset, offset + _PAGE_LINES + 1):
+        line, hit = match["text"], find(match["text"])
+        start = max(0, hit.start() - _MATCH_CHARACTERS // 2) if hit and len(line) > _MATCH_CHARACTERS else 0
+        end = start + _MATCH_CHARACTERS
+        found.append(match | {"text": "[...]" * bool(start) + line[start:end] + "[...]" * (len(line) > end)})
+    if not found and (why := why_no_match(regex, False)):
+        print(f"[search_files found nothing: {why}]", file=sys.stderr)
+    files.report_left_out("search_files", left_out)
+    return _page("matches", found, offset)
+
+
+def _page(name: str, rest: list[Any], offset: int) -> dict[str, Any]:
+    page = fitting(rest[:_PAGE_LINES])
+    return {name: page, "next_offset": offset + len(page) if len(page) < len(rest) else None}
+
+
+def edit(path: str, old: str, new: str) -> dict[str, Any]:
+    path = files.as_stored(path)
+    mark, original = _load(path)
+    if _NOT_UTF_8.search(original):
+        raise ValueError(f"{path} is not UTF-8 text. Change it with run_python.")
+    # The model is shown LF, whatever the file has.
+    content, old = with_lf(original), text.plain(old)
+    starts = [match.start() for match in islice(re.finditer(f"(?={re.escape(old)})", content), 6)]
+    lines = [content.count("\n", 0, start) + 1 for start in starts]
+    if not starts:
+        raise ValueError(f"`old` is not in {path}. Copy it exactly, with its indentation and without line numbers.")
+    if len(starts) > 1:
+        where = ", ".join(map(str, lines[:5])) + " and more" * (len(lines) > 5)
+        raise ValueError(f"`old` is in {path} more than once, at lines {where}. Add the text around it.")
+    edited = with_ends_of(original, content.replace(old, text.plain(new)))
+    return _store(path, mark + edited.encode(_MARKS[mark])) | {"line": lines[0]}
+
+
+def write(path: str, content: str) -> dict[str, Any]:
+    """What reading does not show stays as the file has it: its encoding, byte-order mark and line ends."""
+    path = files.as_stored(path)
+    if not os.path.isfile(path) or os.path.getsize(path) > _REWRITTEN_BYTES:
+        return _store(path, content.encode())
+    mark, original = _load(path)
+    if "\0" in original or (_NOT_UTF_8.search(original) and not content.isascii()):
+        raise ValueError(f"{path} is not UTF-8 text. Change it with run_python, or delete it first to replace it.")
+    kept = content if "\r\n" in content else with_ends_of(original, content)
+    data = mark + kept.removeprefix("\ufeff" if mark else "").encode(_MARKS[mark])
+    if data != content.encode():
+        return _store(path, data) | {"kept": "the file's own line ends, encoding and byte-order mark"}
+    return _store(path, data)
+
+
+def _load(path: str) -> tuple[bytes, str]:
+    """Its byte-order mark and its text."""
+    with open(path, "rb") as file:
+        data = file.read()
+    mark = next(filter(data.startswith, _MARKS))
+    return mark, data[len(mark) :].decode(_MARKS[mark], "surrogateescape")
+
+
+def _store(path: str, data: bytes) -> dict[str, Any]:
+    mode = os.stat(path).st_mode if os.path.exists(path) else None
+    jobs.write("workspace", path, data)
+    if mode and os.stat(path).st_mode != mode:  # The umask took a part of it.
+        os.chmod(path, stat.S_IMODE(mode))
+    return {"size_bytes": os.path.getsize(path)}
+
+
+def run_command(command: str, timeout: float, watch: list[str]) -> dict[str, Any]:
+    from ..redraws import without_redraws
+    from .statuses import run_watching
+
+    try:
+        done, failed = run_watching(command, timeout, watch)
+    except TimeoutError as error:
+        return {"exit_code": _TIMED_OUT, "stdout": "", "stderr": str(error)}
+    stdout, stderr = without_redraws(done["stdout"]), without_redraws(done["stderr"])
+    stderr = clip(stderr, max(PAGE_CHARACTERS // 3, PAGE_CHARACTERS - len(stdout)))
+    stdout = clip(stdout, PAGE_CHARACTERS - min(len(stderr), PAGE_CHARACTERS // 2))
+    hidden = {clip(call, 200): code for call, code in islice(failed.items(), 5) if not done["exit_code"]}
+    result = {"exit_code": done["exit_code"], "stdout": stdout, "stderr": stderr}
+    return result | ({"failed_inside": hidden} if hidden else {})
+
+
+def stop_process(process_id: str) -> dict[str, Any]:
+    processes.kill_process(process_id)
+    return processes.read_process_logs(process_id, PAGE_CHARACTERS // 2)
+
+
+def read_buffer(name: str, offset: int) -> dict[str, Any]:
+    values = text.get_buffer(name)
+    shown = [_as_data(value) for value in values[offset : offset + _PAGE_LINES + 1]]
+    return _page("values", shown, offset) | {"total": len(values)}
+
+
+def _as_data(value: object) -> object:
+    try:
+        if len(json.dumps(value, ensure_ascii=False, allow_nan=False)) <= PAGE_CHARACTERS // 2:
+            return value
+    except (TypeError, ValueError):
+        pass
+    return clip(value if isinstance(value, str) else repr(value), PAGE_CHARACTERS // 2)
+
+
+def fill_buffer(name: str, values: list[Any]) -> None:
+    text.clear_buffer(name)
+    for value in values:
+        text.add_buffer(name, value)
+
+
+def read_memory(path: str, start_line: int) -> dict[str, Any]:
+    return read_lines(volume.resolve(path), start_line, None, "utf-8-sig")
+
+
+def list_memory(offset: int) -> dict[str, Any]:
+    root = volume.resolve("memory")
+    found = [os.path.relpath(path, root) for path in files.find_files("*", root)]
+    return _page("paths", found[offset:], offset) | {"total": len(found)}
+
+
+def require(paths: list[str]) -> None:
+    for path in paths:
+        os.stat(path)
+
+
+def measure(path: str) -> dict[str, int]:
+    found = files.find_files("*", path)
+    return {"files": len(found), "size_bytes": sum(map(os.path.getsize, found))}
+
+
+def next_chunk(path: str, size: int, start: int) -> dict[str, Any] | None:
+    """The chunks in turn, in a worker that serves one map."""
+    return next(_chunks(path, size, start), None)
+
+
+@functools.cache
+def _chunks(path: str, size: int, start: int) -> Iterator[dict[str, Any]]:
+    """Of numbered lines, which are whole unless one is longer than a chunk. Small files share a chunk."""
+    left_out: dict[str, list[str]] = {}
+    context = folder("context") + "/"
+    rows: list[str] = []
+    number, room, size_bytes, first, last, current = 1, size, 0, "", "", ""
+
+    def finished() -> list[dict[str, Any]]:
+        chunk = {"number": number, "where": f"{first} to {last}", "size_bytes": size_bytes, "text": "\n".join(rows)}
+        return [chunk] if rows and number >= start else []
+
+    for name, line_number, data in _lines(path, size, left_out):
+        row = f"{line_number}: " + data.decode("utf-8-sig", "replace").rstrip("\r\n")
+        if rows and len(row) >= room:
+            yield from finished()
+            rows, number, room, size_bytes = [], number + 1, size, 0
+        last = f"{name.removeprefix(context)}:{line_number}"
+        first = first if rows else last
+        if not rows or name != current:
+            row, current = f"==> {name.removeprefix(context)} <==\n{row}", name
+        rows.append(row)
+        room, size_bytes = room - len(row) - 1, size_bytes + len(data)
+    files.report_left_out("map_chunks", left_out)
+    yield from finished()
+
+
+def _lines(path: str, longest: int, left_out: dict[str, list[str]]) -> Iterator[tuple[str, int, bytes]]:
+    for name in files.matching_files("*", path, left_out):
+        try:
+            end = line_end(name)
+            with open(name, encoding="utf-8", errors="surrogateescape", newline=end) as file:
+                if b"\0" in os.pread(file.fileno(), 1024, 0):
+                    left_out.setdefault("binary or UTF-16 files", []).append(name)
+                    continue
+                number, damaged = 1, False
+                while line := file.readline(longest):
+                    if not damaged and (damaged := bool(_NOT_UTF_8.search(line))):
+                        left_out.setdefault("the bytes that are not UTF-8 in", []).append(name)
+                    if number == 1 and line.startswith(NOTICE):
+                        left_out.setdefault(files.NOT_IN_A_COPY, []).append(name)
+                    yield name, number, line.encode(errors="surrogateescape")
+                    number += line.endswith(end)
+        except OSError:
+            left_out.setdefault("what cannot be read", []).append(name)

@@ -1,0 +1,89 @@
+"""What a model is shown of an input that stays in the sandbox: its type, its length and a preview."""
+
+from __future__ import annotations
+
+import os
+
+from ..folders import folder
+from .files import as_text
+from .lines import FALSE_ENDS, has_false_ends, open_lines
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_PREVIEW_CHARACTERS = 1000
+_SAMPLE_CHARACTERS = 2**18
+_LISTED = 30
+
+
+def _preview(value: Any) -> tuple[str, int, str]:
+    import reprlib
+
+    if isinstance(value, str):
+        half = _PREVIEW_CHARACTERS // 2
+        return "str", len(value), value if len(value) <= 2 * half else f"{value[:half]}...{value[-half:]}"
+    brief = reprlib.Repr()
+    brief.maxstring = brief.maxother = 200
+    size = f" of {len(value):,} items" if isinstance(value, (list, tuple, dict, set)) else ""
+    return type(value).__name__ + size, _characters(value), brief.repr(value)
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, dict):
+        return _characters(list(value.items()))
+    if isinstance(value, (list, tuple, set)):
+        return sum(map(_characters, value))
+    return len(value if isinstance(value, (str, bytes)) else str(value))
+
+
+def _enter_files(paths: list[str]) -> list[str]:
+    """The paths by the names that their owner knows, as far as one working directory allows."""
+    context = folder("context")
+    if len(paths) == 1 and os.path.isdir(paths[0]):
+        os.chdir(paths[0])
+    elif paths and all(path.startswith(context + "/") for path in paths):
+        os.chdir(context)
+    here = os.getcwd()
+    return ["." if path == here else path.removeprefix(here + "/") for path in paths]
+
+
+def _preview_files(paths: list[str]) -> tuple[str, int, str]:
+    room = max(100, 4 * _PREVIEW_CHARACTERS // max(len(paths), 4))
+    described = [_folder(path, room) if os.path.isdir(path) else _file(path, room) for path in paths[:_LISTED]]
+    total = sum(size for size, _ in described) + sum(sum(_sizes(path)) for path in paths[_LISTED:])
+    more = [f"... and {len(paths) - _LISTED:,} more"] if len(paths) > _LISTED else []
+    return "list of paths", total, "\n\n".join([*(text for _, text in described), *more]) or "(none)"
+
+
+def _file(path: str, room: int) -> tuple[int, str]:
+    from ..redraws import without_redraws
+
+    size = os.path.getsize(path)
+    if (copy := as_text(path)) != path:
+        return size, f"{path}: {size:,} bytes. Its text is in {_file(copy, room)[1]}"
+    with open_lines(path) as file:
+        sample = file.read(_SAMPLE_CHARACTERS).replace("\r\n", "\n").removesuffix("\r")
+    shown = without_redraws(sample)
+    head, ending = shown[:room], "..." * (len(shown) > room or size > _SAMPLE_CHARACTERS)
+    if "\0" in head:
+        return size, f"{path}: {size:,} bytes, binary or UTF-16"
+    warning = f" (it {FALSE_ENDS})" * has_false_ends(sample)
+    return size, f"{path}: {size:,} bytes{warning}, starting:\n{head.rstrip()}{ending}"
+
+
+def _folder(path: str, room: int) -> tuple[int, str]:
+    sizes = _sizes(path)
+    names = sorted(entry.name + "/" * entry.is_dir() for entry in os.scandir(path) if entry.name != ".git")
+    listing = ", ".join(names)
+    if len(listing) > room:
+        listing = f"{listing[:room].rpartition(', ')[0]}, ... ({len(names):,} in all)"
+    return sum(sizes), f"{path}/: a folder of {len(sizes):,} files and {sum(sizes):,} bytes. At its top: {listing}"
+
+
+def _sizes(path: str) -> list[int]:
+    sizes = [] if os.path.isdir(path) else [os.path.getsize(path)]
+    for parent, folders, files in os.walk(path):
+        folders[:] = [name for name in folders if name != ".git"]
+        sizes += [os.lstat(os.path.join(parent, name)).st_size for name in files]
+    return sizes

@@ -1,0 +1,80 @@
+"""Handing work to child RLMs. A context goes to its child as a file, and never leaves the sandbox."""
+
+from __future__ import annotations
+
+import builtins
+import os
+
+from ..folders import folder
+from .text import add_buffer, clear_buffer
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Any
+
+_MAX_DEPTH = 200
+_BUFFER = "sub_rlm"
+_ANSWERS_CHARACTERS = 6000
+
+
+def sub_rlm(prompt: str, context: Any = "") -> str:
+    """Have a child RLM, with a REPL of its own, answer a prompt about a context that is too large for llm_query."""
+    [(answered, text)] = _delegate([prompt], [context])
+    if not answered:
+        raise RuntimeError(f"The child RLM gave no answer: {text}")
+    return text
+
+
+def sub_rlm_batched(prompts: Sequence[str] | str, context: Any = "", *, contexts: Any = None) -> list[str]:
+    """Run sub_rlm concurrently: each prompt on the same context, or each (or a single one) on its own of `contexts`."""
+    if contexts is None:
+        if isinstance(prompts, str):
+            raise TypeError("prompts must be a list. For one prompt on several contexts, pass contexts=[...].")
+        prompts = list(prompts)
+        contexts = [context] * len(prompts)
+    elif isinstance(contexts, (str, bytes, dict)):
+        raise TypeError("contexts must be a list, with one context for each child.")
+    contexts = list(contexts)
+    prompts = [prompts] * len(contexts) if isinstance(prompts, str) else list(prompts)
+    if len(prompts) != len(contexts):
+        raise ValueError(f"There are {len(prompts)} prompts for {len(contexts)} contexts.")
+    results = _delegate(prompts, contexts)
+    if failed := [position for position, (answered, _) in enumerate(results) if not answered]:
+        from ..cells import clip
+
+        clear_buffer(_BUFFER)
+        for answered, text in results:
+            add_buffer(_BUFFER, text if answered else None)
+        # At the end of a budget no further cell runs, and the answer is made from this message.
+        room = _ANSWERS_CHARACTERS // max(1, len(results) - len(failed))
+        answers = "".join(f"\n{at}: {clip(text, room)}" for at, (answered, text) in enumerate(results) if answered)
+        raise RuntimeError(
+            f"Only {len(results) - len(failed)} of {len(results)} children answered. get_buffer({_BUFFER!r}) has "
+            f"the answers, with None at {failed}. Say so in your answer. The first failure: {results[failed[0]][1]}"
+            + answers
+        )
+    return [text for _, text in results]
+
+
+def _delegate(prompts: Sequence[str], contexts: list[Any]) -> list[tuple[bool, str]]:
+    from tempfile import TemporaryDirectory
+
+    from ..values import pack
+
+    with TemporaryDirectory(dir=folder("delegated")) as place:
+        for context in {id(context): context for context in contexts}.values():
+            with open(f"{place}/{id(context)}", "wb") as file:
+                file.writelines(pack([os.getcwd(), context], 2**63, _MAX_DEPTH).to_chunks())
+        files = [f"{place}/{id(context)}" for context in contexts]
+        return vars(builtins)["_sub_rlm"](prompts, files)  # type: ignore[no-any-return]
+
+
+def _load_context(path: str) -> Any:
+    """In the child, which also takes over its parent's working directory, so that paths mean the same."""
+    from ..values import Packed
+
+    with open(path, "rb") as file:
+        directory, context = Packed.from_file(file, 2**63).unpack(_MAX_DEPTH)
+    os.chdir(directory)
+    return context

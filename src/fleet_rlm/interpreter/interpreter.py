@@ -1,0 +1,376 @@
+"""`DaytonaInterpreter`: DSPy's `CodeInterpreter`, in a sandbox."""
+
+import asyncio
+import contextvars
+import functools
+import inspect
+import keyword
+import logging
+import math
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self, TypeVar, cast, get_args
+
+import dspy
+from dspy.primitives.code_interpreter import CodeInterpreterError
+from dspy.primitives.sandbox_bundle import SandboxBundleError
+from dspy.utils import callback
+
+from fleet_rlm.config import ProviderName
+from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.interpreter.factory import InterpreterFactory, instructions
+from fleet_rlm.interpreter.runtime import DaytonaSandboxRuntime, check_type, check_workspace
+from fleet_rlm.interpreter.session import DaytonaSandboxSession
+from fleet_rlm.runs.nodes import relay
+from fleet_rlm.runs.queries import ModelQueries
+from fleet_rlm.sandbox.cell import Cell
+from fleet_rlm.sandbox.files import StrPath
+from fleet_rlm.sandbox.forks import finalize_here, tell_of_forks
+from fleet_rlm.sandbox.handles import Handle
+from fleet_rlm.sandbox.phases import Phases
+from fleet_rlm.sandbox.results import CellEvent, CellResult, Submission
+from fleet_rlm.sandbox.spec import Limits, SandboxSpec
+from fleet_rlm.sandbox.tools import call_tool
+from fleet_rlm.sandbox.worker import Worker
+from fleet_rlm.threads import Turns, async_twin, in_thread, spawn
+
+logger = logging.getLogger(__name__)
+
+_Method = TypeVar("_Method")
+# DSPy types this for modules only, though it calls the interpreter hooks for methods with the right names.
+with_callbacks = cast(Callable[[_Method], _Method], callback.with_callbacks)
+
+_DEFAULT_TIMEOUT = 900
+_DSPY_PRELUDE = 'if "__dspy_guest_spec" in globals(): '
+_FLEX_FORWARD = "\n__dspy_run_forward("
+
+
+class DaytonaInterpreter:
+    """Runs Python in a sandbox that keeps its variables. `docs/interpreter.md` describes each keyword."""
+
+    execution_instructions = instructions(cell_seconds=_DEFAULT_TIMEOUT)
+
+    def __init__(
+        self,
+        *,
+        provider: str = "auto",
+        timeout: float = _DEFAULT_TIMEOUT,
+        execute_timeout: float | None = None,
+        tools: Mapping[str, Callable[..., Any]] | None = None,
+        output_fields: list[dict[str, Any]] | None = None,
+        callbacks: list[callback.BaseCallback] | None = None,
+        repo_url: StrPath | None = None,
+        repo_ref: str | None = None,
+        context_paths: Sequence[StrPath] | None = None,
+        volume_name: str | None = None,
+        sandbox_spec: SandboxSpec | None = None,
+        session: DaytonaSandboxSession | None = None,
+        limits: Limits | None = None,
+        sub_lm: Callable[..., Any] | None = None,
+        max_llm_calls: int = 50,
+        checkpoints: bool = True,
+        on_event: Callable[[CellEvent], object] | None = None,
+        allow_unconfined: bool = False,
+    ) -> None:
+        if provider not in (providers := ("auto", *get_args(ProviderName))):
+            raise ConfigurationError(f"provider must be one of {', '.join(providers)}, not {provider!r}.")
+        check_workspace(repo_url, repo_ref, context_paths or (), volume_name)
+        if session and (repo_url or context_paths or volume_name or sandbox_spec or limits):
+            raise ConfigurationError("A session has its own workspace, volume, spec and limits. Give it or them.")
+        check_type("tools", tools, Mapping, "a dict of names and functions")
+        check_type("sandbox_spec", sandbox_spec, SandboxSpec, "a SandboxSpec")
+        check_type("limits", limits, Limits, "a Limits")
+        check_type("sub_lm", sub_lm, Callable, "a model, such as dspy.LM(name)")
+        check_type("on_event", on_event, Callable, "a function")
+        self.tools = dict(tools or {})
+        self.output_fields = output_fields
+        self.callbacks = list(callbacks or [])
+        self.on_event = on_event
+        self.timeout = _seconds("timeout", timeout)
+        self.execute_timeout = self.timeout if execute_timeout is None else _seconds("execute_timeout", execute_timeout)
+        self.phases = Phases()
+        self.execution_instructions = instructions(
+            cell_seconds=self.execute_timeout,
+            checkpoints=checkpoints,
+            repo=bool(repo_url or (session and session.commit)),
+            context=bool(context_paths or (session and session.context_paths)),
+            volume=bool(volume_name or (session and session.volume_path)),
+        )
+        self.provider = provider
+        self._limits = session.driver.limits if session else limits or Limits()
+        self._shared_session = session
+        self._runtime = DaytonaSandboxRuntime(provider=provider, timeout=timeout, allow_unconfined=allow_unconfined)
+        self._create_session = functools.partial(
+            self._runtime.create_session,
+            sandbox_spec,
+            repo_url=repo_url,
+            repo_ref=repo_ref,
+            context_paths=context_paths or (),
+            volume_name=volume_name,
+            limits=self._limits,
+            phases=self.phases,
+        )
+        self._checkpoints = checkpoints
+        self._queries = ModelQueries(sub_lm, max_llm_calls)
+        self._lifecycle = threading.RLock()
+        self._turns = Turns()
+        self._running: tuple[DaytonaSandboxSession, Worker] | None = None
+        self._cell: Cell | None = None
+        self._closed = False
+        tell_of_forks(self)
+        _check_names("Tool", self.tools)
+
+    @classmethod
+    def factory(cls, **keywords: Any) -> InterpreterFactory[Self]:
+        """What `dspy.RLM` and `dspy.Flex` take as `interpreter_factory`."""
+        return InterpreterFactory(cls, keywords)
+
+    @property
+    def session(self) -> DaytonaSandboxSession:
+        """The sandbox, started if need be."""
+        return self._started()[0]
+
+    @with_callbacks
+    def start(self) -> None:
+        """Make the sandbox. `execute` does this when it has to."""
+        with self._lifecycle:
+            self._check_open()
+            if self._running:
+                self._running[0].driver.connection.check_owner()
+                return
+            if session := self._shared_session:
+                session.share()
+            else:
+                session = self._create_session()
+            worker = session.driver.worker()
+            self._adopt(session, worker)
+            session.driver.connection.send(worker.opening(checkpoints=self._checkpoints))
+
+    @with_callbacks
+    def execute(self, code: str, variables: Mapping[str, Any] | None = None) -> Any:
+        """Run a cell. Returns its text, or a `Submission` if it called `SUBMIT`."""
+        # Flex parses its last cell's value as JSON, so that must come back whole and with no output mixed in.
+        for_flex = isinstance(code, str) and _FLEX_FORWARD in code
+        result = self._run(code, variables, {"want_value": for_flex}, exact_value=for_flex)
+        if result.submitted is not None:
+            return Submission(result.submitted)
+        result.raise_for_error()
+        return result.value if for_flex else result.text
+
+    def run_cell(self, code: str, variables: Mapping[str, Any] | None = None) -> CellResult:
+        """Run a cell, and return all that it did. An error in the cell is part of the result."""
+        return self._run(code, variables, {"want_value": True, "want_media": True})
+
+    def interrupt(self) -> None:
+        """Stop the running cell, if there is one. Its `execute` raises `ExecutionInterrupted`."""
+        if cell := self._cell:
+            cell.stop()
+
+    def fork(self) -> Self:
+        """A second interpreter in the same sandbox, with a copy of this one's variables. They share files."""
+        copy = type(self)(
+            timeout=self.timeout,
+            execute_timeout=self.execute_timeout,
+            tools=self.tools,
+            output_fields=self.output_fields,
+            callbacks=self.callbacks,
+            checkpoints=self._checkpoints,
+            on_event=self.on_event,
+        )
+        copy._queries, copy.execution_instructions = self._queries, self.execution_instructions
+        with self._turn(cell := Cell(self.timeout, self._limits)) as (session, worker):
+            forked = worker.fork(cell)
+            session.share()
+            copy._adopt(session, forked)
+        return copy
+
+    def detach(self, keep_seconds: int = 3600) -> str:
+        """Let go of a Daytona sandbox, which lasts this much longer. Returns the handle for `attach`."""
+        with self._turn(None) as (session, worker), self._lifecycle:
+            handle = session.detach(keep_seconds, worker=worker.name)
+            self.shutdown()
+        return handle
+
+    @classmethod
+    def attach(cls, handle: str, **keywords: Any) -> Self:
+        """The detached interpreter, with its variables. Tools and observers are not part of it: pass them again."""
+        interpreter = cls(**keywords)
+        if not (name := Handle.parse(handle).worker):
+            raise ConfigurationError("This is a session's handle. Pass it to DaytonaSandboxRuntime.resume_session.")
+        session = interpreter._runtime.resume_session(handle)
+        interpreter._adopt(session, session.driver.worker(name))
+        return interpreter
+
+    @with_callbacks
+    def shutdown(self) -> None:
+        """Delete the sandbox. It never raises, and is safe to call twice."""
+        self._closed = True
+        with self._lifecycle:
+            if running := self._running:
+                self._running = None
+                self._forgotten.detach()
+                _release(*running)
+
+    def provide_dspy(self) -> None:
+        """Tell DSPy, as it asks before each run, whether code in the sandbox can import the same version of it."""
+        found = self.session.driver.greeting.dspy
+        if found != dspy.__version__:
+            has = f"dspy {found[:20]}" if found else "no dspy"
+            raise SandboxBundleError(
+                f"The sandbox has {has}; sub-agents, dspy.Flex and inputs such as images need dspy {dspy.__version__} "
+                "in it. Run `fleet-rlm snapshot build` once, or name an image or snapshot that has it in SandboxSpec."
+            )
+
+    @with_callbacks
+    def invoke_tool(self, tool_name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Serve the sandbox's call of a host tool. It has this name for DSPy's callbacks, and is not for direct use."""
+        tool = self.tools.get(tool_name) or self._queries.helper(tool_name, self._children)
+        if tool is None:
+            raise NameError(f"There is no tool named {tool_name!r}.")
+        self._emit("tool_call", tool_name, args=args, kwargs=kwargs)
+        _waited_on_by.set((*_waited_on_by.get(), self._cell))
+        try:
+            result = call_tool(tool, args, kwargs)
+        except Exception as error:
+            self._emit("tool_result", tool_name, error=error)
+            raise
+        self._emit("tool_result", tool_name, result=result)
+        return result
+
+    astart = async_twin(start)
+    aexecute = async_twin(execute)
+    arun_cell = async_twin(run_cell)
+    ainterrupt = async_twin(interrupt)
+    afork = async_twin(fork)
+    adetach = async_twin(detach, to_the_end=True)
+    ashutdown = async_twin(shutdown, to_the_end=True)
+
+    @classmethod
+    async def aattach(cls, handle: str, **keywords: Any) -> Self:
+        return await in_thread(lambda: cls.attach(handle, **keywords), to_the_end=True)
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self.astart()
+        except BaseException:
+            await self.ashutdown()  # A cancellation can arrive just as the start succeeds.
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.ashutdown()
+
+    def _adopt(self, session: DaytonaSandboxSession, worker: Worker) -> None:
+        self.provider, self._limits = session.provider, session.driver.limits
+        self._running = session, worker
+        # On a thread, as the collector may run on the very loop that deleting waits for.
+        self._forgotten = finalize_here(self, lambda: spawn(lambda: _release(session, worker)))
+        self._forgotten.atexit = False
+
+    def _leave_to_parent(self) -> None:
+        self._lifecycle, self._turns, self._cell = threading.RLock(), Turns(), None
+
+    def _children(self) -> InterpreterFactory[Self]:
+        return self.factory(
+            session=self.session, execute_timeout=self.execute_timeout, checkpoints=self._checkpoints, on_event=relay
+        )
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise CodeInterpreterError("This interpreter has been shut down. Make a new one.")
+
+    def _started(self) -> tuple[DaytonaSandboxSession, Worker]:
+        while not (running := self._running):
+            self.start()
+        running[0].driver.connection.check_owner()
+        return running
+
+    @contextmanager
+    def _turn(self, cell: Cell | None) -> Iterator[tuple[DaytonaSandboxSession, Worker]]:
+        if running := self._cell:
+            self._refuse_to_deadlock(running)
+        with self._turns:
+            self._cell = cell
+            waiting = _waited_on_by.set((*_waited_on_by.get(), cell))
+            try:
+                yield self._started()
+            finally:
+                _waited_on_by.reset(waiting)
+                self._cell = None
+
+    def _refuse_to_deadlock(self, running: Cell) -> None:
+        if running in _waited_on_by.get():
+            raise CodeInterpreterError("A tool or on_event cannot run a cell in the interpreter waiting for it.")
+        blocks_its_loop = running.tools and running.tools.loop and running.tools.loop is asyncio._get_running_loop()
+        if blocks_its_loop and any(map(inspect.iscoroutinefunction, self.tools.values())):
+            raise CodeInterpreterError("This would block the loop that the running cell's tools need. Use aexecute.")
+
+    def _run(
+        self, code: str, variables: Mapping[str, Any] | None, wants: dict[str, bool], *, exact_value: bool = False
+    ) -> CellResult:
+        if not isinstance(code, str) or not isinstance(variables or {}, Mapping):
+            raise ConfigurationError("code must be a string, and variables a dict.")
+        _check_names("Variable", variables or ())
+        _check_names("Tool", self.tools)
+        request: dict[str, Any] = {"code": code, **wants}
+        if code.startswith(_DSPY_PRELUDE):  # Run apart, so that line numbers are those of the model's own code.
+            request["prelude"], _, request["code"] = code.partition("\n")
+        fields = [field["name"] for field in self.output_fields or ()]
+        setup = {"tools": list(self.tools), "helpers": list(self._queries.NAMES), "fields": fields}
+        # The worker keeps the cell, and must not keep a forgotten interpreter alive through it.
+        this = weakref.proxy(self)
+        cell = Cell(
+            self.execute_timeout,
+            self._limits,
+            lambda *call: this.invoke_tool(*call),
+            self.on_event and (lambda stream, text: this._emit("cell_output", text, stream=stream)),
+        )
+        with self._turn(cell) as (session, worker):
+            self._emit("cell_start", request["code"])
+            result = None
+            try:
+                settings = {"setup": setup, "constants": session.constants}
+                result = worker.run(cell, request, variables, settings, exact_value=exact_value)
+                return result
+            finally:
+                self._emit("cell_end", result=result)
+
+    def _emit(self, kind: Any, text: str = "", **payload: Any) -> None:
+        if self.on_event:
+            try:
+                self.on_event(CellEvent(kind, text, payload))
+            except Exception:
+                logger.warning("on_event failed", exc_info=True)
+
+
+_waited_on_by: contextvars.ContextVar[tuple[Cell | None, ...]] = contextvars.ContextVar("waited_on_by", default=())
+
+
+def _release(session: DaytonaSandboxSession, worker: Worker) -> None:
+    if session.driver.connection.is_inherited:
+        return
+    last = session.release()
+    worker.close(end_process=not last)
+    if last:
+        session.on_released(session)
+
+
+def _seconds(name: str, value: float) -> float:
+    if not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ConfigurationError(f"{name} must be a positive number of seconds, not {value!r}.")
+    return value
+
+
+def _check_names(what: str, names: Iterable[object]) -> None:
+    for name in names:
+        if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name) or name == "SUBMIT":
+            raise ConfigurationError(f"{what} names must be Python identifiers other than SUBMIT, not {name!r}.")

@@ -1,0 +1,182 @@
+"""Choosing a provider, and making sandboxes on it."""
+
+import re
+import sys
+import threading
+from collections.abc import Sequence
+from importlib.util import find_spec
+from time import monotonic
+from typing import Any
+
+from fleet_rlm.config.providers import DaytonaSettings, OfflineSettings, asked_provider, resolve_provider
+from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.interpreter.session import DaytonaSandboxSession
+from fleet_rlm.sandbox.connection import Connection
+from fleet_rlm.sandbox.driver import Driver
+from fleet_rlm.sandbox.files import StrPath
+from fleet_rlm.sandbox.handles import Handle
+from fleet_rlm.sandbox.phases import Phases
+from fleet_rlm.sandbox.provider import Provider, SandboxInfo
+from fleet_rlm.sandbox.spec import Limits, SandboxSpec
+from fleet_rlm.threads import async_twin
+from fleet_rlm.workspace.selection import name_roots
+
+_OFFLINE_NOTICE = "fleet-rlm: DAYTONA_API_KEY is not set, so code runs in an offline sandbox on this machine."
+_announced = threading.Lock()
+
+
+class DaytonaSandboxRuntime:
+    """Makes, resumes and lists the sandboxes of one provider. SDK clients are shared, and close when unused."""
+
+    def __init__(self, *, provider: str = "auto", timeout: float = 900, allow_unconfined: bool = False) -> None:
+        self._choice = provider
+        self._timeout = timeout
+        self._allow_unconfined = allow_unconfined
+        self._provider: Provider | None = None
+
+    @property
+    def provider(self) -> Provider:
+        self._provider = self._provider or choose_provider(self._choice, allow_unconfined=self._allow_unconfined)
+        return self._provider
+
+    def create_session(
+        self,
+        sandbox_spec: SandboxSpec | None = None,
+        *,
+        repo_url: StrPath | None = None,
+        repo_ref: str | None = None,
+        context_paths: Sequence[StrPath] = (),
+        volume_name: str | None = None,
+        limits: Limits | None = None,
+        phases: Phases | None = None,
+    ) -> DaytonaSandboxSession:
+        """A new sandbox with its workspace ready. If any step fails, the sandbox is deleted."""
+        check_type("sandbox_spec", sandbox_spec, SandboxSpec, "a SandboxSpec")
+        check_type("limits", limits, Limits, "a Limits")
+        phases, limits = phases or Phases(), limits or Limits()
+        deadline = monotonic() + self._timeout
+        with phases("config"):
+            provider = self.provider
+            check_workspace(repo_url, repo_ref, context_paths, volume_name)
+            name_roots(context_paths)  # A mistyped path should cost no sandbox.
+        with phases("sandbox_create"):
+            connection = Connection(limits)
+            sandbox = provider.create(
+                sandbox_spec or SandboxSpec(),
+                connection,
+                timeout=self._timeout,
+                outage_seconds=limits.outage_seconds,
+                volume_name=volume_name,
+            )
+            driver = Driver(sandbox, connection, limits, self._timeout)
+            session = DaytonaSandboxSession(provider.name, sandbox, driver, phases)
+        try:
+            with phases("driver_start"):
+                driver.greet(deadline)
+                if volume_name:
+                    session.prepare_volume()
+            if repo_url:
+                with phases("repo_clone"):
+                    session.check_out(repo_url, repo_ref)
+            if context_paths:
+                with phases("context_upload"):
+                    session.update_context(context_paths)
+        except BaseException:
+            with phases("cleanup"):
+                session.discard()
+            raise
+        return session
+
+    def resume_session(self, handle: str) -> DaytonaSandboxSession:
+        """Take over a detached sandbox, from any process that has the key. `SandboxLost` if it has expired."""
+        known = Handle.parse(handle)
+        limits, provider = Limits(**known.limits), choose_provider(known.provider)
+        connection = Connection(limits)
+        sandbox = provider.attach(
+            known.address, connection, timeout=self._timeout, outage_seconds=limits.outage_seconds
+        )
+        driver = Driver(sandbox, connection, limits, self._timeout)
+        session = DaytonaSandboxSession(provider.name, sandbox, driver, Phases())
+        session.recall(known)
+        try:
+            driver.greet(monotonic() + self._timeout)
+        except BaseException:
+            session.abandon()
+            raise
+        return session
+
+    def list_sandboxes(self) -> list[SandboxInfo]:
+        return self.provider.list_sandboxes()
+
+    def list_volumes(self) -> list[str]:
+        return sorted(self.provider.list_volumes())
+
+    def delete_volume(self, name: str) -> None:
+        check_workspace(volume_name=name)
+        self.provider.delete_volume(name)
+
+    acreate_session = async_twin(create_session)
+    aresume_session = async_twin(resume_session, to_the_end=True)
+    alist_sandboxes = async_twin(list_sandboxes)
+    alist_volumes = async_twin(list_volumes)
+    adelete_volume = async_twin(delete_volume)
+
+
+def check_type(name: str, value: object, kind: Any, wanted: str) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise ConfigurationError(f"{name} must be {wanted}, not {type(value).__name__}.")
+
+
+def check_workspace(
+    repo_url: StrPath | None = None,
+    repo_ref: str | None = None,
+    context_paths: Sequence[StrPath] = (),
+    volume_name: str | None = None,
+) -> None:
+    if repo_ref and not repo_url:
+        raise ConfigurationError("repo_ref needs repo_url.")
+    if isinstance(context_paths, str) or not isinstance(context_paths, Sequence):
+        raise ConfigurationError("context_paths must be a list of paths.")
+    if volume_name is not None and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}", volume_name):
+        raise ConfigurationError(f"A volume's name is up to 63 letters, digits, '.', '_' and '-', not {volume_name!r}.")
+
+
+def choose_provider(name: str | None = None, *, allow_unconfined: bool = False) -> Provider:
+    """The provider of that name; for `auto` or none, the one that the settings select."""
+    chosen = resolve_provider(asked := asked_provider(name))
+    if chosen == "offline":
+        if asked == "auto" and _announced.acquire(blocking=False):
+            print(_OFFLINE_NOTICE, file=sys.stderr)
+        from fleet_rlm.providers.offline.provider import OfflineProvider
+
+        offline = OfflineSettings.load(allow_unconfined=allow_unconfined or None)
+        return OfflineProvider(home=offline.home, allow_unconfined=offline.allow_unconfined)
+    settings = DaytonaSettings.load(provider=chosen)
+    return _daytona(settings) if chosen == "daytona" else _daytona_v0(settings)
+
+
+def _daytona(settings: DaytonaSettings) -> Provider:
+    # Imported here: the SDK takes a second to load, and offline runs do not need it.
+    from fleet_rlm.integrations.providers.daytona import interpreter
+    from fleet_rlm.providers.daytona.v2 import DaytonaProvider
+
+    assert settings.daytona_api_key
+    return DaytonaProvider(
+        client_class=interpreter.AsyncDaytona,
+        api_key=settings.daytona_api_key.get_secret_value(),
+        api_url=settings.daytona_v2_api_url,
+        region=settings.daytona_target,
+    )
+
+
+def _daytona_v0(settings: DaytonaSettings) -> Provider:
+    if not find_spec("daytona_sdk"):
+        raise ConfigurationError('The provider daytona-v0 needs the extra v0. In a clone: pip install ".[v0]"')
+    from fleet_rlm.providers.daytona.v0 import DaytonaV0Provider
+
+    assert settings.daytona_api_key
+    return DaytonaV0Provider(
+        api_key=settings.daytona_api_key.get_secret_value(),
+        api_url=settings.daytona_api_url,
+        target=settings.daytona_target,
+    )

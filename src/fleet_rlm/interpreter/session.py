@@ -1,0 +1,197 @@
+"""One sandbox, from its creation to its deletion."""
+
+import atexit
+import json
+import logging
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from fleet_rlm.errors import ConfigurationError, SandboxError
+from fleet_rlm.formats import refuse_newer
+from fleet_rlm.sandbox.archives import everything_in, tar_stream
+from fleet_rlm.sandbox.driver import Driver
+from fleet_rlm.sandbox.files import Files, StrPath
+from fleet_rlm.sandbox.forks import tell_of_forks
+from fleet_rlm.sandbox.handles import Handle
+from fleet_rlm.sandbox.phases import Phases
+from fleet_rlm.sandbox.provider import Sandbox
+from fleet_rlm.threads import async_twin, in_thread
+from fleet_rlm.workspace.context import Context
+from fleet_rlm.workspace.repos import check_out
+from fleet_rlm.workspace.selection import name_roots
+
+logger = logging.getLogger(__name__)
+
+VOLUME_FORMAT_VERSION = 1
+_RETRY_SECONDS = 600
+
+_live: set["DaytonaSandboxSession"] = set()
+
+
+class DaytonaSandboxSession(Files):
+    """One sandbox, on any provider. `DaytonaSandboxRuntime` makes it. File methods work on its workspace."""
+
+    def __init__(self, provider: str, sandbox: Sandbox, driver: Driver, phases: Phases) -> None:
+        super().__init__(driver, "workspace")
+        self.provider = provider
+        self.sandbox_id = sandbox.id
+        self.isolation = sandbox.isolation
+        self.phase_timings_ms = phases.timings_ms
+        self.commit: str | None = None
+        self.volume_path: str | None = None
+        self.on_released: Callable[[DaytonaSandboxSession], None] = DaytonaSandboxSession.discard
+        """What the last interpreter to leave does with it."""
+        self._sandbox = sandbox
+        self._context = Context(driver)
+        self._users = 1
+        self._lock = threading.Lock()
+        self._syncing = threading.Lock()
+        _live.add(self)
+        tell_of_forks(self)
+
+    @property
+    def workspace_path(self) -> str:
+        return f"{self.driver.greeting.root}/workspace"
+
+    @property
+    def context_paths(self) -> list[str]:
+        return [f"{self.driver.greeting.root}/context/{name}" for name in self._context.names]
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        """The paths that code sees as globals."""
+        return {
+            "REPO_PATH": self.workspace_path if self.commit else None,
+            "CONTEXT_PATHS": self.context_paths,
+            "MEMORY_ROOT": self.volume_path,
+            "ARTIFACTS_PATH": f"{self.driver.greeting.root}/artifacts",
+        }
+
+    @property
+    def volume(self) -> Files:
+        if not self.volume_path:
+            raise ConfigurationError("This sandbox has no volume. Pass volume_name when it is made.")
+        return Files(self.driver, "volume")
+
+    def run(self, command: str, timeout: float | None = None, *, cwd: str | None = None) -> dict[str, Any]:
+        """Run a shell command in the workspace. Returns `exit_code`, `stdout`, `stderr` and `ok`."""
+        timeout = timeout or self.driver.timeout
+        match self.driver.job("run", timeout + 5, command=command, timeout=timeout, cwd=cwd):
+            case {"exit_code": int(code), "stdout": str(stdout), "stderr": str(stderr)}:
+                return {"exit_code": code, "stdout": stdout, "stderr": stderr, "ok": code == 0}
+        raise SandboxError("The sandbox's reply about a command is malformed.")
+
+    def check_out(self, repo_url: StrPath, repo_ref: str | None = None) -> None:
+        """Replace the workspace with a checkout. If the repo cannot be fetched, the workspace stays as it is."""
+        with tempfile.TemporaryDirectory(prefix="fleet-rlm-repo-") as folder:
+            commit = check_out(os.fspath(repo_url), repo_ref, Path(folder), self.driver.timeout)
+            self.adopt_checkout(Path(folder), commit)
+
+    def adopt_checkout(self, folder: Path, commit: str) -> None:
+        """Replace the workspace with a copy of a checkout on the host."""
+        archive = self.driver.transfer.put(tar_stream(everything_in(folder)))
+        self.driver.unpack(archive, "workspace", clear=True)
+        self.commit = commit
+
+    def update_context(self, paths: Sequence[StrPath]) -> int:
+        """Make these the `CONTEXT_PATHS`, as they are now. Returns how many files and folders had to be sent."""
+        with self._syncing:
+            return self._context.sync(name_roots(paths))
+
+    def prepare_volume(self) -> None:
+        try:
+            path, stamp = self.driver.job("prepare_volume", stamp=json.dumps({"version": VOLUME_FORMAT_VERSION}) + "\n")
+        except (OSError, TypeError, ValueError) as error:
+            raise SandboxError(f"The volume cannot be used: {error}") from error
+        stored = None
+        with suppress(TypeError, ValueError, RecursionError):  # Code can write there, so damage is no reason to refuse.
+            stored = json.loads(stamp)
+        refuse_newer(stored, VOLUME_FORMAT_VERSION, "The volume")
+        self.volume_path = str(path)
+
+    def detach(self, keep_seconds: int = 3600, *, worker: str | None = None) -> str:
+        """Let go of the sandbox, which lasts this much longer. Returns the handle to resume it with."""
+        if not isinstance(keep_seconds, int) or keep_seconds < 1:
+            raise ConfigurationError(f"keep_seconds must be a positive whole number, not {keep_seconds!r}.")
+        self.driver.connection.check()
+        handle = Handle(
+            provider=self.provider,
+            address=self._sandbox.detach(keep_seconds),
+            limits=self.driver.limits.model_dump(),
+            commit=self.commit,
+            context=self._context.names,
+            volume_path=self.volume_path,
+            worker=worker,
+        )
+        _live.discard(self)
+        self.driver.close("The sandbox was detached.")
+        return handle.model_dump_json()
+
+    def recall(self, handle: Handle) -> None:
+        self.commit, self.volume_path, self._context.names = handle.commit, handle.volume_path, handle.context
+
+    def abandon(self) -> None:
+        """Leave the sandbox for another attempt to resume it."""
+        _live.discard(self)
+        self.driver.close("The sandbox was detached.")
+        with suppress(SandboxError):
+            self._sandbox.detach(_RETRY_SECONDS)
+
+    def delete(self) -> None:
+        """Destroy the sandbox and all that is in it, apart from the volume. Safe to call twice."""
+        self.driver.close("The sandbox was deleted.")
+        if self in _live:
+            try:
+                self._sandbox.delete()
+            finally:
+                _live.discard(self)
+
+    def discard(self) -> None:
+        """Delete the sandbox without raising, so that a finished result or an earlier error is not lost."""
+        try:
+            self.delete()
+        except Exception as error:
+            logger.warning("%s", error)
+
+    arun = async_twin(run)
+    acheck_out = async_twin(check_out)
+    aupdate_context = async_twin(update_context)
+    adetach = async_twin(detach, to_the_end=True)
+    adelete = async_twin(delete, to_the_end=True)
+
+    def share(self) -> None:
+        with self._lock:
+            self._users += 1
+
+    def release(self) -> bool:
+        """Give up one share. True for the last, whose holder is to delete the sandbox."""
+        with self._lock:
+            self._users -= 1
+            return self._users == 0
+
+    def _leave_to_parent(self) -> None:
+        _live.discard(self)
+        self._lock, self._syncing = threading.Lock(), threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.discard()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await in_thread(self.discard, to_the_end=True)
+
+
+@atexit.register
+def _delete_live_sandboxes() -> None:
+    for session in list(_live):
+        session.discard()

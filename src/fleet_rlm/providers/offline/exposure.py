@@ -1,0 +1,96 @@
+"""What an offline sandbox gets of the host: the files that it may read, and its environment."""
+
+import functools
+import mimetypes
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from fleet_rlm import driver
+from fleet_rlm.providers.offline.python import Python, is_site_packages
+
+DRIVER = os.path.dirname(os.path.realpath(driver.__file__))
+
+# Not all of /usr, where containers often keep the application, and nothing of /etc that can hold a secret.
+_PROGRAM_FOLDERS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "share", "include")
+_SYSTEM = (
+    *(f"{prefix}/{name}" for prefix in ("", "/usr", "/usr/local", "/opt/homebrew") for name in _PROGRAM_FOLDERS),
+    *("/nix/store", "/opt/homebrew/Cellar", "/usr/local/Cellar", "/System/Library", "/private/var/db/timezone"),
+    *("/Library/Developer/CommandLineTools", "/var/cache/fontconfig", "/dev/random", "/dev/urandom"),
+    *("/etc/ld.so.cache", "/etc/localtime", "/etc/timezone", "/etc/os-release", "/etc/debian_version"),
+    *("/etc/locale.alias", "/etc/fonts", "/etc/magic", "/etc/matplotlibrc", "/etc/ssl/certs", "/etc/ssl/openssl.cnf"),
+    *map(str, mimetypes.knownfiles),  # it fails on one that exists and cannot be read
+    *("/proc/cpuinfo", "/proc/meminfo", "/proc/stat", "/proc/loadavg", "/proc/uptime", "/proc/filesystems"),
+    *("/sys/devices/system/cpu", "/sys/fs/cgroup/cpu.max"),
+    *("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "/sys/fs/cgroup/cpu/cpu.cfs_period_us"),
+)
+
+
+def readable_paths(python: Python, hidden: Iterable[Path]) -> tuple[list[str], list[str]]:
+    """The paths that may be read, and the folders that may only be listed."""
+    readable, listable = _expose(python, (os.getcwd(), *sys.path), tuple(hidden))
+    return [*readable, *python.site_packages, DRIVER], [*listable, "/proc"]
+
+
+@functools.lru_cache(maxsize=8)
+def _expose(python: Python, host_folders: tuple[str, ...], hidden: tuple[Path, ...]) -> tuple[list[str], list[str]]:
+    bases = (python.base_prefix, python.base_exec_prefix)
+    installation = [
+        python.executable,
+        python.stdlib,
+        f"/etc/{os.path.basename(python.stdlib)}",
+        *(f"{prefix}/{name}" for prefix in bases for name in ("bin", "lib", "lib64")),
+        *(f"{python.base_prefix}/{name}" for name in ("Python", "Resources")),  # a macOS framework
+        *(f"{python.prefix}/{name}" for name in ("bin", "pyvenv.cfg")),
+    ]
+    # The host's own folders stay private even where they lie inside a system folder.
+    private = {*map(os.path.realpath, hidden)} | {
+        folder
+        for folder in _existing(host_folders)
+        if folder not in python.site_packages
+        and (is_site_packages(folder) or not Path(folder).is_relative_to(python.stdlib))
+    }
+    readable: list[str] = []
+    listable: list[str] = []
+    pending = _existing([*_SYSTEM, *installation])
+    while pending:
+        path = pending.pop()
+        if any(folder.startswith(f"{path}/") for folder in private):
+            # A grant covers all that is beneath it, so the neighbours are granted one by one.
+            listable.append(path)
+            with os.scandir(path) as entries:
+                pending += [entry.path for entry in entries if not entry.is_symlink() and entry.path not in private]
+        else:
+            readable.append(path)
+    return readable, listable
+
+
+def _existing(paths: Iterable[str]) -> list[str]:
+    return list({os.path.realpath(path) for path in paths if os.path.exists(path)})
+
+
+def python_link(python: Python, folder: str) -> str | None:
+    """Where the sandbox needs a link to make `python` its own, as a system may have only `python3`."""
+    beside = Path(python.executable).with_name("python")
+    return None if beside.exists() and beside.samefile(python.executable) else f"{folder}/bin/python"
+
+
+def startup_environment() -> dict[str, str]:
+    """All that Python needs to start. Some builds find their own library only through LD_LIBRARY_PATH."""
+    libraries = os.environ.get("LD_LIBRARY_PATH")
+    return {"LANG": "C.UTF-8"} | ({"LD_LIBRARY_PATH": libraries} if libraries else {})
+
+
+def clean_environment(python: Python, folder: str) -> dict[str, str]:
+    return {
+        **startup_environment(),
+        "PATH": f"{folder}/bin:{os.path.dirname(python.executable)}:/usr/local/bin:/usr/bin:/bin",
+        "HOME": f"{folder}/home",
+        **dict.fromkeys(("TMPDIR", "TMP", "TEMP"), f"{folder}/tmp"),
+        **dict.fromkeys(("USER", "LOGNAME"), "sandbox"),
+        "PYTHONUTF8": "1",
+        "GIT_CONFIG_NOSYSTEM": "1",
+        "GIT_ATTR_NOSYSTEM": "1",
+        "MPLBACKEND": "agg",
+    }

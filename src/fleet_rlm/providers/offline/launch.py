@@ -1,0 +1,185 @@
+"""Starting a confined process. `jail/` is the other half."""
+
+import compileall
+import contextlib
+import functools
+import marshal
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from signal import NSIG
+from subprocess import PIPE
+from typing import IO, Any
+
+from fleet_rlm.errors import ConfigurationError, ConfinementError, SandboxError
+from fleet_rlm.providers.offline import exposure
+from fleet_rlm.providers.offline.jail.plan import Plan
+from fleet_rlm.providers.offline.python import Python, host_python
+from fleet_rlm.sandbox.forks import hold_forks
+
+DEFAULT_MEMORY_MIB = 8192
+DEFAULT_FILE_SIZE_MIB = 16384
+STOP_FIFO = "stop"
+# A fork copies the table of pages, so large values are checkpointed faster in large pages. Other C libraries ignore it.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+
+_JAIL = os.path.join(os.path.dirname(os.path.realpath(__file__)), "jail")
+_BOOT = """\
+import sys
+for name in "_fleet_rlm", "_fleet_rlm_jail":
+    sys.modules[name] = type(sys)(name)
+    sys.modules[name].__path__ = [sys.argv.pop()]
+from _fleet_rlm_jail import warden
+warden.main(int(sys.argv.pop()))
+from _fleet_rlm import supervisor
+supervisor.main()
+"""
+
+Stream = int | IO[Any] | None
+
+
+class Jailed:
+    """A confined command, and everything that it starts."""
+
+    def __init__(self, process: subprocess.Popen[bytes], warden: socket.socket) -> None:
+        self.process = process
+        """The warden. It exits with the command's status, or with 128 + the signal that ended the command."""
+        self.isolation = "none"
+        self._warden = warden
+        self._killing = threading.Lock()
+
+    def signal(self, number: int) -> None:
+        """Signal the command, if it still runs."""
+        if number not in range(NSIG):
+            raise ValueError(f"There is no signal {number}")
+        with contextlib.suppress(OSError):
+            self._warden.send(bytes([number]))
+
+    def kill(self) -> None:
+        """End every process, wait for that, and close the pipes. Safe to call twice."""
+        with self._killing:
+            self.process.terminate()
+            self.process.wait()
+            self._warden.close()
+            for pipe in (self.process.stdin, self.process.stdout, self.process.stderr):
+                if pipe:
+                    with contextlib.suppress(OSError):
+                        pipe.close()
+
+
+def require_supported_system() -> None:
+    if sys.platform not in ("linux", "darwin"):
+        raise ConfinementError(
+            f"The offline provider needs Linux or macOS, and this is {sys.platform}. "
+            "On Windows, run under WSL 2, or set DAYTONA_API_KEY to use Daytona."
+        )
+
+
+def spawn(
+    argv: list[str] | None,
+    *,
+    folder: Path,
+    env: Mapping[str, str],
+    cwd: Path | None = None,
+    writable: Sequence[Path] = (),
+    hidden: Sequence[Path] = (),
+    python: Python | None = None,
+    site_packages: Sequence[Path] | None = None,
+    memory_mib: int | None = None,
+    file_size_mib: int | None = None,
+    allow_unconfined: bool = False,
+    remove_folder: bool = False,
+    record: Path | None = None,
+    timeout: float = 60,
+    stdin: Stream = PIPE,
+    stdout: Stream = PIPE,
+    stderr: Stream = PIPE,
+) -> Jailed:
+    """Run `argv`, or the driver if that is None, able to write only in `folder` and `writable`.
+
+    Returns once the process has proved that it is confined. `hidden` folders are unreadable even inside a system
+    folder. `record` is a folder out of its reach, which lasts as long as it does: a byte written to the FIFO
+    `STOP_FIFO` there lets any of the user's processes end it.
+    """
+    require_supported_system()
+    _check_environment(env)
+    _cache_bytecode()
+    root = os.path.realpath(folder)
+    python = python or host_python()
+    if site_packages is not None:
+        python = python._replace(site_packages=tuple(map(os.path.realpath, site_packages)))
+    readable, listable = exposure.readable_paths(python, hidden)
+    plan = Plan(
+        argv=None if argv is None else [*map(os.fspath, argv)],
+        env={**exposure.clean_environment(python, root), **env},
+        cwd=os.path.abspath(cwd or root),
+        readable=readable,
+        listable=listable,
+        # A path inside the folder needs no grant, and an earlier command could have made it a link to anywhere.
+        writable=[root, *(os.path.realpath(path) for path in writable if not path.is_relative_to(folder))],
+        site_packages=[*python.site_packages],
+        python_link=exposure.python_link(python, root),
+        memory_bytes=(memory_mib or DEFAULT_MEMORY_MIB) * 2**20,
+        file_size_bytes=(file_size_mib or DEFAULT_FILE_SIZE_MIB) * 2**20,
+        allow_unconfined=allow_unconfined,
+        canary=os.path.join(tempfile.gettempdir(), f"fleet-rlm-canary-{os.urandom(8).hex()}"),
+        host_pid=os.getpid(),
+        stop_fifo=os.path.abspath(record / STOP_FIFO) if record else None,
+        remove=([root] if remove_folder else []) + ([os.path.abspath(record)] if record else []),
+    )
+    try:
+        return _launch(python.executable, plan, timeout, stdin, stdout, stderr)
+    except TimeoutError:
+        raise SandboxError(f"The offline sandbox did not start within {timeout:g} s") from None
+    except (OSError, EOFError) as error:
+        raise SandboxError(f"The offline sandbox failed to start with {python.executable}: {error}") from error
+
+
+def _launch(executable: str, plan: Plan, timeout: float, stdin: Stream, stdout: Stream, stderr: Stream) -> Jailed:
+    ours, theirs = socket.socketpair()
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(ours)
+        with hold_forks(), theirs:
+            theirs.setblocking(True)  # whatever socket.setdefaulttimeout says
+            process = subprocess.Popen(
+                [executable, "-I", "-S", "-X", "utf8", "-c", _BOOT, str(theirs.fileno()), _JAIL, exposure.DRIVER],
+                stdin=stdin,
+                stdout=stdout,
+                stderr=stderr,
+                cwd="/",
+                env=exposure.startup_environment() | _HUGE_PAGES,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C in the host's terminal is for the host to act on
+            )
+        jailed = Jailed(process, ours)
+        undo.callback(jailed.kill)
+        ours.settimeout(timeout)
+        ours.sendall(marshal.dumps(vars(plan)))
+        # The report is written, and the socket closed to the command, before any user code runs.
+        layers, problems = marshal.loads(ours.recv(65536))
+        if problems and not plan.allow_unconfined:
+            raise ConfinementError(
+                f"This machine cannot confine an offline sandbox ({'; '.join(problems)}). Set DAYTONA_API_KEY to use "
+                "Daytona, or accept the risk with allow_unconfined=True or FLEET_RLM_ALLOW_UNCONFINED=1."
+            )
+        jailed.isolation = "+".join(layers) or "none"
+        undo.pop_all()
+    return jailed
+
+
+def _check_environment(env: Mapping[str, str]) -> None:
+    for name, value in env.items():
+        if not name or "=" in name or "\0" in name + value:
+            raise ConfigurationError(f"Bad environment value {name!r}: a name has no '=', and neither part has a NUL")
+
+
+@functools.cache
+def _cache_bytecode() -> None:
+    """A confined process cannot write the driver's bytecode, so each would compile it anew."""
+    if os.access(exposure.DRIVER, os.W_OK):
+        compileall.compile_dir(exposure.DRIVER, quiet=2, optimize=0)

@@ -1,0 +1,168 @@
+"""Sandboxes on this machine. Each has a private folder in the system's temporary folder:
+
+fleet-rlm-offline-<random>/
+    labels.json   written by the host
+    stop          a FIFO that the warden holds open while it lives
+    root/         all that the sandbox can write, but for its volume
+
+What lasts is in the user's data folder: `volumes/<name>` and `snapshots/<name>`.
+"""
+
+import contextlib
+import json
+import os
+import stat
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from fleet_rlm.errors import ConfigurationError, ImageError, SandboxError
+from fleet_rlm.providers.offline import launch
+from fleet_rlm.providers.offline.jail.removal import remove_tree
+from fleet_rlm.providers.offline.sandbox import OfflineSandbox
+from fleet_rlm.providers.offline.shelf import Shelf
+from fleet_rlm.providers.offline.snapshots import Snapshots
+from fleet_rlm.sandbox.labels import owner_labels
+from fleet_rlm.sandbox.provider import Receiver, Sandbox, SandboxInfo
+from fleet_rlm.sandbox.snapshots import SnapshotInfo, SnapshotRecipe
+from fleet_rlm.sandbox.spec import SandboxSpec
+
+_PREFIX = "fleet-rlm-offline-"
+_LABELS = "labels.json"
+_STOP_SECONDS = 30
+_CANNOT_HONOUR = {
+    "image": "it runs this machine's Python, with the host's packages or a snapshot's",
+    "cpu": "it cannot limit processor use",
+    "disk_mib": "it can limit only the size of each file, with file_size_mib",
+    "network": "it has no network",
+}
+
+
+class OfflineProvider:
+    name = "offline"
+
+    def __init__(self, *, home: Path, allow_unconfined: bool) -> None:
+        launch.require_supported_system()
+        self._home = home
+        self._volumes = Shelf(home / "volumes")
+        self._snapshots = Snapshots(home / "snapshots")
+        self._allow_unconfined = allow_unconfined
+
+    def create(
+        self,
+        spec: SandboxSpec,
+        receiver: Receiver,
+        *,
+        timeout: float,
+        outage_seconds: float,
+        volume_name: str | None = None,
+    ) -> Sandbox:
+        for field, reason in _CANNOT_HONOUR.items():
+            if getattr(spec, field):
+                raise ConfigurationError(
+                    f"The offline provider cannot honour SandboxSpec.{field}: {reason}. Leave it out, or use Daytona."
+                )
+        with _failing_as("The offline sandbox could not be made"), contextlib.ExitStack() as undo:
+            record = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
+            undo.callback(remove_tree, str(record))
+            (record / _LABELS).write_text(json.dumps({**spec.labels, **owner_labels()}))
+            sandbox = OfflineSandbox(
+                record,
+                spec,
+                receiver,
+                python=self._snapshots.python_for(spec.snapshot),
+                home=self._home,
+                volume=self._open_volume(volume_name) if volume_name else None,
+                allow_unconfined=self._allow_unconfined,
+                timeout=timeout,
+                outage_seconds=outage_seconds,
+            )
+            undo.pop_all()
+        return sandbox
+
+    def attach(self, address: dict[str, Any], receiver: Receiver, *, timeout: float, outage_seconds: float) -> Sandbox:
+        raise ConfigurationError("An offline sandbox ends with its host, so there is none to attach to. Use Daytona.")
+
+    def list_sandboxes(self) -> list[SandboxInfo]:
+        sandboxes = []
+        for record in _records():
+            with contextlib.suppress(OSError, ValueError):  # it is being made or removed
+                labels = json.loads((record / _LABELS).read_bytes())
+                with _reach_warden(record) or contextlib.nullcontext() as fifo:
+                    sandboxes.append(SandboxInfo(record.name, "started" if fifo else "stopped", labels))
+        return sandboxes
+
+    def delete_sandbox(self, sandbox_id: str) -> None:
+        record = next((record for record in _records() if record.name == sandbox_id), None)
+        if record is None:
+            return
+        if (fifo := _reach_warden(record)) is not None:
+            with fifo, contextlib.suppress(BrokenPipeError):
+                deadline = time.monotonic() + _STOP_SECONDS
+                while time.monotonic() < deadline:  # until a write fails, as it does once the warden has exited
+                    fifo.write(b".")
+                    time.sleep(0.01)
+                raise SandboxError(f"The offline sandbox {sandbox_id} did not stop within {_STOP_SECONDS} s")
+        with _failing_as(f"The offline sandbox {sandbox_id} could not be removed"):
+            remove_tree(str(record))
+
+    def list_volumes(self) -> list[str]:
+        with _failing_as("The volumes could not be listed"):
+            return self._volumes.names()
+
+    def delete_volume(self, name: str) -> None:
+        if name not in self._volumes:
+            raise SandboxError(f"There is no volume {name!r}.")
+        with _failing_as(f"The volume {name!r} could not be removed"):
+            remove_tree(str(self._volumes.folder / name))
+
+    def list_snapshots(self) -> list[SnapshotInfo]:
+        with _failing_as("The snapshots could not be listed", ImageError):
+            return [found for name in self._snapshots.names() if (found := self._snapshots.find(name))]
+
+    def find_snapshot(self, name: str) -> SnapshotInfo | None:
+        with _failing_as(f"The snapshot {name!r} could not be read", ImageError):
+            return self._snapshots.find(name)
+
+    def build_snapshot(self, recipe: SnapshotRecipe, on_log: Callable[[str], object], timeout: float) -> SnapshotInfo:
+        with _failing_as(f"The snapshot {recipe.name!r} could not be built", ImageError):
+            return self._snapshots.build(recipe, on_log, timeout)
+
+    def delete_snapshot(self, name: str) -> None:
+        with _failing_as(f"The snapshot {name!r} could not be removed", ImageError):
+            self._snapshots.delete(name)
+
+    def _open_volume(self, name: str) -> Path:
+        volume = self._volumes.place_for(name)
+        volume.mkdir(0o700, exist_ok=True)
+        volume.chmod(0o700)  # an earlier sandbox may have changed it
+        return volume.resolve()
+
+
+@contextlib.contextmanager
+def _failing_as(message: str, kind: type[SandboxError] = SandboxError) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{message}: {error}") from error
+
+
+def _records() -> list[Path]:
+    """The current user's. Anyone can make a folder or a link of such a name."""
+    records = []
+    for path in sorted(Path(tempfile.gettempdir()).glob(f"{_PREFIX}*")):
+        with contextlib.suppress(FileNotFoundError):
+            status = path.lstat()
+            if stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid():
+                records.append(path)
+    return records
+
+
+def _reach_warden(record: Path) -> IO[bytes] | None:
+    """The warden's FIFO, if it lives. Unlike a process id, this cannot come to mean another process."""
+    try:
+        return open(os.open(record / launch.STOP_FIFO, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0)
+    except OSError:
+        return None

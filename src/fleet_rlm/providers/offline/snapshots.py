@@ -1,0 +1,103 @@
+"""Offline, a snapshot is a virtual environment. Its scripts name their own path, so it is built in place:
+
+<name>/snapshot.json   written last: with it, the snapshot is ready
+.<name>.lock           held while it is built or deleted
+"""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+
+from fleet_rlm.errors import ConfigurationError, ImageError
+from fleet_rlm.providers.offline.installer import install
+from fleet_rlm.providers.offline.jail.removal import remove_tree
+from fleet_rlm.providers.offline.python import Python, host_python, python_in
+from fleet_rlm.providers.offline.shelf import Shelf
+from fleet_rlm.sandbox.snapshots import SnapshotInfo, SnapshotRecipe, default_recipe
+
+_METADATA = "snapshot.json"
+_VERSION = 1
+
+
+class Snapshots(Shelf):
+    def python_for(self, name: str | None) -> Python:
+        """With no name: the default snapshot's if that is ready, or else the host's."""
+        if not name:
+            # Naming the default reads package metadata, which is slow.
+            return (os.path.isdir(self.folder) and self._ready(default_recipe().name)) or host_python()
+        if python := self._ready(name):
+            return python
+        raise ImageError(
+            f"No offline snapshot named {name!r} is ready. Make it with `fleet-rlm snapshot build`, "
+            "or see those that exist with `fleet-rlm snapshot list`."
+        )
+
+    def find(self, name: str) -> SnapshotInfo | None:
+        if name not in self:
+            return None
+        if self._ready(name):
+            return SnapshotInfo(name, "ready")
+        try:
+            with self._locked(name, deadline=0):
+                return SnapshotInfo(name, "ready" if self._ready(name) else "failed")
+        except ImageError:
+            return SnapshotInfo(name, "building")
+
+    def build(self, recipe: SnapshotRecipe, on_log: Callable[[str], object], timeout: float) -> SnapshotInfo:
+        _check(recipe)
+        deadline = time.monotonic() + timeout
+        with self._locked(recipe.name, deadline) as lock:
+            if not self._ready(recipe.name):
+                folder = self.folder / recipe.name
+                remove_tree(str(folder))
+                with contextlib.ExitStack() as undo:
+                    undo.callback(remove_tree, str(folder))
+                    install(folder, recipe.packages, on_log, deadline, lock)
+                    metadata = {"version": _VERSION, "python": python_in(folder)._asdict()}
+                    (folder / _METADATA).write_text(json.dumps(metadata))
+                    undo.pop_all()
+        return SnapshotInfo(recipe.name, "ready")
+
+    def delete(self, name: str) -> None:
+        if name not in self:
+            raise ImageError(f"There is no snapshot {name!r}.")
+        with self._locked(name, deadline=0):
+            (self.folder / name / _METADATA).unlink(missing_ok=True)
+            remove_tree(str(self.folder / name))
+
+    def _ready(self, name: str) -> Python | None:
+        """None also if it has another format, has been moved, or has lost the Python that made it."""
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            metadata = json.loads((self.folder / name / _METADATA).read_bytes()) if name in self else {}
+            if metadata["version"] == _VERSION:
+                python = Python(**metadata["python"])
+                if os.path.samefile(python.prefix, self.folder / name) and os.path.exists(python.executable):
+                    return python._replace(site_packages=tuple(python.site_packages))
+        return None
+
+    @contextlib.contextmanager
+    def _locked(self, name: str, deadline: float) -> Iterator[int]:
+        import fcntl  # Windows lacks it, and must get as far as being told that it is not supported
+
+        with open(self.place_for(name).with_name(f".{name}.lock"), "ab") as lock:
+            while True:
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                if time.monotonic() >= deadline:
+                    raise ImageError(f"Another build of the snapshot {name!r} is still running.")
+                time.sleep(0.05)
+            yield lock.fileno()
+
+
+def _check(recipe: SnapshotRecipe) -> None:
+    if recipe.base_image:
+        raise ConfigurationError(
+            "The offline provider cannot honour base_image: its snapshots are virtual environments of this machine's "
+            "Python. Leave it out, or use Daytona."
+        )
+    for package in recipe.packages:
+        if package.strip()[:1] in ("", "-") or "\0" in package:
+            raise ConfigurationError(f"A package is a requirement or a path, and never an option: not {package!r}.")

@@ -1,0 +1,55 @@
+"""Child RLMs: each works in a fresh worker of the same sandbox, on the budget of the run."""
+
+import contextvars
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import dspy
+from dspy.primitives.code_interpreter import CodeInterpreterError
+from dspy.utils.exceptions import AdapterParseError
+
+from fleet_rlm.runs.budget import BudgetExceeded
+from fleet_rlm.runs.models import explain
+from fleet_rlm.runs.nodes import current_node
+from fleet_rlm.runs.observed import ObservedRLM
+from fleet_rlm.runs.run import Run
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+CONCURRENCY = 8
+
+
+def concurrently(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """The results in order. Each call has a copy of this context, and so is a part of this run."""
+    with ThreadPoolExecutor(CONCURRENCY) as threads:
+        results = [threads.submit(contextvars.copy_context().run, function, item) for item in items]
+    return [result.result() for result in results]
+
+
+def delegate(
+    run: Run, factory: Callable[[], Any], signature: Any, tasks: Sequence[Mapping[str, Any]]
+) -> list[dspy.Prediction | str]:
+    """Run a child RLM on each set of inputs. Where one fails, the reason stands in place of its prediction."""
+    return run_children(run, lambda inputs, depth: ObservedRLM(signature, run, factory, depth=depth)(**inputs), tasks)
+
+
+def run_children(
+    run: Run, solve: Callable[[T, int], dspy.Prediction], tasks: Sequence[T]
+) -> list[dspy.Prediction | str]:
+    """As `delegate`, where `solve` takes a task and its depth."""
+    node = current_node.get()
+    depth = node.depth + 1 if node else 1
+    run.meter.count_delegations(len(tasks), depth)
+
+    def child(task: T) -> dspy.Prediction | str:
+        try:
+            run.check()
+            return solve(task, depth)
+        except (BudgetExceeded, CodeInterpreterError) as error:
+            return str(error)
+        except (dspy.LMError, AdapterParseError) as error:
+            return str(explain(error))
+
+    return concurrently(child, tasks)

@@ -1,0 +1,218 @@
+"""`dspy.RLM` as a part of a run: each step is shown, and a limit ends it with the best answer so far."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import dspy
+from dspy.predict.rlm import _strip_code_fences
+from dspy.primitives.repl_types import REPLEntry, REPLHistory, REPLVariable
+from dspy.utils.exceptions import AdapterParseError
+
+from fleet_rlm.driver.cells import clip
+from fleet_rlm.errors import SandboxError
+from fleet_rlm.runs.budget import BudgetExceeded
+from fleet_rlm.runs.metered import MeteredLM
+from fleet_rlm.runs.run import Run
+from fleet_rlm.runs.vendors import CUT_OFF, Refusal
+
+NO_ANSWER = "There is no answer yet."
+PRINTED = "[The code ran without an error, and printed:]\n"
+"""Goes before output that would pass for the mark of a failure."""
+PARSE_RETRIES = 2
+STOPS = (BudgetExceeded, AdapterParseError, Refusal, dspy.ContextWindowExceededError)
+"""Once some work is done, these end it with the best answer so far."""
+_PREVIEW_CHARACTERS = 8000
+_SHORT_OUTPUT_CHARACTERS = 500
+
+
+@dataclass(frozen=True)
+class Resident:
+    """An input that is in the sandbox already, and never passes through the host."""
+
+    code: str
+    """An expression for its value."""
+    describer: str = "_preview"
+    """The sandbox's function that gives the value's type, length and preview."""
+
+
+def files_at(paths: Sequence[str]) -> Resident:
+    """A list of the sandbox's files and folders, of which the model sees sizes and previews."""
+    return Resident(f"_enter_files({list(paths)!r})", "_preview_files")
+
+
+def has_failed(output: str) -> bool:
+    """How DSPy marks a step's output."""
+    return output.startswith(("[Error]", "[Type Error]"))
+
+
+def stop_reason(error: Exception) -> str:
+    if isinstance(error, BudgetExceeded):
+        return error.limit
+    if isinstance(error, Refusal):
+        return "refusal"
+    return "unreadable_reply" if isinstance(error, AdapterParseError) else "context_window"
+
+
+def ask_again(run: Run, error: AdapterParseError) -> str:
+    """Warn the user of a reply that is of no use, and return what the model should be told."""
+    fault, remedy = "could not be read", "Reply in exactly the output format that is given."
+    if error.lm_response == CUT_OFF:
+        fault, remedy = "was cut off at the limit on its length", "Write less at a time: do long work in several steps."
+    elif not error.lm_response:
+        fault = "was empty"
+    run.emit("warning", f"The model's reply {fault}. Asking again.", code="unreadable_reply")
+    return f"Your last reply {fault}, so nothing was run. {remedy}"
+
+
+def why_stopped(run: Run, reason: str, error: Exception | None) -> str:
+    if isinstance(error, Refusal):
+        return f"The model refused. ({error.message})"
+    refusal = run.meter.refusal
+    return str(refusal) if refusal and refusal.limit == reason else f"Stopped by {reason}."
+
+
+class ObservedRLM(dspy.RLM):
+    """Good for one call. Its prediction has `stopped_by`. At depth 0 it leads the run; any other is a child."""
+
+    signature: Any
+
+    def __init__(
+        self, signature: Any, run: Run, factory: Callable[[], Any], *, depth: int = 0, max_iters: int = 20, **more: Any
+    ) -> None:
+        sub_lm: Any = run.delegate
+        calls = run.meter.budget.max_calls
+        super().__init__(signature, max_iters, calls, sub_lm=sub_lm, interpreter_factory=factory, **more)
+        self._run, self._depth = run, depth
+        self._variables: list[REPLVariable] = []
+        self._entries: list[REPLEntry] = []
+        self._unreadable = 0
+
+    def forward(self, **inputs: Any) -> dspy.Prediction:
+        run = self._run
+        task = next((value for value in inputs.values() if isinstance(value, str)), self.signature.instructions)
+        node = run.node("rlm_executing", depth=self._depth)
+        with node.open(task, depth=self._depth), dspy.context(lm=self._model()):
+            try:
+                prediction = super().forward(**inputs)
+            except STOPS as error:
+                has_worked = any(entry.code for entry in self._entries)
+                if self._depth or not (has_worked or isinstance(error, BudgetExceeded)):
+                    raise
+                prediction = self._wrap_up(stop_reason(error), error)
+            refusal = None if self._depth else run.meter.refusal
+            prediction.stopped_by = prediction.get("stopped_by") or (refusal and refusal.limit)
+            outputs = {name: prediction[name] for name in self.signature.output_fields}
+            node.outcome = {"result": outputs, "stopped_by": prediction.stopped_by}
+            return prediction
+
+    def _model(self, *, to_wrap_up: bool = False) -> MeteredLM:
+        if self._depth:
+            return self._run.delegate
+        return self._run.closer if to_wrap_up else self._run.planner
+
+    def _build_variables(self, **inputs: Any) -> list[REPLVariable]:
+        self._variables = [
+            REPLVariable.from_value(name, value, self.signature.input_fields[name], _PREVIEW_CHARACTERS)
+            for name, value in inputs.items()
+            if not isinstance(value, Resident)
+        ]
+        return self._variables
+
+    def _prepare_serializable_vars(self, inputs: dict[str, Any], repl: Any) -> dict[str, Any]:
+        for name, value in inputs.items():
+            if isinstance(value, Resident):
+                self._variables.append(self._bind(repl, name, value))
+        sent = {name: value for name, value in inputs.items() if not isinstance(value, Resident)}
+        return super()._prepare_serializable_vars(sent, repl)
+
+    def _bind(self, repl: Any, name: str, resident: Resident) -> REPLVariable:
+        result = self._run.call(lambda: repl.run_cell(f"{name} = {resident.code}\n{resident.describer}({name})"))
+        match result.value:
+            case str(kind), int(length), str(preview):
+                blank = REPLVariable.from_value(name, "", self.signature.input_fields[name])
+                preview = clip(preview, _PREVIEW_CHARACTERS)
+                return blank.model_copy(update={"type_name": kind[:50], "total_length": length, "preview": preview})
+        raise SandboxError(f"The input {name} could not be loaded: {result.text.strip().rpartition(chr(10))[2][:500]}")
+
+    def _execute_iteration(
+        self,
+        repl: Any,
+        variables: list[REPLVariable],
+        history: dspy.History,
+        iteration: int,
+        inputs: dict[str, Any],
+        outputs: list[str],
+        factory: Callable[[], Any],
+        sub_agent_rules: str,
+    ) -> tuple[REPLEntry, dict[str, Any] | None]:
+        with self._run.node("reasoning_step") as step:
+            plan = partial(
+                self.generate_action,
+                history=history,
+                signature=self._action_signature_for_current_factory(factory, sub_agent_rules),
+                variables_info=[variable.format() for variable in variables],
+                iteration=self._iteration_label(iteration),
+            )
+            try:
+                action = self._model().predict(plan, prompt_grows=True)
+            except AdapterParseError as error:
+                self._unreadable += 1
+                if self._unreadable > PARSE_RETRIES:
+                    raise
+                return REPLEntry(code="", output=f"[Error] {ask_again(self._run, error)}"), None
+            self._unreadable = 0
+            code, result = action.code or "", None
+            try:
+                code = _strip_code_fences(code)
+            except SyntaxError as error:
+                result = f"[Error] {error}"
+            step.open(str(action.reasoning or ""), step=iteration + 1, source=code)
+            try:
+                result = result or self._run.call(lambda: self._execute_code(repl, code, inputs))
+            except BudgetExceeded:
+                if step.output:
+                    self._entries.append(REPLEntry(code=code, output=f"{step.output}\n[Stopped before its end.]"))
+                raise
+            entry, final = self._process_execution_result(action, code, result, outputs)
+            if has_failed(entry.output):
+                step.outcome.setdefault("error", entry.output)
+            self._entries.append(entry)
+            return entry, final
+
+    def _execute_code(self, repl: Any, code: str, input_args: dict[str, Any]) -> Any:
+        def execute(code: str, variables: dict[str, Any]) -> Any:
+            result = repl.execute(code, variables=variables)
+            return PRINTED + result if isinstance(result, str) and has_failed(result) else result
+
+        marking: Any = SimpleNamespace(execute=execute)
+        return super()._execute_code(marking, code, input_args)
+
+    def _extract_fallback(self, *_: Any) -> dspy.Prediction:
+        return self._wrap_up("max_iters")
+
+    def _wrap_up(self, reason: str, cause: Exception | None = None) -> dspy.Prediction:
+        run, fields = self._run, self.signature.output_fields
+        why = why_stopped(run, reason, cause)
+        run.emit("warning", f"{why} The answer is the best so far.", code="stopped", stopped_by=reason)
+        last = clip(self._entries[-1].output, self.max_output_chars) if self._entries else ""
+        unfinished = NO_ANSWER + (f" The last step printed:\n{last}" if last else "")
+        outputs = {name: unfinished if field.annotation is str else None for name, field in fields.items()}
+        shown = _SHORT_OUTPUT_CHARACTERS if reason == "context_window" else self.max_output_chars
+        # With no step behind it, an answer could only be made up.
+        for characters in dict.fromkeys([shown, _SHORT_OUTPUT_CHARACTERS]) if self._entries else ():
+            steps = REPLHistory(entries=self._entries, max_output_chars=characters)
+            extract = partial(self.extract, variables_info=[v.format() for v in self._variables], repl_history=steps)
+            try:
+                extracted = self._model(to_wrap_up=True).predict(extract)
+                outputs = {name: extracted[name] for name in fields}
+                break
+            except (dspy.LMError, AdapterParseError) as error:
+                if self._depth:
+                    raise
+                if not isinstance(error, BudgetExceeded | dspy.ContextWindowExceededError):
+                    break
+        trajectory = [entry.to_trajectory_dict() for entry in self._entries]
+        return dspy.Prediction(**outputs, trajectory=trajectory, stopped_by=reason)

@@ -1,0 +1,82 @@
+"""A run's events: numbered, made safe, saved, and kept for any number of readers, each at its own pace."""
+
+import threading
+from collections.abc import AsyncIterator, Iterator, Mapping
+from typing import Any
+
+from fleet_rlm.runs.events import EventKind, StreamEvent
+from fleet_rlm.runs.redaction import Redactor
+from fleet_rlm.runs.runlog import RunLog
+from fleet_rlm.threads import cancellable, in_thread
+
+EVENT_CHARACTERS = 20_000
+WHOLE_CHARACTERS = 1_000_000
+"""For what must be seen whole: an answer, or an action that is to be approved."""
+RUN_CHARACTERS = 16_000_000
+_ESSENTIAL = ("hitl_request", "hitl_resolved", "final", "error", "cancelled")
+
+
+class EventStream:
+    def __init__(self, run_id: str, redactor: Redactor, log: RunLog | None) -> None:
+        self.redactor = redactor
+        self._run_id = run_id
+        self._log = log
+        self._events: list[StreamEvent] = []
+        self._room = RUN_CHARACTERS
+        self._dropping = False
+        self._changed = threading.Condition()
+
+    def add(self, kind: EventKind, text: str, payload: Mapping[str, Any], parent_id: str | None) -> str | None:
+        """The event's id; `None` if it was dropped, as the run has ended or has shown too much."""
+        limit = WHOLE_CHARACTERS if kind in _ESSENTIAL else EVENT_CHARACTERS
+        approval = kind == "hitl_request"
+        text = self.redactor.text(text, limit, for_approval=approval)
+        payload = self.redactor.data(payload, limit, for_approval=approval)
+        closes = kind == "tool_result" or payload.get("code") in ("ended", "stopped")
+        with self._changed:
+            if self._events and self._events[-1].is_terminal:
+                return None
+            if self._room < 0 and not (kind in _ESSENTIAL or closes):
+                if not self._dropping:
+                    notice = "The run goes on, but has made too many events for more to be shown."
+                    self._append(kind="warning", text=notice, payload={"code": "events_dropped"})
+                self._dropping = True
+                return None
+            event = self._append(kind=kind, text=text, payload=payload, parent_id=parent_id)
+            self._room -= len(event.model_dump_json())
+            return event.id
+
+    def follow(self, after: int = 0) -> Iterator[StreamEvent]:
+        """Each event after the one of this number, as it comes, to the end of the run."""
+        while events := self._wait(after):
+            yield from events
+            after += len(events)
+
+    async def afollow(self, after: int = 0) -> AsyncIterator[StreamEvent]:
+        while events := await in_thread(lambda: self._wait(after)):  # noqa: B023
+            for event in events:
+                yield event
+            after += len(events)
+
+    def _append(self, **fields: Any) -> StreamEvent:
+        event = StreamEvent(id=f"{self._run_id}.{len(self._events) + 1}", **fields)
+        if self._log and event.kind != "assistant_token":  # The final event has the whole reply.
+            self._log.write(event.model_dump(mode="json"))
+        self._events.append(event)
+        self._changed.notify_all()
+        return event
+
+    def _wait(self, after: int) -> list[StreamEvent]:
+        woken = False
+
+        def wake() -> None:
+            nonlocal woken
+            with self._changed:
+                woken = True
+                self._changed.notify_all()
+
+        with cancellable(wake), self._changed:
+            self._changed.wait_for(
+                lambda: woken or self._events[after:] or any(e.is_terminal for e in self._events[-1:])
+            )
+            return self._events[after:]

@@ -1,0 +1,110 @@
+"""What the agent knows of a tool, beyond what DSPy does."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar, cast
+
+import dspy
+
+from fleet_rlm.runs.run import Run, current_run
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+Effect = Literal["read", "edit", "execute", "other"]
+"""`edit` changes the file named by the argument `path`. `execute` returns a dict with `exit_code`."""
+Risk = bool | Callable[[Mapping[str, Any]], bool]
+
+
+@dataclass(frozen=True)
+class Traits:
+    effect: Effect = "other"
+    risky: Risk = False
+    """Whether a call needs the user's approval; a function decides by the arguments."""
+    delegates: bool = False
+    """It runs an RLM, so the mode `tools_only` leaves it out."""
+
+    def is_risky(self, args: Mapping[str, Any]) -> bool:
+        return self.risky(args) if callable(self.risky) else self.risky
+
+
+Guard = Callable[[Traits, str, Mapping[str, Any]], None]
+guard: ContextVar[Guard | None] = ContextVar("guard", default=None)
+"""Set while a tool runs unapproved. A risky function asks it first, since any code at all may stand between them."""
+
+
+def agent_tool(effect: Effect = "other", *, risky: Risk = False, delegates: bool = False) -> Callable[[F], F]:
+    """Mark a function or a method as a tool. Its docstring and annotations are what the model reads."""
+    traits = Traits(effect, risky, delegates)
+
+    def mark(function: Any) -> Any:
+        if isinstance(function, staticmethod | classmethod):
+            return type(function)(mark(function.__func__))
+        if inspect.ismethod(function):  # It takes no attributes.
+            function = _guarded(function, traits)
+        function.traits = traits
+        return _guarded(function, traits) if risky and inspect.isfunction(function) else function
+
+    return cast(Callable[[F], F], mark)
+
+
+def _guarded(function: Callable[..., Any], traits: Traits) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        _ask_guard(function, traits, args, kwargs)
+        return function(*args, **kwargs)
+
+    async def acall(*args: Any, **kwargs: Any) -> Any:
+        return await call(*args, **kwargs)
+
+    return functools.wraps(function)(acall if inspect.iscoroutinefunction(function) else call)
+
+
+def _ask_guard(function: Callable[..., Any], traits: Traits, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    if ask := guard.get():
+        named = _by_name(function, args, kwargs)
+        ask(traits, function.__name__, {name: value for name, value in named.items() if name not in ("self", "cls")})
+
+
+def _by_name(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """With the defaults, since a call that leaves out `target="prod"` is as risky as one that says it."""
+    named: dict[str, Any] = {}
+    with suppress(TypeError, ValueError):  # It has no signature, or the call is going to fail.
+        signature = inspect.signature(function)
+        named = {name: each.default for name, each in signature.parameters.items() if each.default is not each.empty}
+        named |= signature.bind_partial(*args).arguments
+    return named | dict(kwargs)
+
+
+def marks_of(function: Any, args: Mapping[str, Any]) -> Iterator[tuple[Traits, Mapping[str, Any]]]:
+    """The marks on a callable and on all that it says it wraps, outermost first, each with the arguments it gets."""
+    if isinstance(traits := getattr(function, "traits", None), Traits):
+        yield traits, _by_name(function, (), args)
+    if isinstance(function, functools.partial):
+        yield from marks_of(function.func, _by_name(function.func, function.args, {**function.keywords, **args}))
+    elif isinstance(function, dspy.Tool):
+        yield from marks_of(function.func, args)
+    elif inspect.ismethod(function):
+        yield from marks_of(function.__func__, args)
+    elif wrapped := getattr(function, "__dict__", {}).get("__wrapped__"):
+        yield from marks_of(wrapped, args)
+    elif callable(function) and inspect.ismethod(function.__call__):
+        yield from marks_of(function.__call__, args)
+
+
+def traits_of(tool: dspy.Tool) -> Traits:
+    return next((traits for traits, _ in marks_of(tool, {})), Traits())
+
+
+def tools_of(*owners: object) -> list[dspy.Tool]:
+    """Their marked methods, in the order in which they are written."""
+    members = ((owner, name, member) for owner in owners for name, member in vars(type(owner)).items())
+    return [dspy.Tool(getattr(owner, name)) for owner, name, member in members if hasattr(member, "traits")]
+
+
+def this_run() -> Run:
+    if not (run := current_run()):
+        raise RuntimeError("This tool works only in a run. Call it through the agent's execute_command.")
+    return run

@@ -1,0 +1,1 @@
+"""What goes into a sandbox and what comes out: repos, context, text copies and citations."""

@@ -1,0 +1,96 @@
+"""Keeping the sandbox's copy of `context_paths` up to date."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Container, Iterable, Iterator
+from pathlib import Path
+
+from fleet_rlm.driver.helpers.copies import NOTICE, SPARE_SUFFIX
+from fleet_rlm.sandbox.archives import Entry, tar_stream
+from fleet_rlm.sandbox.driver import Driver
+from fleet_rlm.sandbox.progress import progress_bar
+from fleet_rlm.workspace import documents
+from fleet_rlm.workspace.selection import select
+
+logger = logging.getLogger(__name__)
+
+_WORTH_A_BAR_BYTES = 4 * 2**20
+_HEADER_BYTES = 1024
+_MAX_NAME_BYTES = 255
+
+
+class Context:
+    def __init__(self, driver: Driver) -> None:
+        self.names: list[str] = []
+        self._driver = driver
+        self._sent: dict[str, tuple[int, ...]] = {}
+
+    def sync(self, roots: list[Entry]) -> int:
+        """Send what has changed, in one archive, and remove what has gone. Returns how many entries were sent."""
+        paths = {name: path for root in roots for path, name in select(*root, _warn)}
+        # A document goes again when its copy's name changes, as when a file of that name has come or gone.
+        states = {name: (*_state(path), len(_copy_name(name, paths) or "")) for name, path in paths.items()}
+        changed = [(paths[name], name) for name, state in states.items() if self._sent.get(name) != state]
+        # What has changed goes too, as a file may have become a folder. A folder's state never changes.
+        stale = [name for name, state in self._sent.items() if states.get(name) != state]
+        stale += [copy for name in stale if (copy := _copy_name(name, self._sent)) and copy not in paths]
+
+        def skip(entry: Entry, error: OSError) -> None:
+            _warn(entry[0], error.strerror)
+            states.pop(entry[1], None)
+
+        if changed or stale or (self.names and not self._sent):
+            size = sum(states[name][0] + _HEADER_BYTES for _, name in changed)
+            with (
+                tempfile.TemporaryDirectory(prefix="fleet-rlm-text-") as folder,
+                progress_bar(size, in_bytes=True, show=size > _WORTH_A_BAR_BYTES) as show,
+            ):
+                entries = _with_text_copies(changed, paths, Path(folder, "text"))
+                chunks = _counted(tar_stream(entries, skip), show)
+                archive = self._driver.transfer.put(chunks, lambda part: show("Sending files", part * size))
+                show("Unpacking files", size)
+                # With no record of what is there, as after attaching or a failure just here, start afresh.
+                known, self._sent = self._sent, {}
+                self._driver.unpack(archive, "context", stale=stale, clear=not known)
+        self._sent, self.names = states, [name for _, name in roots]
+        return len(changed)
+
+
+def _warn(path: Path, why: str | None) -> None:
+    logger.warning("%s was left out: %s.", path, why)
+
+
+def _state(path: Path) -> tuple[int, ...]:
+    try:
+        status = path.lstat()
+    except OSError:
+        return (0, -1)
+    return (0,) if path.is_dir() and not path.is_symlink() else (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _copy_name(name: str, taken: Container[str]) -> str | None:
+    copy = documents.copy_name(name, taken)
+    fits = len(os.fsencode(os.path.basename(copy))) <= _MAX_NAME_BYTES
+    return copy if fits and name.lower().endswith(documents.SUFFIXES) else None
+
+
+def _with_text_copies(entries: list[Entry], taken: dict[str, Path], scratch: Path) -> Iterator[Entry]:
+    for path, name in entries:
+        yield path, name
+        if not (copy := _copy_name(name, taken)) or copy in taken or not os.path.isfile(path):
+            continue
+        # A link may point at a file that is kept back, such as .env.
+        text = None if os.path.islink(path) else documents.to_text(path)
+        if not text and copy.endswith(SPARE_SUFFIX):
+            text = f"{NOTICE}all of the document, whose text could not be read.]\n"
+        if text:
+            scratch.write_text(text, encoding="utf-8", errors="replace")
+            yield scratch, copy
+
+
+def _counted(chunks: Iterable[bytes], show: Callable[[str, float], None]) -> Iterator[bytes]:
+    done = 0
+    for chunk in chunks:
+        yield chunk
+        show("Packing files", done := done + len(chunk))

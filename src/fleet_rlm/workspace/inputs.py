@@ -1,0 +1,76 @@
+"""The user's files, as the host has them: what is refused, how large they are, and what they say."""
+
+import io
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO
+
+from fleet_rlm.driver.helpers import citations
+from fleet_rlm.errors import WorkspaceError
+from fleet_rlm.sandbox.archives import everything_in
+from fleet_rlm.sandbox.files import StrPath
+from fleet_rlm.workspace import documents
+from fleet_rlm.workspace.citations import CITATIONS, Citation
+from fleet_rlm.workspace.selection import name_roots, select
+
+_BLOCK_BYTES = 4096
+
+
+def refuse_unreadable(paths: Sequence[StrPath]) -> None:
+    for path, name in name_roots(paths):
+        try:
+            if path.is_dir():
+                os.scandir(path).close()
+                continue
+            with path.open("rb") as file:
+                head = file.read(1024)
+        except OSError as error:
+            raise WorkspaceError(f"{path} cannot be read: {error.strerror}.") from None
+        if b"\0" in head and not name.lower().endswith(citations.BINARY_DOCUMENTS):
+            raise WorkspaceError(
+                f"{name} has NUL bytes, so it is binary or UTF-16 (PowerShell's > writes that). Save it as UTF-8 "
+                "text, or unpack it. To send it as it is, name its folder."
+            )
+
+
+class Inputs:
+    """Citations are checked here and not in the sandbox, where code can change the files to suit its answer."""
+
+    def __init__(self, paths: Sequence[StrPath], checkout: Path | None) -> None:
+        self.size = 0
+        self._files: dict[str, str] = {}
+        """The host's path for each path under the sandbox's root."""
+        context = (entry for root in name_roots(paths) for entry in select(*root))
+        repo = everything_in(checkout.resolve()) if checkout else ()
+        for place, entries in ("workspace", repo), ("context", context):
+            for path, name in entries:
+                is_file = os.path.isfile(path)
+                self.size += _BLOCK_BYTES + (path.lstat().st_size if is_file else 0)
+                if is_file and not name.startswith(".git/"):
+                    self._files[f"/{place}/{name}"] = str(path)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def check(self, text: str, root: str, roots: list[str]) -> list[Citation]:
+        """`root` is the sandbox's, and the user's names for files start at one of `roots`."""
+        sent = set(self._files.values())
+        files = {root + name: path for name, path in self._files.items()}
+        copies = {
+            root + documents.copy_name(name, self._files): path
+            for name, path in self._files.items()
+            if name.startswith("/context/") and name.lower().endswith(documents.SUFFIXES)
+        }
+
+        def opener(name: str) -> IO[str]:
+            path = os.path.realpath(files.get(name) or copies[name])
+            if path not in sent:
+                raise OSError("It is a link to a file that was not sent")
+            if name in files:
+                return citations.open_text(path)
+            if (copy := documents.to_text(Path(path))) is None:
+                raise OSError("The document has no text copy")
+            return io.StringIO(copy, newline=None)
+
+        return CITATIONS.validate_python(citations.check(text, files | copies, roots, opener))

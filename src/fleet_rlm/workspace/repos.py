@@ -1,0 +1,115 @@
+"""Checking out a repo on the host.
+
+The host fetches and the sandbox gets only the files. So private repos work with the user's own git credentials, no
+token ever enters a sandbox, and a sandbox needs neither git nor a network.
+"""
+
+import os
+import re
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+from time import monotonic
+
+from fleet_rlm.errors import WorkspaceError
+from fleet_rlm.sandbox.forks import hold_forks
+from fleet_rlm.threads import cancellable
+
+HISTORY_DEPTH = 100
+
+# A pasted password may hold "/" or "@", and the scheme may have been forgotten. Some servers take a token in the query.
+_CREDENTIALS = re.compile(r"(?<=://)\S*@|^[^/\s:]+:(?!//)\S*@")
+_QUERY = re.compile(r"(://[^\s?]*)\?[^\s']*")
+_REMOTE = re.compile(r"[a-z][a-z0-9+.-]*://|[^/]+:", re.IGNORECASE)
+# Set when we are run from a git hook; they would aim our commands at the hook's repo.
+_REPO_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
+
+remote_guards: list[Callable[[str], dict[str, str]]] = []
+"""A shared server's. Each refuses a URL, or gives the environment that git then has in place of ours."""
+
+
+def without_credentials(text: str) -> str:
+    return _QUERY.sub(r"\1", _CREDENTIALS.sub("", text))
+
+
+def check_out(url: str, ref: str | None, folder: Path, timeout: float) -> str:
+    """Make the empty `folder` a checkout of a branch, tag or commit, and return the commit."""
+    git = _Git(url, monotonic() + timeout)
+    wanted = ref or "HEAD"
+    if not re.fullmatch(r"[^\s:+\x00-][^\s:*\x00]*", wanted):
+        raise WorkspaceError(f"{wanted!r} is not a branch, tag or commit.")
+    local = Path(os.path.expanduser(url))
+    if os.path.exists(local) or not _REMOTE.match(url):  # Path.exists would quote a URL that is too long for a path.
+        if not os.path.isdir(local):
+            raise WorkspaceError(f"The repo {git.shown} was not found: there is no such folder.")
+        git.origin = git.run(local, "rev-parse", "--absolute-git-dir")
+        if inside := git.run(local, "rev-parse", "--show-prefix"):
+            raise WorkspaceError(
+                f"{git.shown} is the folder {inside} of a repo. Give the repo's top, or send the folder as context."
+            )
+        wanted = git.resolve(local, wanted)
+    else:
+        for guard in remote_guards:
+            git.environment = guard(url)
+    git.run(folder, "init", "--quiet", "--template=")
+    try:
+        git.run(folder, "fetch", "--quiet", "--no-tags", f"--depth={HISTORY_DEPTH}", "--update-shallow", "up", wanted)
+        commit = git.resolve(folder, "FETCH_HEAD")
+    except WorkspaceError:
+        if not re.fullmatch(r"[0-9a-fA-F]{4,64}", wanted):
+            raise
+        # A server hands out neither an abbreviated commit nor, if it is old, one that no branch points at.
+        git.run(folder, "fetch", "--quiet", "--tags", "up", "+refs/heads/*:refs/remotes/origin/*")
+        commit = git.resolve(folder, wanted)
+    git.run(folder, "checkout", "--quiet", "--detach", commit)
+    (folder / ".git" / "FETCH_HEAD").unlink()  # It names the URL.
+    return commit
+
+
+class _Git:
+    def __init__(self, url: str, deadline: float) -> None:
+        self.origin = url
+        self.shown = repr(without_credentials(url))
+        self._deadline = deadline
+        self.environment = {name: value for name, value in os.environ.items() if name not in _REPO_VARIABLES}
+
+    def resolve(self, repo: Path, ref: str) -> str:
+        try:
+            return self.run(repo, "rev-parse", "--verify", "--quiet", f"{ref}^{{commit}}")
+        except WorkspaceError:
+            raise WorkspaceError(f"The repo {self.shown} has no branch, tag or commit {ref!r}.") from None
+
+    def run(self, folder: Path, *arguments: str) -> str:
+        environment = dict(self.environment)
+        environment |= {"GIT_TERMINAL_PROMPT": "0", "GIT_ALLOW_PROTOCOL": "file:git:http:https:ssh", "LC_ALL": "C"}
+        # The URL may hold a token, so it goes neither on our command line nor into the checkout's settings.
+        environment["FLEET_RLM_ORIGIN"] = self.origin
+        options = ["--config-env=remote.up.url=FLEET_RLM_ORIGIN"]
+        for setting in ("core.autocrlf=false", f"core.hooksPath={os.devnull}", "gc.auto=0", "fetch.unpackLimit=1"):
+            options += ["-c", setting]
+        try:
+            with hold_forks():
+                git = subprocess.Popen(
+                    ["git", *options, *arguments],
+                    cwd=folder,
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.PIPE,
+                    errors="replace",
+                )
+        except FileNotFoundError:
+            raise WorkspaceError("repo_url needs git on this machine, and it is not installed.") from None
+        with git, cancellable(git.terminate):
+            try:
+                stdout, stderr = git.communicate(timeout=self._deadline - monotonic())
+            except subprocess.TimeoutExpired:
+                raise WorkspaceError(f"Fetching the repo {self.shown} timed out.") from None
+            finally:
+                git.kill()
+        if "couldn't find remote ref" in stderr:
+            raise WorkspaceError(f"The repo {self.shown} has no branch, tag or commit {arguments[-1]!r}.")
+        if git.returncode:
+            cause = without_credentials(stderr.strip().split("\n")[0]).removeprefix("fatal: ")
+            raise WorkspaceError(f"The repo {self.shown} could not be fetched: {cause}")
+        return stdout.strip()
