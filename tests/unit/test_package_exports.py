@@ -1,4 +1,5 @@
 import ast
+import inspect
 import subprocess
 import sys
 from pathlib import Path
@@ -25,7 +26,7 @@ def test_an_offline_run_loads_no_sdk():
 
 
 def test_each_public_name_resolves_and_is_known_to_type_checkers():
-    tree = ast.parse(Path(fleet_rlm.__file__).read_text())
+    tree = ast.parse(Path(fleet_rlm.__file__).with_suffix(".pyi").read_text())
     declared = {alias.asname for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) for alias in node.names}
     assert declared - {None} == set(fleet_rlm.__all__) <= set(dir(fleet_rlm))
     assert all(getattr(getattr(fleet_rlm, name), "__name__", name) == name for name in fleet_rlm.__all__)
@@ -39,3 +40,26 @@ def test_the_driver_needs_only_the_standard_library_of_python_3_10():
             if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
                 names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module]
                 assert {name.partition(".")[0] for name in names} <= sys.stdlib_module_names, path
+
+
+def test_an_old_import_path_gives_the_same_module():
+    from fleet_rlm.integrations.providers.daytona.pool import SandboxPool
+    from fleet_rlm.rlm import budget
+
+    from fleet_rlm.integrations.providers.daytona.interpreter import DaytonaInterpreter
+
+    assert (DaytonaInterpreter, SandboxPool) == (fleet_rlm.DaytonaInterpreter, fleet_rlm.SandboxPool)
+    assert budget is sys.modules["fleet_rlm.runs.budget"]
+    with pytest.raises(ModuleNotFoundError):
+        import fleet_rlm.rlm.nothing as _  # noqa: F401
+
+
+def test_every_public_name_and_method_has_a_docstring():
+    from fleet_rlm import server, testing
+
+    named = {name: getattr(module, name) for module in (fleet_rlm, server, testing) for name in module.__all__}
+    for name, kind in list(named.items()):
+        for member, value in vars(kind).items() if inspect.isclass(kind) else ():
+            if not member.startswith(("_", "model_")) and (inspect.isroutine(value) or isinstance(value, property)):
+                named[f"{name}.{member}"] = value
+    assert [name for name, value in named.items() if not value.__doc__] == []
