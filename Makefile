@@ -1,23 +1,26 @@
-.PHONY: test test-fast test-daytona test-ws test-observability test-live coverage lint format quality-gate bench
+.PHONY: test test-fast test-matrix test-daytona test-ws test-observability test-live coverage lint format quality-gate bench
 
 test:
-	uv run pytest -n 2
+	uv run pytest
 
 test-fast:
-	uv run pytest -n 2 -m "not live and not slow"
+	uv run pytest -m "not live and not slow"
+
+test-matrix:
+	uv run pytest --matrix
 
 test-daytona:
-	uv run pytest -n 2 -m "daytona and not live"
+	uv run pytest -m "daytona and not live"
 
 test-ws:
-	uv run pytest -n 2 tests/ui/ws tests/unit/test_ws_*.py
+	uv run pytest tests/ui/ws tests/unit/test_ws_*.py
 
 test-observability:
-	uv run pytest -n 2 -k "mlflow or posthog or analytics or observability"
+	uv run pytest -k "mlflow or posthog or analytics or observability"
 
 coverage:
 	uv run coverage erase
-	uv run coverage run -m pytest -n 2 -p driver_coverage
+	uv run coverage run -m pytest -p driver_coverage
 	uv run coverage combine --quiet
 	uv run coverage report
 

@@ -68,10 +68,30 @@ def pytest_runtest_protocol(item):
 
 
 EMULATORS = {"daytona": "emulator", "daytona-v0": "emulator_v0"}
+EMULATED = [pytest.param(name, marks=pytest.mark.matrix) for name in EMULATORS]
 LIVE = [pytest.param(name, marks=pytest.mark.live) for name in ("live", "live-v0")]
-
-
 SLOW_FIXTURES = {"browser", "cli", "mlflow_uri", "pytester"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--matrix", action="store_true", help="repeat more than the contract on the emulated providers")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_xdist_auto_num_workers(config):
+    """Each worker imports everything again, which takes longer than a few named files do."""
+    cores = yield
+    return 0 if all(".py" in argument for argument in config.args) else cores
+
+
+def pytest_collection_modifyitems(config, items):
+    """Each behaviour runs once, on `offline`. Only the contract runs on every provider."""
+    if not config.getoption("matrix"):
+        repeats = {
+            item for item in items if item.get_closest_marker("matrix") and not item.get_closest_marker("contract")
+        }
+        config.hook.pytest_deselected(items=list(repeats))
+        items[:] = [item for item in items if item not in repeats]
 
 
 def pytest_itemcollected(item):
@@ -91,7 +111,7 @@ def pytest_collection_finish():
     gc.freeze()
 
 
-@pytest.fixture(params=["offline", *EMULATORS, *LIVE])
+@pytest.fixture(params=["offline", *EMULATED, *LIVE])
 def provider(request, clean_environment, monkeypatch):
     """Each provider in turn, as the one that a plain `DaytonaInterpreter()` uses."""
     monkeypatch.setenv("FLEET_RLM_PROVIDER", request.param.replace("live", "daytona"))

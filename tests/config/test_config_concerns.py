@@ -29,6 +29,7 @@ def dotenv():
     return lambda text: Path(os.environ["FLEET_RLM_ENV_PATH"]).write_text(text, encoding="utf-8")
 
 
+@pytest.mark.contract
 def test_an_interpreter_needs_only_its_providers_settings(dotenv, interp):
     dotenv(SERVICES + MODELS + SERVER)
     assert interp.execute("6 * 7") == "42"

@@ -66,6 +66,7 @@ def test_the_error_says_what_happened_and_the_variables_are_there(interp, code, 
     assert interp.execute("x, next(counter)") == f"({x}, 1)"
 
 
+@pytest.mark.contract
 def test_crashes_in_a_row_and_between_cells(interp):
     interp.execute("import os, signal\nx = 1", {"log": "a" * 200_000})
     for _ in range(3):
@@ -97,6 +98,7 @@ def test_running_out_of_memory():
         assert interp.execute("x, len(bytearray(10**8))") == "(1, 100000000)"
 
 
+@pytest.mark.contract
 def test_without_a_standby_the_error_is_final_and_says_so(provider):
     with DaytonaInterpreter(checkpoints=False) as interp:
         for code in (SEGFAULT, "1"):
@@ -156,12 +158,14 @@ def test_a_late_tool_reply_is_not_taken_for_a_later_call(interp):
     assert interp.execute("fresh()") == "fresh"
 
 
+@pytest.mark.contract
 def test_a_background_process_outlives_a_rollback(interp):
     interp.execute("job = start_background_process('while [ ! -e go ]; do sleep 0.02; done; touch alive')")
     crash(interp)
     assert interp.execute("run('touch go; while [ ! -e alive ]; do sleep 0.02; done', timeout=20)['ok']") == "True"
 
 
+@pytest.mark.contract
 def test_interrupt_stops_the_cell_and_does_nothing_between_cells(interp):
     interp.tools["stop"] = interp.interrupt
     with pytest.raises(ExecutionInterrupted, match="Variables are kept"):

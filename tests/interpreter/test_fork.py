@@ -5,6 +5,7 @@ import pytest
 from fleet_rlm import DaytonaInterpreter, ExecutionCrashed
 
 
+@pytest.mark.contract
 def test_a_fork_has_a_copy_of_the_variables_and_the_tools(interp):
     interp.tools["double"] = lambda n: 2 * n
     interp.execute("items = [1]; counter = iter(range(9)); open('f', 'w').write('abc'); f = open('f', 'rb', 0)")
@@ -14,6 +15,7 @@ def test_a_fork_has_a_copy_of_the_variables_and_the_tools(interp):
         assert interp.execute("items, next(counter), f.read(2)") == "([1], 0, b'ab')"
 
 
+@pytest.mark.contract
 def test_each_can_crash_or_shut_down_without_the_other(interp):
     interp.execute("import os\nx = 1")
     copy = interp.fork()

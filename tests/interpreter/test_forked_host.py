@@ -31,6 +31,7 @@ def refused(*uses):
             use()
 
 
+@pytest.mark.contract
 def test_a_child_is_refused_and_the_parent_goes_on(interp, tmp_path):
     (file := tmp_path / "file").write_text("text")
     interp.execute("x = 1")
@@ -80,6 +81,7 @@ def test_a_child_neither_waits_for_its_parents_cell_nor_stops_it(interp):
         assert cell.result() == "True"
 
 
+@pytest.mark.contract
 def test_what_had_not_started_starts_in_the_child(interp, monkeypatch):
     """Also while another thread of the parent is starting it."""
     starting, forked, create = threading.Event(), threading.Event(), interp._create_session
@@ -105,6 +107,7 @@ def test_what_had_not_started_starts_in_the_child(interp, monkeypatch):
     assert interp.execute("'x' in globals()") == "False"
 
 
+@pytest.mark.contract
 def test_a_runtime_makes_the_child_its_own_session(provider):
     runtime = DaytonaSandboxRuntime()
 
@@ -185,6 +188,7 @@ with DaytonaInterpreter(timeout=20) as interp:
 
 
 @pytest.mark.slow
+@pytest.mark.contract
 def test_a_child_that_runs_its_exit_handlers_leaves_the_sandbox_alone(provider):
     result = subprocess.run([sys.executable, "-c", CHILD_ENDS_AS_A_PROGRAM_DOES], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, "42\n"), result.stderr

@@ -33,6 +33,7 @@ def double_with(factory, n):
     return doubler(factory)(n=n).twice
 
 
+@pytest.mark.contract
 def test_nothing_of_one_run_is_seen_by_the_next(provider):
     with SandboxPool(1) as pool:
         until(lambda: pool.ready == 1)
@@ -148,6 +149,7 @@ with SandboxPool(1) as pool:
 
 
 @pytest.mark.slow
+@pytest.mark.contract
 def test_a_process_that_forks_while_its_pool_warms_up_leaves_no_lock_held(provider):
     result = subprocess.run([sys.executable, "-c", FORK_DURING_AN_IMPORT], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, "42\n"), result.stderr

@@ -40,6 +40,7 @@ with DaytonaInterpreter() as interp:
     assert kib < 20 * 1024
 
 
+@pytest.mark.contract
 def test_values_are_bounded_in_each_direction(provider):
     tools = {"size": len, "big": lambda: "x" * 2000}
     with DaytonaInterpreter(tools=tools, limits=Limits(value_bytes=1000, value_depth=10)) as interp:
@@ -70,6 +71,7 @@ next(as_completed(calls)).exception()
         assert interp.execute("sum(call.exception() is None for call in calls)") == "2"
 
 
+@pytest.mark.contract
 def test_files_that_carried_values_are_removed(interp):
     interp.tools["echo"] = lambda value: value
     for letter in "abc":

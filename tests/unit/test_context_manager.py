@@ -17,6 +17,7 @@ def assert_closed(interp):
             use()
 
 
+@pytest.mark.contract
 def test_with_shuts_down_and_lets_the_exception_through(provider):
     with pytest.raises(ZeroDivisionError), DaytonaInterpreter() as interp:
         interp.start()
@@ -87,6 +88,7 @@ def test_a_program_that_forgets_to_shut_down_leaves_no_sandbox(emulator):
 
 
 @pytest.mark.parametrize("delay", [0, 0.002, 0.01, 0.03, 0.06, 0.1, 0.15, 0.25, 0.4])
+@pytest.mark.contract
 def test_cancelling_at_any_moment_leaves_no_sandbox(provider, repo, delay, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(scratch := tmp_path / "scratch"))
     scratch.mkdir()

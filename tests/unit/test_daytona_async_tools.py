@@ -5,6 +5,7 @@ import pytest
 from fleet_rlm import DaytonaSandboxRuntime
 
 
+@pytest.mark.contract
 def test_fifty_commands_run_at_once_and_the_loop_stays_free(provider):
     async def main():
         async with await DaytonaSandboxRuntime().acreate_session() as session:
@@ -33,6 +34,7 @@ def test_async_file_helpers(provider, tmp_path):
     asyncio.run(main())
 
 
+@pytest.mark.contract
 def test_cancelling_a_command_kills_it(provider):
     async def main():
         async with await DaytonaSandboxRuntime().acreate_session() as session:

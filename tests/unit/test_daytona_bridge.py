@@ -43,6 +43,7 @@ def make_flex(forward, factory=DaytonaInterpreter, **options):
     return flex
 
 
+@pytest.mark.contract
 def test_an_rlm_works_in_steps_and_is_told_of_the_helpers(provider):
     lm = ScriptedLM.cells("hits = grep(text, 'ERROR')\nprint(len(hits))\nhits[0]", "SUBMIT(hits[-1])")
     with dspy.context(lm=lm):

@@ -83,6 +83,7 @@ def test_the_factory_pickles_and_tells_the_model_what_it_has():
     assert second.tools == {"size": len}
 
 
+@pytest.mark.contract
 def test_state_lasts_and_text_holds_output_and_the_last_value(interp):
     assert interp.execute("import math\ndef area(r): return math.pi * r * r") == ""
     assert interp.execute("import sys\nprint('out'); print('err', file=sys.stderr)\nround(area(2))") == "out\nerr\n13"
@@ -90,6 +91,7 @@ def test_state_lasts_and_text_holds_output_and_the_last_value(interp):
     assert interp.execute("import inspect\ninspect.getsource(area)") == "def area(r): return math.pi * r * r\n"
 
 
+@pytest.mark.contract
 def test_all_output_is_captured_and_stdin_is_empty(interp):
     code = """
 import ctypes, os, subprocess
@@ -109,6 +111,7 @@ def test_a_cell_cannot_silence_later_cells(interp, damage):
     assert interp.execute("print(1)") == "1\n"
 
 
+@pytest.mark.contract
 def test_submit(interp):
     result = interp.execute("SUBMIT(answer=1, output='x')\nraise ValueError")
     assert isinstance(result, FinalOutput)
@@ -124,6 +127,7 @@ def test_submit(interp):
             interp.execute(f"SUBMIT({call})")
 
 
+@pytest.mark.contract
 def test_values_keep_their_types_both_ways(interp):
     value = {
         (1, 2): [10**5000, -(2**63), float("-inf"), {"a"}, frozenset([b"\0\xff"]), 1j, None, True],
@@ -165,6 +169,7 @@ def test_inputs_are_pristine_at_each_step_and_follow_the_host(interp):
     assert interp.execute("docs[0][0], flag", variables) == "('z', True)"
 
 
+@pytest.mark.contract
 def test_an_error_shows_output_and_source_and_loses_no_variable(interp):
     interp.execute("def f(): return {}['k']")
     with pytest.raises(CodeExecutionError) as caught:
@@ -181,6 +186,7 @@ def test_an_error_shows_output_and_source_and_loses_no_variable(interp):
     assert interp.execute("kept") == "1"
 
 
+@pytest.mark.contract
 def test_tools_are_read_afresh_and_their_errors_can_be_caught(interp):
     interp.tools.update(add=lambda a, b=0: a + b, boom=lambda: {}["k"])
     assert interp.execute("alias = add\nadd = None\nglobals()['al' + 'ias'](1, b=2)") == "3"
@@ -193,6 +199,7 @@ def test_tools_are_read_afresh_and_their_errors_can_be_caught(interp):
             interp.execute(code)
 
 
+@pytest.mark.contract
 def test_sync_and_async_tools_overlap(interp):
     everyone = threading.Barrier(8, timeout=20)
 
@@ -241,6 +248,7 @@ def test_a_variable_or_tool_hides_a_helper(interp):
     assert interp.execute("del peek\npeek('abc', 1, 1)") == "b"
 
 
+@pytest.mark.contract
 def test_output_is_streamed_while_the_cell_runs(interp):
     events, seen = [], threading.Event()
 
@@ -257,6 +265,7 @@ def test_output_is_streamed_while_the_cell_runs(interp):
     assert sorted(event.kind for event in events[1:-1]) == ["cell_output", "tool_call", "tool_result"]
 
 
+@pytest.mark.contract
 def test_a_time_out_keeps_output_and_variables(interp):
     interp.start()
     interp.execute_timeout = 0.5
@@ -266,6 +275,7 @@ def test_a_time_out_keeps_output_and_variables(interp):
     assert interp.execute("x") == "1"
 
 
+@pytest.mark.contract
 def test_async_use_keeps_the_loop_free_and_runs_async_tools_on_it(provider):
     async def main():
         entered, released = asyncio.Event(), asyncio.Event()
@@ -304,6 +314,7 @@ def test_llm_query_batched_is_concurrent_and_uses_the_scoped_model(interp):
         assert interp.execute("sorted(llm_query_batched(['x'] * 4))") == "['0', '1', '2', '3']"
 
 
+@pytest.mark.contract
 def test_shutdown_ends_a_running_cell(interp):
     interp.tools["close"] = interp.shutdown
     with pytest.raises(CodeInterpreterError, match="shut down") as caught:

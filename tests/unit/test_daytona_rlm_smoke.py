@@ -7,6 +7,7 @@ from fleet_rlm.interpreter.smoke import run_smoke
 PHASES = {"config", "sandbox_create", "repo_clone", "driver_start", "exec_step_1", "exec_step_2", "cleanup"}
 
 
+@pytest.mark.contract
 def test_the_smoke_completes(provider, cli, repo, git):
     done = cli("daytona-smoke", "--repo", repo, "--ref", "main")
     report = json.loads(done.stdout)

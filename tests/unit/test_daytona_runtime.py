@@ -32,6 +32,7 @@ def cloud(request, emulator, monkeypatch):
     return emulator
 
 
+@pytest.mark.contract
 def test_files_and_commands(session):
     session.write_file("a b/é.txt", "\ufeffone\n")
     session.write_file("big.bin", data := os.urandom(3_000_000))
@@ -47,6 +48,7 @@ def test_files_and_commands(session):
     assert session.sandbox_id in [info.id for info in DaytonaSandboxRuntime().list_sandboxes()]
 
 
+@pytest.mark.contract
 def test_failures_are_those_of_local_files(session):
     session.write_file("utf16.txt", "é".encode("utf-16"))
     with pytest.raises(FileNotFoundError, match="absent"):
@@ -62,6 +64,7 @@ def test_failures_are_those_of_local_files(session):
         session.run("true")
 
 
+@pytest.mark.contract
 def test_upload_and_download_a_file_and_a_folder(session, repo, tmp_path, caplog):
     session.upload(repo, "copy")
     session.upload(repo / "link", "single.txt")
@@ -81,6 +84,7 @@ def test_a_download_past_its_limit_is_refused(provider, tmp_path):
     assert not (tmp_path / "big").exists()
 
 
+@pytest.mark.contract
 def test_interpreters_on_one_session_share_files_but_not_variables(session):
     with DaytonaInterpreter(session=session) as first, DaytonaInterpreter(session=session) as second:
         first.execute("x = open('shared', 'w').write('1')")
@@ -88,6 +92,7 @@ def test_interpreters_on_one_session_share_files_but_not_variables(session):
     assert session.read_file("shared") == "1"
 
 
+@pytest.mark.contract
 def test_another_checkout_replaces_the_workspace_unless_it_fails(session, repo):
     session.check_out(repo)
     with pytest.raises(WorkspaceError):

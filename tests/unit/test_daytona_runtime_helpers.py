@@ -26,6 +26,7 @@ def test_a_daytona_failure_does_not_fall_back_to_offline(emulator, monkeypatch):
         DaytonaInterpreter().execute("1")
 
 
+@pytest.mark.contract
 def test_the_workspace_is_a_clean_checkout_of_the_commit(provider, repo, git):
     (repo / "version.txt").write_text("not committed")
     with DaytonaInterpreter(repo_url=repo) as interp:
@@ -47,6 +48,7 @@ def test_a_ref_is_a_branch_a_tag_or_a_commit(repo, git, tmp_path, ref, as_url):
     assert (checkout / "version.txt").read_text() == "one"
 
 
+@pytest.mark.contract
 def test_a_missing_repo_or_ref_is_named_and_leaves_no_sandbox(provider, repo, tmp_path):
     for url, ref, cause in [
         (tmp_path / "absent", None, "absent.*not found"),

@@ -30,6 +30,7 @@ def test_a_spec_pickles():
     assert pickle.loads(pickle.dumps(spec)) == spec
 
 
+@pytest.mark.contract
 def test_environment_and_labels_reach_the_sandbox(provider):
     spec = SandboxSpec(env={"GREETING": "it's $HOME; é"}, labels={"team": "a"})
     with DaytonaInterpreter(sandbox_spec=spec) as interp:

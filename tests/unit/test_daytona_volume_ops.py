@@ -8,6 +8,7 @@ from dspy.primitives.code_interpreter import CodeExecutionError
 from fleet_rlm import ConfigurationError, DaytonaInterpreter, DaytonaSandboxRuntime
 
 
+@pytest.mark.contract
 def test_what_is_saved_outlives_the_sandbox_and_other_volumes_lack_it(provider, volume_name):
     with DaytonaInterpreter(volume_name=volume_name) as interp:
         assert (
@@ -25,6 +26,7 @@ def test_what_is_saved_outlives_the_sandbox_and_other_volumes_lack_it(provider, 
         interp.execute("assert MEMORY_ROOT is None; load_from_volume('raw')")
 
 
+@pytest.mark.contract
 def test_two_interpreters_that_make_the_same_volume_both_succeed(provider, volume_name):
     def use(n):
         with DaytonaInterpreter(volume_name=volume_name) as interp:

@@ -36,6 +36,7 @@ def test_no_model_says_what_to_set():
         try_models()
 
 
+@pytest.mark.contract
 def test_a_sandbox_runs_a_cell(provider):
     assert try_sandbox().startswith(f"A sandbox on {provider.replace('live', 'daytona')} ran Python 3.")
 

@@ -7,6 +7,7 @@ import pytest
 from fleet_rlm import DaytonaInterpreter, DaytonaSandboxRuntime, ExecutionCrashed
 
 
+@pytest.mark.contract
 def test_browsing_says_when_it_cuts(provider, volume_name):
     with DaytonaSandboxRuntime().create_session(volume_name=volume_name) as session:
         volume = session.volume
@@ -22,6 +23,7 @@ def test_browsing_says_when_it_cuts(provider, volume_name):
         assert len(volume.list_files("memory")) == 1
 
 
+@pytest.mark.contract
 def test_a_folder_goes_up_and_comes_back(provider, volume_name, tmp_path, caplog):
     (tmp_path / "in" / "sub").mkdir(parents=True)
     (tmp_path / "in" / "sub" / "é.bin").write_bytes(b"\xff\r\n")

@@ -27,6 +27,7 @@ def contents(interp):
     return interp.run_cell(f"import os\n{READ_ALL}").value
 
 
+@pytest.mark.contract
 def test_files_as_people_save_them_arrive_byte_for_byte_and_read_alike(provider, tmp_path):
     files = {
         "clean.log": LOG.encode(),
