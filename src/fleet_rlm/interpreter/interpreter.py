@@ -20,6 +20,7 @@ from dspy.utils import callback
 
 from fleet_rlm.config import ProviderName
 from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.forks import finalize_here, tell_of_forks
 from fleet_rlm.interpreter.factory import InterpreterFactory, instructions
 from fleet_rlm.interpreter.runtime import DaytonaSandboxRuntime, check_type, check_workspace
 from fleet_rlm.interpreter.session import DaytonaSandboxSession
@@ -27,7 +28,6 @@ from fleet_rlm.runs.nodes import relay
 from fleet_rlm.runs.queries import ModelQueries
 from fleet_rlm.sandbox.cell import Cell
 from fleet_rlm.sandbox.files import StrPath
-from fleet_rlm.sandbox.forks import finalize_here, tell_of_forks
 from fleet_rlm.sandbox.handles import Handle
 from fleet_rlm.sandbox.phases import Phases
 from fleet_rlm.sandbox.results import CellEvent, CellResult, Submission

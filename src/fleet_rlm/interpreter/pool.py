@@ -15,9 +15,9 @@ from typing import Any, Self
 import dspy
 
 from fleet_rlm.errors import ConfigurationError, QuotaError
+from fleet_rlm.forks import at_worker_exit, hold_forks, tell_of_forks
 from fleet_rlm.interpreter.interpreter import DaytonaInterpreter
 from fleet_rlm.interpreter.session import DaytonaSandboxSession
-from fleet_rlm.sandbox.forks import at_worker_exit, hold_forks, tell_of_forks
 from fleet_rlm.threads import async_twin, cancellable, spawn
 
 logger = logging.getLogger(__name__)

@@ -10,12 +10,12 @@ from importlib import import_module
 from typing import Any
 
 from fleet_rlm.config.services import MlflowSettings
+from fleet_rlm.forks import at_worker_exit, hold_forks
 from fleet_rlm.observability.extras import require, warn_once
 from fleet_rlm.observability.mlflow_spans import Span, grow
 from fleet_rlm.observability.mlflow_store import experiment
 from fleet_rlm.observability.model_calls import ModelCall, ModelCallback
 from fleet_rlm.runs.run import Run
-from fleet_rlm.sandbox.forks import at_worker_exit, hold_forks
 from fleet_rlm.threads import spawn
 
 FLUSH_SECONDS = 30

@@ -7,10 +7,10 @@ from pydantic import SecretStr
 
 from fleet_rlm.config.services import PostHogSettings
 from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.forks import at_worker_exit
 from fleet_rlm.observability.extras import require, warn_once
 from fleet_rlm.observability.model_calls import ModelCall, ModelCallback
 from fleet_rlm.runs.redaction import Redactor
-from fleet_rlm.sandbox.forks import at_worker_exit
 
 
 class PostHogCallback(ModelCallback):

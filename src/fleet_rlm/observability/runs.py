@@ -1,70 +1,43 @@
-"""The one way to start a run: with its budget, its log, and the services that are turned on."""
+"""Reporting a run to the services that are turned on."""
 
-import os
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import dspy
 
-from fleet_rlm.observability.extras import attempt, mlflow_settings, posthog_settings
+from fleet_rlm.config.services import MlflowSettings, PostHogSettings
+from fleet_rlm.observability.extras import attempt
 from fleet_rlm.observability.mlflow_tracing import RunTracer
-from fleet_rlm.observability.model_calls import ModelCallback
 from fleet_rlm.observability.posthog_callback import PostHogCallback
-from fleet_rlm.runs.budget import Budget, Meter
 from fleet_rlm.runs.run import Run
-from fleet_rlm.runs.runlog import default_folder
-from fleet_rlm.runs.running import Running, T
-from fleet_rlm.sandbox.files import StrPath
-from fleet_rlm.workspace.repos import without_credentials
 
 _AUTOLOG = ("mlflow.dspy.callback", "fleet_rlm.observability.mlflow_autolog")
 
 
-def start_run(
-    work: Callable[[Run], T],
+@contextmanager
+def reporting(
+    run: Run,
+    mlflow: MlflowSettings | None,
+    posthog: PostHogSettings | None,
     *,
     command: str,
     request: str,
     inputs: Callable[[], Mapping[str, Any]],
-    models: tuple[Any, Any],
-    budget: Budget | None,
-    runs_folder: StrPath | None = None,
-    reply_seconds: float = 0,
-) -> Running[T]:
-    """`inputs` gives those of the trace. It is called at the end, as a turn may be given its files on the way."""
-    mlflow, posthog = mlflow_settings(), posthog_settings()
-    folder = Path(runs_folder or default_folder())
-    run = Run(Meter(budget or Budget()), *models, folder=folder, reply_seconds=reply_seconds)
-
-    def reported() -> T:
-        tracer = attempt(lambda: RunTracer(mlflow, run)) if mlflow else None
-        analytics = attempt(lambda: PostHogCallback(posthog)) if posthog else None
-        ours: list[ModelCallback] = [callback for callback in (tracer, analytics) if callback]
-        # MLflow's autolog, or the callbacks of a run that this one is started in, would report all a second time.
-        others = [
-            callback
-            for callback in dspy.settings.callbacks
-            if type(callback) not in map(type, ours) and not (tracer and type(callback).__module__ in _AUTOLOG)
-        ]
-        try:
-            with dspy.context(callbacks=[*others, *ours]):
-                return work(run)
-        finally:
-            if tracer:
-                attempt(lambda: tracer.finish(command, request, inputs()))
-
-    return Running(run, reported, command=command, request=request)
-
-
-def question_inputs(
-    question: str, paths: Iterable[StrPath], repo_url: StrPath | None, repo_ref: str | None, output: str | None = None
-) -> dict[str, Any]:
-    """All that is needed to ask the question again, from any folder."""
-    return {
-        "question": question,
-        "paths": [os.path.abspath(os.path.expanduser(path)) for path in paths],
-        "repo_url": repo_url and (os.path.abspath if os.path.isdir(repo_url) else without_credentials)(str(repo_url)),
-        "repo_ref": repo_ref,
-        "output": output,
-    }
+) -> Iterator[None]:
+    """Report the block's model calls, and when it ends the run's trace, to each service that has settings."""
+    tracer = attempt(lambda: RunTracer(mlflow, run)) if mlflow else None
+    analytics = attempt(lambda: PostHogCallback(posthog)) if posthog else None
+    ours = [callback for callback in (tracer, analytics) if callback]
+    # MLflow's autolog, or the callbacks of a run that this one is started in, would report all a second time.
+    others = [
+        callback
+        for callback in dspy.settings.callbacks
+        if type(callback) not in map(type, ours) and not (tracer and type(callback).__module__ in _AUTOLOG)
+    ]
+    try:
+        with dspy.context(callbacks=[*others, *ours]):
+            yield
+    finally:
+        if tracer:
+            attempt(lambda: tracer.finish(command, request, inputs()))

@@ -11,7 +11,6 @@ import dspy
 
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.interpreter.runtime import check_type, check_workspace
-from fleet_rlm.observability.runs import question_inputs, start_run
 from fleet_rlm.runs.budget import Budget, BudgetExceeded, Usage
 from fleet_rlm.runs.events import StreamEvent
 from fleet_rlm.runs.models import choose_models
@@ -21,6 +20,7 @@ from fleet_rlm.runtime.output_type import parse_output
 from fleet_rlm.runtime.skills.solver import solve
 from fleet_rlm.runtime.skills.store import Skills
 from fleet_rlm.runtime.skills.task import Task, stopped_before_a_step
+from fleet_rlm.runtime.start import question_inputs, start_run
 from fleet_rlm.runtime.workspace import Workspace
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.spec import SandboxSpec

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from fleet_rlm.errors import ConfigurationError, SandboxError
+from fleet_rlm.forks import finalize_here, tell_of_forks
 from fleet_rlm.interpreter.factory import InterpreterFactory
 from fleet_rlm.interpreter.interpreter import DaytonaInterpreter
 from fleet_rlm.interpreter.runtime import DaytonaSandboxRuntime, check_workspace
@@ -26,7 +27,6 @@ from fleet_rlm.runs.run import Run, current_run
 from fleet_rlm.runtime.skills.store import Skills
 from fleet_rlm.sandbox.archives import tar_stream
 from fleet_rlm.sandbox.files import StrPath
-from fleet_rlm.sandbox.forks import finalize_here, tell_of_forks
 from fleet_rlm.sandbox.spec import SandboxSpec
 from fleet_rlm.workspace import sources
 from fleet_rlm.workspace.citations import Citation, marked_where_changed, prose, without_sandbox_paths

@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 
 from fleet_rlm.driver.protocol import Lines, Link, parse_frame
 from fleet_rlm.errors import SandboxError, SandboxLost
-from fleet_rlm.sandbox.forks import tell_of_forks
+from fleet_rlm.forks import tell_of_forks
 from fleet_rlm.sandbox.provider import Sandbox
 from fleet_rlm.sandbox.spec import Limits
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from time import monotonic
 
 from fleet_rlm.errors import WorkspaceError
-from fleet_rlm.sandbox.forks import hold_forks
+from fleet_rlm.forks import hold_forks
 from fleet_rlm.threads import cancellable
 
 HISTORY_DEPTH = 100

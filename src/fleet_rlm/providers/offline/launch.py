@@ -17,10 +17,10 @@ from subprocess import PIPE
 from typing import IO, Any
 
 from fleet_rlm.errors import ConfigurationError, ConfinementError, SandboxError
+from fleet_rlm.forks import hold_forks
 from fleet_rlm.providers.offline import exposure
 from fleet_rlm.providers.offline.jail.plan import Plan
 from fleet_rlm.providers.offline.python import Python, host_python
-from fleet_rlm.sandbox.forks import hold_forks
 
 DEFAULT_MEMORY_MIB = 8192
 DEFAULT_FILE_SIZE_MIB = 16384

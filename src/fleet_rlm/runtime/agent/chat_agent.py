@@ -13,7 +13,7 @@ import dspy
 from dspy.primitives.code_interpreter import CodeInterpreterError
 
 from fleet_rlm.errors import ConfigurationError, SandboxLost
-from fleet_rlm.observability.runs import question_inputs, start_run
+from fleet_rlm.forks import tell_of_forks
 from fleet_rlm.runs.budget import Budget, BudgetExceeded
 from fleet_rlm.runs.events import StreamEvent
 from fleet_rlm.runs.models import MissingModel, choose_models
@@ -28,9 +28,9 @@ from fleet_rlm.runtime.agent.tools import built_in_tools
 from fleet_rlm.runtime.agent.turn import CommandResult, Turn, TurnResult
 from fleet_rlm.runtime.skills.store import Skills
 from fleet_rlm.runtime.skills.task import stopped_before_a_step
+from fleet_rlm.runtime.start import question_inputs, start_run
 from fleet_rlm.runtime.workspace import Workspace
 from fleet_rlm.sandbox.files import StrPath
-from fleet_rlm.sandbox.forks import tell_of_forks
 from fleet_rlm.sandbox.spec import SandboxSpec
 from fleet_rlm.threads import Cancelled, async_twin
 from fleet_rlm.workspace.repos import without_credentials

@@ -9,12 +9,12 @@ from dspy.clients.model_metadata import model_info
 
 from fleet_rlm.driver.helpers.citations import BINARY_DOCUMENTS
 from fleet_rlm.errors import ConfigurationError, WorkspaceError
-from fleet_rlm.observability.runs import question_inputs, start_run
 from fleet_rlm.runs.budget import TOKENS_PER_BYTE, Budget
 from fleet_rlm.runs.run import Run
 from fleet_rlm.runs.running import Running
 from fleet_rlm.runtime.ask import AskResult
 from fleet_rlm.runtime.output_type import parse_output
+from fleet_rlm.runtime.start import question_inputs, start_run
 from fleet_rlm.workspace import documents
 from fleet_rlm.workspace.selection import name_roots, select
 

@@ -9,7 +9,6 @@ from typing import Any
 import dspy
 
 from fleet_rlm.errors import ConfigurationError
-from fleet_rlm.observability.runs import start_run
 from fleet_rlm.runs.budget import Budget, BudgetExceeded, Usage
 from fleet_rlm.runs.events import StreamEvent
 from fleet_rlm.runs.models import choose_models
@@ -18,6 +17,7 @@ from fleet_rlm.runs.run import Run
 from fleet_rlm.runs.running import Running, with_keywords_of
 from fleet_rlm.runtime.modules.registry import MODULES
 from fleet_rlm.runtime.skills.task import stopped_before_a_step
+from fleet_rlm.runtime.start import start_run
 from fleet_rlm.runtime.workspace import Workspace
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.spec import SandboxSpec
