@@ -1,7 +1,7 @@
 import dspy
 import pytest
 
-from fleet_rlm import Budget, jsonl
+from fleet_rlm import Budget, stored
 from fleet_rlm.testing import say, use_tool
 
 CHECK = "[Finalize evidence check]"
@@ -35,7 +35,7 @@ def turn(make_agent, tmp_path, git):
         options = {"finalize_evidence_gate": True, "repo_url": repo, "approval_seconds": 0} | options
         agent, events = make_agent(*replies, runs_folder=tmp_path / "runs", **options), []
         result = agent.chat_turn("Make the test pass", on_event=events.append)
-        rows = jsonl.read(tmp_path / "runs" / f"{result.run_id}.jsonl")
+        rows = stored.read_rows(tmp_path / "runs" / f"{result.run_id}.jsonl")
         rows = [row for row in rows if row.get("name") == "finalize_evidence_gate.challenge"]
         run.logged = [(row["reason"], row["injected_to_model"], row["exit_code"]) for row in rows]
         run.warnings = [event.payload["code"] for event in events if event.kind == "warning"]

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from fleet_rlm import Budget, Skills, ask, jsonl
+from fleet_rlm import Budget, Skills, ask, stored
 from fleet_rlm.runtime.skills.layout import Layout, Survey
 from fleet_rlm.runtime.skills.report import report
 from fleet_rlm.runtime.skills.vetting import objection
@@ -234,7 +234,7 @@ def test_the_commands(desk, cli, monkeypatch, tmp_path):
 def test_a_verdict_on_replaced_cells_and_a_torn_line_change_nothing(desk):
     desk.ask(2, LOOK, COUNT)
     [skill], path = desk.skills.store.skills(), desk.skills.store.folder / "skill_events.jsonl"
-    jsonl.append(path, {"kind": "promote", "scope": "logs", "task_sig": skill.task_sig, "revision": "another"})
+    stored.append_row(path, {"kind": "promote", "scope": "logs", "task_sig": skill.task_sig, "revision": "another"})
     path.write_text(path.read_text() + '{"kind": "promote", "sco')
     assert desk.skills.store.skills() == [skill]
 

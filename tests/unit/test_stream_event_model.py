@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from fleet_rlm import jsonl
+from fleet_rlm import stored
 from fleet_rlm.runs import stream
 from fleet_rlm.runs.budget import Budget, Meter
 from fleet_rlm.runs.events import StreamEvent
@@ -83,7 +83,9 @@ def test_one_terminal_event_ends_a_run_while_threads_go_on(kind, raised, tmp_pat
     assert [event.kind for event in events if event.is_terminal] == [kind] == [events[-1].kind]
     assert [event.id for event in events] == [f"{running.id}.{n + 1}" for n in range(len(events))]
     assert list(running) == events and list(running.events(len(events) - 1)) == events[-1:]
-    assert [row["id"] for row in jsonl.read(tmp_path / f"{running.id}.jsonl")][1:] == [event.id for event in events]
+    assert [row["id"] for row in stored.read_rows(tmp_path / f"{running.id}.jsonl")][1:] == [
+        event.id for event in events
+    ]
     if raised:
         with pytest.raises(raised):
             running.result()

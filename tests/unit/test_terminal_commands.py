@@ -1,5 +1,7 @@
+import errno
 import json
 from contextlib import ExitStack
+from unittest.mock import Mock
 
 import dspy
 import pytest
@@ -92,13 +94,13 @@ def test_an_error_keeps_the_conversation(open_chat):
     assert (out.count("Error: "), "Traceback" in out, saved_turns(chat)) == (2, False, ["first", "third"])
 
 
-def test_a_save_that_fails_keeps_the_last_one_and_is_tried_again(open_chat):
+def test_a_save_that_fails_keeps_the_last_one_and_is_tried_again(open_chat, monkeypatch):
     chat = open_chat(say("One."), say("Two."))
     chat.type("first")
-    (obstacle := chat.conversation.path.with_suffix(".draft")).mkdir()
-    out = chat.type("second")
+    with monkeypatch.context() as full_disk:
+        full_disk.setattr("os.fsync", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+        out = chat.type("second")
     assert ("Two." in out, out.count("could not be saved"), saved_turns(chat)) == (True, 1, ["first"])
-    obstacle.rmdir()
     chat.type("/status")
     assert saved_turns(chat) == ["first", "second"]
 

@@ -13,13 +13,13 @@ from typing import Any, Self
 
 from fleet_rlm.errors import ConfigurationError, SandboxError
 from fleet_rlm.forks import tell_of_forks
-from fleet_rlm.formats import refuse_newer
 from fleet_rlm.sandbox.archives import everything_in, tar_stream
 from fleet_rlm.sandbox.driver import Driver
 from fleet_rlm.sandbox.files import Files, StrPath
 from fleet_rlm.sandbox.handles import Handle
 from fleet_rlm.sandbox.phases import Phases
 from fleet_rlm.sandbox.provider import Sandbox
+from fleet_rlm.stored import refuse_newer
 from fleet_rlm.threads import async_twin, in_thread
 from fleet_rlm.workspace.context import Context
 from fleet_rlm.workspace.repos import check_out

@@ -10,11 +10,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from fleet_rlm import jsonl
 from fleet_rlm.config.storage import HomeSettings
 from fleet_rlm.errors import ConfigurationError
-from fleet_rlm.formats import refuse_newer
 from fleet_rlm.runs.events import StreamEvent
+from fleet_rlm.stored import append_row, read_rows, refuse_newer
 
 logger = logging.getLogger(__name__)
 
@@ -40,8 +39,7 @@ class RunLog:
 
     def write(self, row: Mapping[str, Any]) -> None:
         try:
-            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            jsonl.append(self.path, {"version": FORMAT_VERSION, **row})
+            append_row(self.path, {"version": FORMAT_VERSION, **row})
         except OSError as error:
             if not self._failed:
                 logger.warning("The run cannot be saved in %s: %s.", self.path.parent, error.strerror)
@@ -72,7 +70,7 @@ class SavedRun:
 def read_run(path: Path) -> SavedRun:
     header: dict[str, Any] = {}
     events = []
-    for row in jsonl.read(path):
+    for row in read_rows(path):
         refuse_newer(row, FORMAT_VERSION, f"The run {path.stem}")
         if row.get("name") == "run":
             header = row

@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any, get_type_hints
 
 import dspy
-import filelock
+import filelock  # noqa: F401  Or a batch's threads would import it, while the user's program may fork.
 from pydantic import TypeAdapter
 
-from fleet_rlm import jsonl
 from fleet_rlm.errors import ConfigurationError
-from fleet_rlm.formats import refuse_newer
 from fleet_rlm.runtime.journal_keys import keys_of, normal_form, normal_form_v1
 from fleet_rlm.runtime.journal_values import Rebuilder, flatten, packed, unpacked
+from fleet_rlm.stored import Tail, append_row, refuse_newer, try_lock
 
 logger = logging.getLogger(__name__)
 
@@ -40,8 +39,8 @@ class Journal:
         self._reading = threading.Lock()
         if not path.exists() or not path.stat().st_size:
             path.parent.mkdir(parents=True, exist_ok=True)
-            jsonl.append(path, _HEADER)
-        self._tail = jsonl.Tail(self._path)
+            append_row(path, _HEADER)
+        self._tail = Tail(self._path)
         header = next(self._tail.read(), None)
         refuse_newer(header, FORMAT_VERSION, str(path))
         if header not in (_HEADER, _HEADER_V1):
@@ -55,16 +54,15 @@ class Journal:
     def claim(self, index: int) -> Iterator[bool]:
         """Whether no other batch is at this run. If none is, `finished` says whether one has done it."""
         path = Path(f"{self._path}.locks", self._keys[index])
-        try:
-            held = filelock.FileLock(path, blocking=False).acquire()
-        except filelock.Timeout:
-            held = None
-        if held is None:
+        lock = try_lock(path)
+        if lock is None:
             yield False
             return
-        with held:
+        try:
             self._catch_up()
             yield True
+        finally:
+            lock.release()
         if index in self.finished:  # Only now is it harmless if two batches lock two files of this name.
             path.unlink(missing_ok=True)
 
@@ -73,7 +71,7 @@ class Journal:
             self._rebuild(data := flatten(result))  # Better to be told now than when resuming.
             if self._is_v1:
                 self._upgrade()
-            jsonl.append(self._path, {"key": self._keys[index], "result": packed(data).to_line()})
+            append_row(self._path, {"key": self._keys[index], "result": packed(data).to_line()})
             self.finished[index] = result
         except Exception as error:  # Packing runs the user's serialisers.
             logger.warning("Result %d is not in the journal, so a resumed batch would run it again: %s", index, error)

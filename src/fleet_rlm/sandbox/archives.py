@@ -1,6 +1,7 @@
 """Files on their way into and out of a sandbox, as tar streams that are never held in memory."""
 
 import errno
+import functools
 import logging
 import os
 import shutil
@@ -11,6 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from fleet_rlm.errors import SandboxError, WorkspaceError
+from fleet_rlm.stored import remove_abandoned_drafts, replacing
 
 logger = logging.getLogger(__name__)
 
@@ -95,6 +97,7 @@ class _BoundedMember(tarfile.TarInfo):
 def unpack_safely(archive: IO[bytes], target: Path) -> None:
     """Unpack a sandbox's archive, whose root is `.`: only files and folders, and only at or beneath `target`."""
     target = target.resolve()
+    tidy_once = functools.cache(remove_abandoned_drafts)
     try:
         with tarfile.open(fileobj=archive, mode="r:", tarinfo=_BoundedMember) as tar:
             for member in tar:
@@ -110,6 +113,7 @@ def unpack_safely(archive: IO[bytes], target: Path) -> None:
                     path.mkdir(parents=True, exist_ok=True)
                 elif member.isreg() and not member.issparse() and (content := tar.extractfile(member)):
                     _write(content, path, executable=bool(member.mode & stat.S_IXUSR))
+                    tidy_once(path.parent)
                 else:
                     logger.warning("%r was not downloaded: it is a link or a special file.", member.name)
     except (tarfile.TarError, ValueError, RecursionError) as error:
@@ -121,13 +125,5 @@ def _write(content: IO[bytes], path: Path, *, executable: bool) -> None:
     if path.exists() and not path.is_file():  # Replacing would destroy a pipe, or a device such as /dev/null.
         raise FileExistsError(errno.EEXIST, "It exists, and is not a regular file", str(path))
     path.parent.mkdir(parents=True, exist_ok=True)
-    staged = path.with_name(f".download-{os.urandom(8).hex()}")
-    try:
-        staged.touch(0o777 if executable else 0o666)
-        with staged.open("wb") as file:
-            if path.exists():  # A private file stays private.
-                shutil.copymode(path, staged)
-            shutil.copyfileobj(content, file)
-        staged.replace(path)
-    finally:
-        staged.unlink(missing_ok=True)
+    with replacing(path, 0o777 if executable else 0o666) as file:
+        shutil.copyfileobj(content, file)

@@ -6,7 +6,7 @@ from typing import Any, Self
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
 from fleet_rlm.errors import ConfigurationError
-from fleet_rlm.formats import refuse_newer
+from fleet_rlm.stored import refuse_newer
 
 FORMAT_VERSION = 1
 """It covers the driver's protocol too, as the sandbox keeps the driver that it was started with."""

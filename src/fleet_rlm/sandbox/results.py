@@ -11,7 +11,7 @@ from dspy.primitives.code_interpreter import CodeExecutionError, FinalOutput
 from fleet_rlm.driver.redraws import without_redraws
 from fleet_rlm.driver.values import Packed, pack
 from fleet_rlm.errors import ExecutionCrashed, ExecutionInterrupted, ExecutionTimeout
-from fleet_rlm.formats import refuse_newer
+from fleet_rlm.stored import refuse_newer
 
 ErrorKind = Literal["exception", "syntax", "timeout", "interrupt", "crash"]
 

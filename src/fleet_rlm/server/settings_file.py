@@ -3,8 +3,6 @@
 import io
 import os
 import re
-import shutil
-import tempfile
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,6 +18,7 @@ from fleet_rlm.config.providers import DaytonaSettings
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.key_flows import refuse_new_flows
+from fleet_rlm.stored import write_whole
 
 _FIELDS = [name for name in (*DaytonaSettings.model_fields, *ModelSettings.model_fields) if name != "app_env"]
 WRITABLE = {VARIABLES[name][0]: VARIABLES[name] for name in _FIELDS}
@@ -111,11 +110,6 @@ def _edited(text: str, values: Mapping[str, str]) -> str:
 def _write(path: Path, text: str) -> None:
     """In one step, so that no reader pairs an old key with a new address. A new file is private."""
     try:
-        with tempfile.TemporaryDirectory(prefix=".env-", dir=path.parent) as folder:
-            (copy := Path(folder, path.name)).touch(0o600)
-            copy.write_bytes(text.encode())
-            if path.exists():
-                shutil.copymode(path, copy)
-            copy.replace(path)
+        write_whole(path, text.encode(), draft_prefix=".env-")  # No file named .env* is sent to a sandbox.
     except OSError as error:
         raise ApiError(409, "not_saved", f"{path} cannot be written: {error.strerror}.") from None

@@ -16,6 +16,7 @@ from prompt_toolkit.output import create_output
 
 from fleet_rlm.cli.chat import store
 from fleet_rlm.cli.chat.commands import CHOICES, COMMANDS, summary
+from fleet_rlm.stored import open_private
 
 
 class Keyboard:
@@ -48,7 +49,7 @@ class _History(FileHistory):
 
     def store_string(self, string: str) -> None:
         with suppress(OSError, UnicodeError):
-            store.open_private(store.folder() / "history", "ab").close()
+            open_private(store.folder() / "history", "ab").close()
             super().store_string(string)
 
 

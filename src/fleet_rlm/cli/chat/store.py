@@ -1,20 +1,21 @@
 """Saved conversations: one JSON file each, which one chat at a time may have open."""
 
 import json
-import os
-import sys
 from datetime import datetime
 from pathlib import Path
-from typing import IO, Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, PositiveInt, ValidationError
 
 from fleet_rlm.cli.render import brief
 from fleet_rlm.config.storage import HomeSettings
 from fleet_rlm.errors import ConfigurationError
-from fleet_rlm.formats import refuse_newer
 from fleet_rlm.runs.runlog import new_run_id
 from fleet_rlm.runtime.agent.state import AgentState
+from fleet_rlm.stored import make_private_folder, refuse_newer, try_lock, write_whole
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 FORMAT_VERSION = 1
 
@@ -28,11 +29,6 @@ class Saved(BaseModel):
 
 def folder() -> Path:
     return HomeSettings.load().home / "chats"
-
-
-def open_private(path: Path, mode: str) -> IO[bytes]:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return open(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
 def find(start: str) -> Path:
@@ -64,7 +60,7 @@ class Conversation:
     def __init__(self, path: Path | None = None) -> None:
         self.path = path or folder() / f"{new_run_id()}.json"
         self.saved: Saved | None = None
-        self._lock: IO[bytes] | None = None
+        self._lock: BaseFileLock | None = None
         if path:
             try:
                 self._claim()
@@ -81,33 +77,20 @@ class Conversation:
         first = "".join(turn["message"] for turn in agent["history"]["turns"][:1])
         title = (self.saved and self.saved.title) or brief(first, 60)
         saved = Saved(version=FORMAT_VERSION, title=title, volume=volume, agent=agent)
+        make_private_folder(self.path.parent)
         if not self._lock:
             self._claim()
-        with open_private(draft := self.path.with_suffix(".draft"), "wb") as file:
-            file.write(json.dumps(saved.model_dump()).encode())  # As ASCII, since a file's name need not be UTF-8.
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self.path)
+        write_whole(self.path, json.dumps(saved.model_dump()).encode())  # As ASCII: a file's name need not be UTF-8.
         self.saved = saved
 
     def close(self) -> None:
         if self._lock:
-            self._lock.close()
+            self._lock.release()
 
     def _claim(self) -> None:
-        """The system drops the lock when its process ends, however it does."""
-        self._lock = open_private(self.path.with_suffix(".lock"), "ab")
-        try:
-            if sys.platform == "win32":
-                import msvcrt
-
-                msvcrt.locking(self._lock.fileno(), msvcrt.LK_NBLCK, 1)
-            else:
-                import fcntl
-
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise ConfigurationError(f"The conversation {self.id} is open in another chat. Leave that first.") from None
+        self._lock = try_lock(self.path.with_suffix(".lock"))
+        if not self._lock:
+            raise ConfigurationError(f"The conversation {self.id} is open in another chat. Leave that first.")
 
 
 def _newest_first() -> list[Path]:

@@ -13,12 +13,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from fleet_rlm import jsonl
 from fleet_rlm.config.storage import HomeSettings
 from fleet_rlm.errors import ConfigurationError
-from fleet_rlm.formats import refuse_newer
 from fleet_rlm.runtime.skills.layout import Layout
 from fleet_rlm.sandbox.files import StrPath
+from fleet_rlm.stored import append_row, read_rows, refuse_newer
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +82,7 @@ class Store:
 
     def rows(self, name: str) -> Iterator[dict[str, Any]]:
         path = self.folder / name
-        for row in jsonl.read(path) if path.exists() else ():
+        for row in read_rows(path) if path.exists() else ():
             refuse_newer(row, FORMAT_VERSION, str(path))
             if isinstance(row.get("scope"), str) and isinstance(row.get("task_sig"), str):
                 yield row
@@ -91,9 +90,8 @@ class Store:
                 logger.warning("A row of %s has no scope or task_sig, and was skipped.", path)
 
     def append(self, name: str, scope: str, task_sig: str, **fields: Any) -> None:
-        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         row = {"version": FORMAT_VERSION, "timestamp": datetime.now(UTC).isoformat(), "scope": scope}
-        jsonl.append(self.folder / name, row | {"task_sig": task_sig} | fields)
+        append_row(self.folder / name, row | {"task_sig": task_sig} | fields)
 
     def record(self, kind: str, skill: Skill, **fields: Any) -> None:
         self.append(EVENTS, skill.scope, skill.task_sig, kind=kind, revision=skill.recipe.revision, **fields)
