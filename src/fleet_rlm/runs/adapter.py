@@ -1,7 +1,8 @@
 """Reading a reply whose fields stand among tags that nobody asked for."""
 
+import functools
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import dspy
 from dspy.utils.exceptions import AdapterParseError
@@ -13,6 +14,14 @@ _LEADING_THOUGHT = re.compile(
 
 
 class _TolerantAdapter(dspy.XMLAdapter):
+    def format_field_structure(self, signature: type[dspy.Signature]) -> str:
+        texts = _format_texts(signature)
+        return texts.structure if texts else super().format_field_structure(signature)
+
+    def user_message_output_requirements(self, signature: type[dspy.Signature]) -> str:
+        texts = _format_texts(signature)
+        return texts.requirements if texts else super().user_message_output_requirements(signature)
+
     def parse(self, signature: type[dspy.Signature], completion: str) -> dict[str, Any]:
         try:
             return super().parse(signature, completion)
@@ -27,6 +36,25 @@ class _TolerantAdapter(dspy.XMLAdapter):
                 else:
                     raise
         return super().parse(signature, "\n\n".join(fields))
+
+
+class _FormatTexts(NamedTuple):
+    structure: str
+    requirements: str
+
+
+def _format_texts(signature: type[dspy.Signature]) -> _FormatTexts | None:
+    """DSPy would build each output's JSON schema again for every message of every prompt."""
+    outputs = tuple((name, field.annotation) for name, field in signature.output_fields.items())
+    # Only classes make a sound key: `Literal["a", "b"]` equals `Literal["b", "a"]`, and reads differently.
+    return _texts_for(outputs) if outputs and all(isinstance(kind, type) for _, kind in outputs) else None
+
+
+@functools.lru_cache(maxsize=64)
+def _texts_for(outputs: tuple[tuple[str, type], ...]) -> _FormatTexts:
+    fields: dict[str, Any] = {name: (kind, dspy.OutputField()) for name, kind in outputs}
+    signature, adapter = dspy.make_signature(fields), dspy.XMLAdapter()
+    return _FormatTexts(adapter.format_field_structure(signature), adapter.user_message_output_requirements(signature))
 
 
 def _element(name: str, text: str) -> str | None:

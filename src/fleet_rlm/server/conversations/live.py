@@ -11,16 +11,14 @@ from typing import Any
 import dspy
 
 from fleet_rlm.errors import ConfigurationError
-from fleet_rlm.runs.budget import Budget
 from fleet_rlm.runs.events import StreamEvent
 from fleet_rlm.runs.models import choose_models
 from fleet_rlm.runs.run import Run
-from fleet_rlm.runs.running import Running
+from fleet_rlm.runs.running import Running, T
 from fleet_rlm.runtime.agent.chat_agent import DaytonaWorkbenchChatAgent
 from fleet_rlm.runtime.agent.state import Mode
 from fleet_rlm.server.access import Access
 from fleet_rlm.server.conversations.files import ConversationFiles
-from fleet_rlm.server.conversations.pacing import PACE
 from fleet_rlm.server.errors import ApiError, as_api_error
 from fleet_rlm.server.storage.records import Manifest, interruption
 from fleet_rlm.server.storage.store import PAGE_EVENTS, Lease, Store
@@ -57,14 +55,18 @@ class LiveTurn:
 
 
 class _Agent(DaytonaWorkbenchChatAgent):
+    """It calls `on_run` with each run, before that does anything else."""
+
     def __init__(self, on_run: Callable[[Run], None], **options: Any) -> None:
-        with PACE:
-            super().__init__(**options)
+        super().__init__(**options)
         self._on_run = on_run
 
-    def _new_run(self, budget: Budget, models: tuple[Any, Any], *, watched: bool) -> Run:
-        self._on_run(run := super()._new_run(budget, models, watched=watched))
-        return run
+    def _start(self, work: Callable[[Run], T], **options: Any) -> Running[T]:
+        def announced(run: Run) -> T:
+            self._on_run(run)
+            return work(run)
+
+        return super()._start(announced, **options)
 
 
 class LiveConversation:
@@ -211,7 +213,7 @@ class LiveConversation:
             assert self.agent
             try:
                 # DSPy would keep every user's prompts in two lists of the process.
-                with dspy.context(disable_history=True, trace=None, callbacks=[*dspy.settings.callbacks, PACE]):
+                with dspy.context(disable_history=True, trace=None):
                     running = await in_thread(partial(start, self.agent))
             except ConfigurationError as error:
                 raise ApiError(422, refusal, str(error)) from None

@@ -15,7 +15,6 @@ from fleet_rlm.server.auth import Identity
 from fleet_rlm.server.config import MCPRuntimeConfig
 from fleet_rlm.server.conversations.files import ConversationFiles
 from fleet_rlm.server.conversations.live import LiveConversation, LiveTurn
-from fleet_rlm.server.conversations.pacing import short_pauses
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.storage.records import Artifact, SavedTurn, Summary, Upload
 from fleet_rlm.server.storage.store import Store, running_elsewhere
@@ -43,8 +42,7 @@ async def open_conversations(config: MCPRuntimeConfig) -> AsyncIterator["Convers
     store = await in_thread(lambda: Store(url, config.lease_seconds), to_the_end=True)
     service = Conversations(config, store)
     try:
-        with short_pauses():
-            yield service
+        yield service
     finally:
         await service.close()
         await in_thread(store.close, to_the_end=True)

@@ -1,11 +1,13 @@
 """What the agent knows of a tool, beyond what DSPy does."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any, Literal, TypeVar, cast
 
 import dspy
@@ -101,7 +103,18 @@ def traits_of(tool: dspy.Tool) -> Traits:
 def tools_of(*owners: object) -> list[dspy.Tool]:
     """Their marked methods, in the order in which they are written."""
     members = ((owner, name, member) for owner in owners for name, member in vars(type(owner)).items())
-    return [dspy.Tool(getattr(owner, name)) for owner, name, member in members if hasattr(member, "traits")]
+    methods = [getattr(owner, name) for owner, name, member in members if hasattr(member, "traits")]
+    return [calling(method, _described(method.__func__)) for method in methods]
+
+
+def calling(function: Callable[..., Any], described: dspy.Tool) -> dspy.Tool:
+    """A tool with the name and schemas of another. Working them out anew would be most of the cost of an agent."""
+    return described.model_copy(update={"func": function, "args": copy.deepcopy(described.args)})
+
+
+@functools.cache
+def _described(method: Callable[..., Any]) -> dspy.Tool:
+    return dspy.Tool(MethodType(method, object()))  # Bound, so that `self` is no argument.
 
 
 def this_run() -> Run:

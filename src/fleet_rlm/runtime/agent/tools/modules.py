@@ -1,15 +1,14 @@
 """A tool for each ready-made module."""
 
+import functools
 import inspect
 from typing import Any
 
 import dspy
 
-from fleet_rlm.runs.delegation import delegate
-from fleet_rlm.runs.observed import files_at
-from fleet_rlm.runtime.agent.core_memory import CoreMemory
-from fleet_rlm.runtime.agent.tools.base import agent_tool, this_run
+from fleet_rlm.runtime.agent.tools.base import agent_tool, calling, this_run
 from fleet_rlm.runtime.agent.tools.delegation import DelegationTools, stopped
+from fleet_rlm.runtime.core_memory import CoreMemory
 from fleet_rlm.runtime.modules import ReadyModule
 
 
@@ -21,13 +20,21 @@ def module_tool(module: ReadyModule, children: DelegationTools, memory: CoreMemo
             inputs["core_memory"] = str(memory)
         if not module.reads_files:
             return module.outputs(run.delegate.predict(lambda: dspy.Predict(module.signature)(**inputs)))
-        task = inputs | {"paths": files_at(children.places(inputs["paths"]))}
-        [prediction] = delegate(run, children.workspace.factory(), module.signature, [task])
+        [prediction] = children.run_children(module.signature, [inputs], inputs["paths"], skills=None)
         if isinstance(prediction, str):
             raise RuntimeError(prediction)
         outputs, citations = children.workspace.cite(module.outputs(prediction), mark_changes=True)
         checked = [{"path": item.path, "line": item.line, "verified": item.verified} for item in citations]
         return stopped(prediction) | outputs | {"citations": checked}
+
+    described = _described(module)
+    return calling(functools.update_wrapper(tool, described.func), described)
+
+
+@functools.cache
+def _described(module: ReadyModule) -> dspy.Tool:
+    def tool() -> None:
+        """It only carries the signature."""
 
     parameters = [item for item in inspect.signature(module.inputs).parameters.values() if item.name != "core_memory"]
     tool.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
