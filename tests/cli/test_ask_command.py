@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 from rich.console import Console
+from support import refusal
 
 from fleet_rlm import ConfigurationError, ask
 from fleet_rlm.cli.render import Renderer
@@ -117,12 +118,6 @@ def test_ctrl_c_ends_the_run_and_deletes_the_sandbox(serve, emulator, log):
     status, screen = on_a_terminal("ask", "Why?", log, "--provider", "daytona", interrupt_at=b"gogogo")
     assert status == 130 and screen.endswith("Cancelled.\r\n") and not emulator.sandboxes
     assert runlog.find_run(runlog.default_folder()).summary()["status"] == "cancelled"
-
-
-def refusal(status):
-    error = Exception("No.")
-    error.status = status
-    return error
 
 
 @pytest.mark.parametrize(("reply", "cause"), [(refusal(401), "DSPY_LLM_API_KEY"), ("Hm.", "not in the form")])

@@ -7,6 +7,7 @@ import socket
 import dspy
 import pytest
 from dspy.clients.model_metadata import model_info
+from support import refusal
 
 from fleet_rlm import ask
 from fleet_rlm.config import get_delegate_lm_from_env, get_planner_lm_from_env
@@ -26,12 +27,6 @@ def configure(env_file):
         return get_planner_lm_from_env()
 
     return write
-
-
-def refusal(status, message="No."):
-    error = ValueError(message)
-    error.status = status
-    return error
 
 
 def paths(server):

@@ -1,8 +1,7 @@
 """What a model assumes of a cell or a command, from notebooks and shells."""
 
-import time
-
 import pytest
+from support import eventually
 
 from fleet_rlm import DaytonaInterpreter, ExecutionTimeout, Limits, ask
 from fleet_rlm.driver.redraws import without_redraws
@@ -132,10 +131,7 @@ ALIVE = "run('for pid in $(cat pids); do kill -0 $pid && echo alive || echo gone
 )
 def test_a_command_that_is_killed_leaves_no_process(interp, code):
     interp.run_cell(code)
-    deadline = time.monotonic() + 10
-    while "alive" in (states := interp.run_cell(ALIVE).value) and time.monotonic() < deadline:
-        time.sleep(0.02)
-    assert states == ["gone"] * 3
+    eventually(lambda: interp.run_cell(ALIVE).value == ["gone"] * 3, within=10)
 
 
 COUNT = "for n in range(2000): print(f'\\r{n} of 2000 files are done', end='')"

@@ -10,17 +10,11 @@ from concurrent.futures import ProcessPoolExecutor
 
 import dspy
 import pytest
+from support import eventually
 
 from fleet_rlm import AuthenticationError, ConfigurationError, DaytonaInterpreter, QuotaError, SandboxLost, SandboxPool
 from fleet_rlm.testing import ScriptedLM
 from fleet_rlm.threads import spawn
-
-
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def doubler(factory):
@@ -36,7 +30,7 @@ def double_with(factory, n):
 @pytest.mark.contract
 def test_nothing_of_one_run_is_seen_by_the_next(provider):
     with SandboxPool(1) as pool:
-        until(lambda: pool.ready == 1)
+        eventually(lambda: pool.ready == 1)
         with pool() as first:
             first.execute("import os\nx = 1; open('left', 'w').close(); os.environ['LEFT'] = '1'")
         with pool() as second:
@@ -48,7 +42,7 @@ def test_nothing_of_one_run_is_seen_by_the_next(provider):
 def test_a_warm_sandbox_has_the_context_as_it_is_now(tmp_path):
     (note := tmp_path / "note").write_text("old")
     with SandboxPool(1, context_paths=[note]) as pool:
-        until(lambda: pool.ready)
+        eventually(lambda: pool.ready)
         note.write_text("newer")
         with pool() as interp:
             assert interp.execute("read_file(CONTEXT_PATHS[0])") == "newer"
@@ -86,13 +80,13 @@ def test_a_full_pool_says_so_and_a_forgotten_interpreter_makes_room():
 
 def test_idle_and_dead_sandboxes_are_let_go(emulator):
     with SandboxPool(1, idle_seconds=0.2) as pool:
-        until(lambda: emulator.created and not emulator.sandboxes)
+        eventually(lambda: emulator.created and not emulator.sandboxes)
         with pool() as interp:
             assert interp.execute("1") == "1"
     with SandboxPool(1) as pool:
-        until(lambda: pool.ready)
+        eventually(lambda: pool.ready)
         emulator.advance_clock(601)
-        until(lambda: pool._ready[0].session.driver.connection.error)
+        eventually(lambda: pool._ready[0].session.driver.connection.error)
         with pool() as interp:
             assert interp.execute("1") == "1"
 
@@ -119,7 +113,7 @@ def test_factories_work_in_evaluate_and_in_worker_processes():
 
 def test_a_worker_process_has_one_pool_for_all_its_tasks_and_closes_it(emulator):
     with SandboxPool(1, max_sandboxes=2) as pool:
-        until(lambda: pool.ready)
+        eventually(lambda: pool.ready)
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as workers:
             assert list(workers.map(double_with, [pool] * 4, range(4))) == [0, 2, 4, 6]
             assert len(emulator.sandboxes) <= 1 + 2
@@ -166,7 +160,7 @@ def test_workers_forked_while_a_pool_refills_do_not_keep_it_from_closing(monkeyp
 
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as workers:
         pool = SandboxPool(1)
-        until(lambda: pool.ready)
+        eventually(lambda: pool.ready)
         monkeypatch.setattr(subprocess, "_fork_exec", slowly)
         pool().shutdown()
         assert starting.wait(30) and workers.submit(abs, -1).result() == 1

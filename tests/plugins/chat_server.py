@@ -13,6 +13,7 @@ import jwt
 import pytest
 import sqlalchemy as sa
 import uvicorn
+from support import eventually
 from websockets.sync.client import connect
 
 # Read now, as each test's environment is cleaned.
@@ -101,12 +102,12 @@ class Address:
 
 
 @contextmanager
-def _serving(config):
+def serving(config, port=0):
     from fleet_rlm.server.app import create_app  # Slow, and most tests need no server.
 
     app = create_app(config)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None))
-    with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as clients:
+    with socket.create_server(("127.0.0.1", port)) as listener, ExitStack() as clients:
         thread = threading.Thread(target=server.run, args=[[listener]])
 
         def stop():
@@ -117,7 +118,7 @@ def _serving(config):
         address.app, address.config, address.lm, address.stop = app, config, config.lm, stop
         clients.callback(stop)
         thread.start()
-        _eventually(lambda: server.started or not thread.is_alive())
+        eventually(lambda: server.started or not thread.is_alive())
         assert server.started
         yield address
 
@@ -133,7 +134,7 @@ def chat_server():
         def start(*replies, **options):
             options.setdefault("lm", ScriptedLM(replies[0] if replies and callable(replies[0]) else replies))
             config = ServerRuntimeConfig(jwt_secret=SECRET, provider="offline", **options)
-            return servers.enter_context(_serving(config))
+            return servers.enter_context(serving(config))
 
         yield start
 
@@ -162,17 +163,3 @@ def _execute(url, statement, **values):
     with sa.create_engine(url, poolclass=sa.NullPool).begin() as db:
         result = db.execute(sa.text(statement), values)
         return result.all() if result.returns_rows else None
-
-
-@pytest.fixture
-def eventually():
-    """Waits until a function gives something true, and gives that."""
-    return _eventually
-
-
-def _eventually(function):
-    for _ in range(PATIENCE * 50):
-        if result := function():
-            return result
-        time.sleep(0.02)
-    pytest.fail("It did not happen.")

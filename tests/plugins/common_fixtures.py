@@ -1,3 +1,4 @@
+import os
 import secrets
 import subprocess
 import sys
@@ -81,3 +82,22 @@ def make_agent():
             return agents.enter_context(fleet_rlm.DaytonaWorkbenchChatAgent(**options))
 
         yield make
+
+
+@pytest.fixture
+def tool(agent):
+    """Calls a tool of the test module's `agent`, as its model would."""
+    return lambda name, /, **args: agent.execute_command(name, args)
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(autouse=True)
+def no_certificates(request, monkeypatch):
+    """Loading them is most of the cost of a new client, and servers on loopback speak plain HTTP."""
+    if not request.node.get_closest_marker("live"):
+        monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+        monkeypatch.setenv("SSL_CERT_DIR", os.devnull)

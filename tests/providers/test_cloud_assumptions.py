@@ -34,11 +34,6 @@ eventually = tenacity.retry(wait=tenacity.wait_exponential(0.02, max=2), stop=te
 
 
 @pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
-@pytest.fixture
 async def client(provider):
     async with AsyncDaytona() as daytona:
         yield daytona.v2

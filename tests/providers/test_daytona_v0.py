@@ -16,6 +16,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 from daytona_api_client_async import CreateSandbox
+from support import eventually
 from yarl import URL
 
 from fleet_rlm import (
@@ -75,11 +76,6 @@ def elsewhere():
 
 def count(emulator, ending):
     return sum(f"{request.method} {request.path}".endswith(ending) for request in emulator.requests)
-
-
-def wait_until(condition):
-    while not condition():
-        time.sleep(0.01)
 
 
 def rewrite_sandboxes(monkeypatch, change):
@@ -294,7 +290,7 @@ def test_the_lease_is_renewed_without_traffic(emulator):
         for _ in range(2):
             emulator.advance_clock(40)
             before = count(emulator, "/autostop/1")
-            wait_until(lambda before=before: count(emulator, "/autostop/1") > before + 1)
+            eventually(lambda before=before: count(emulator, "/autostop/1") > before + 1)
         assert interp.execute("x") == "1"
 
 

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from subprocess import PIPE
 
 import pytest
+from support import eventually
 
 from fleet_rlm.providers.offline import launch
 
@@ -166,9 +167,6 @@ def test_a_sandbox_survives_ctrl_c_but_is_gone_2_s_after_its_host_is_killed(fold
 
         assert left() == (3, 1)
         host.kill()
-        deadline = time.monotonic() + 2
-        while any(left()) and time.monotonic() < deadline:
-            time.sleep(0.01)
-        assert left() == (0, 0)
+        eventually(lambda: left() == (0, 0), within=2)
     for descriptor in (held, holding, worker, supervisor, daemon):
         os.close(descriptor)

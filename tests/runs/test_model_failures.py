@@ -4,10 +4,11 @@ import json
 import re
 import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import dspy
 import pytest
+from support import http_server, step
 
 from fleet_rlm import ModelError, ask, run_module
 from fleet_rlm.runs import run as run_module_source
@@ -32,10 +33,6 @@ def hosted(api, replies, **options):
         model_type = "responses" if api == "responses" else "chat"
         options = {"cache": False, "num_retries": 1} | options
         yield server, dspy.LM(MODELS[api], model_type, api_base=server.url, api_key="k", **options)
-
-
-def step(code):
-    return {"plan": "Go on.", "code": code}
 
 
 def codes(events):
@@ -144,16 +141,12 @@ def test_geminis_delay_is_found_when_only_the_details_have_it(waits, streams):
             self.end_headers()
             self.wfile.write(json.dumps({"error": error}).encode())
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    with http_server(Handler) as server:
         base = f"http://127.0.0.1:{server.server_port}/v1beta"
         lm = dspy.LM(MODELS["gemini"], api_base=base, api_key="k", cache=False, num_retries=1)
         planner = Run(Meter(Budget()), lm, lm).planner
-        try:
-            with pytest.raises(dspy.LMRateLimitError):
-                (planner.streaming(print) if streams else planner)("?")
-        finally:
-            server.shutdown()
+        with pytest.raises(dspy.LMRateLimitError):
+            (planner.streaming(print) if streams else planner)("?")
     assert waits == [7]
 
 

@@ -16,6 +16,7 @@ import dspy
 import numpy
 import pydantic
 import pytest
+from support import eventually
 
 from fleet_rlm import ConfigurationError, DaytonaInterpreter, QuotaError, arun_batch, run_batch
 from fleet_rlm.testing import Emulator, ScriptedLM
@@ -318,6 +319,5 @@ def test_cancelling_stops_the_cells_and_starts_no_more_runs(emulator):
     inputs = [{"n": n} for n in range(9)]
     with replying("print(end='up')\nwhile True: pass"):
         asyncio.run(main())
-    while emulator.sandboxes:
-        time.sleep(0.01)
+    eventually(lambda: not emulator.sandboxes)
     assert emulator.created == 2

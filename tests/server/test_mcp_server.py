@@ -14,6 +14,7 @@ import httpx2
 import pytest
 from mcp import Client, MCPError, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
+from support import eventually
 
 from fleet_rlm import Budget, DaytonaSandboxRuntime, SandboxSpec
 from fleet_rlm.runtime.modules import MODULES
@@ -149,7 +150,7 @@ async def test_a_turn_that_is_stopped_with_no_reply_is_an_error(chat_server):
 
 
 @in_a_loop
-async def test_a_sandbox_is_given_back_when_idle_but_not_while_it_works(chat_server, counted, eventually):
+async def test_a_sandbox_is_given_back_when_idle_but_not_while_it_works(chat_server, counted):
     async with connect(chat_server(idle_seconds=0.1, sandbox_spec=counted.spec)) as client:
         assert text(await python(client, "import time; x = 1; time.sleep(0.5); x")) == "1"
         eventually(lambda: not counted())
@@ -211,7 +212,7 @@ async def test_ask_and_modules_report_progress_and_save_runs_for_their_user(chat
 
 @MODES
 @in_a_loop
-async def test_a_cancelled_ask_leaves_no_sandbox(chat_server, counted, eventually, mode):
+async def test_a_cancelled_ask_leaves_no_sandbox(chat_server, counted, mode):
     async with connect(chat_server(lm=ScriptedLM.cells(ENDLESS), sandbox_spec=counted.spec), mode=mode) as client:
         await cancel_at("Step 1.", client, "ask", {"question": "What?"})
         await asyncio.to_thread(eventually, lambda: not counted())
@@ -231,7 +232,7 @@ async def test_chat_turns_are_the_users_conversations_and_approve_nothing(chat_s
 
 
 @in_a_loop
-async def test_a_cancelled_chat_turn_stops(chat_server, eventually):
+async def test_a_cancelled_chat_turn_stops(chat_server):
     called, go_on = threading.Event(), threading.Event()
     server = chat_server(lambda _: called.set() or (go_on.wait(100) and say("Late.")))
     chat = server.chat().create()

@@ -3,22 +3,20 @@
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 import threading
-import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-import uvicorn
+from chat_server import serving
 from playwright.sync_api import expect, sync_playwright
 
 from fleet_rlm.observability.mlflow_feedback import feedback_rows
 from fleet_rlm.runs import runlog
 from fleet_rlm.runs.events import StreamEvent
-from fleet_rlm.server import ServerRuntimeConfig, create_app
+from fleet_rlm.server import ServerRuntimeConfig
 from fleet_rlm.testing import scripted
 from fleet_rlm.testing.scripted import ScriptedLM, ScriptedServer, say, use_tool
 
@@ -58,28 +56,13 @@ def page(browser):
     assert not [problem for problem in problems if not any(text in problem for text in page.expected)]
 
 
-@contextmanager
-def serving(port, **options):
-    server = uvicorn.Server(uvicorn.Config(create_app(ServerRuntimeConfig(token=TOKEN, **options)), log_config=None))
-    with socket.create_server(("127.0.0.1", port)) as listener:
-        thread = threading.Thread(target=server.run, args=[[listener]])
-        thread.start()
-        try:
-            while thread.is_alive() and not server.started:
-                time.sleep(0.01)
-            yield listener.getsockname()[1]
-        finally:
-            server.should_exit = True
-            thread.join()
-
-
 @pytest.fixture
 def visit(page):
     """Serve a model with these replies, and open the link that a server prints."""
 
     def visit(*replies, token=TOKEN, **options):
         lm = ScriptedLM(replies[0] if callable(replies[0]) else replies) if replies else None
-        visit.port = visit.servers.enter_context(serving(0, lm=lm, **options))
+        visit.port = visit.servers.enter_context(serving(ServerRuntimeConfig(token=TOKEN, lm=lm, **options))).port
         page.goto(f"http://127.0.0.1:{visit.port}/#token={token}")
         return lm
 
@@ -251,7 +234,7 @@ def test_a_turn_that_the_server_did_not_finish_is_shown_as_cut_short(page, visit
     expect(page.get_by_text("began 2")).to_be_visible()
     visit.servers.close()
     expect(page.get_by_text("Reconnecting")).to_be_visible()
-    visit.servers.enter_context(serving(visit.port, lm=ScriptedLM([say("Back.")])))
+    visit.servers.enter_context(serving(ServerRuntimeConfig(token=TOKEN, lm=ScriptedLM([say("Back.")])), visit.port))
     expect(page.locator(".ending")).to_contain_text("Cut short")
     send(page, "Hello?")
     expect(page.locator(".prose").last).to_have_text("Back.")

@@ -27,18 +27,6 @@ pytestmark = pytest.mark.anyio
 NO_EVENTS = DaytonaConfig(events=SandboxEventsConfig(enabled=False), shared_hub=False)
 
 
-@pytest.fixture(autouse=True)
-def no_certificates(monkeypatch, tmp_path):
-    """Loading them is most of the cost of a new client, and the emulator speaks plain HTTP."""
-    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
-    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
-
-
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
 @pytest.fixture
 def emulator(request, monkeypatch, caplog):
     with Emulator(**getattr(request, "param", {})) as running:

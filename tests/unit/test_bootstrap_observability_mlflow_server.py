@@ -9,6 +9,7 @@ import httpx
 import psutil
 import pytest
 from fastapi.testclient import TestClient
+from support import eventually
 
 from fleet_rlm.config import load_settings
 from fleet_rlm.observability.mlflow_feedback import feedback_rows
@@ -40,7 +41,8 @@ def url(traced, monkeypatch):
 
 
 def servers():
-    return [child for child in psutil.Process().children() if is_alive(child) and "mlflow" in " ".join(child.cmdline())]
+    children = filter(is_alive, psutil.Process().children())
+    return [child for child in children if "mlflow_child" in " ".join(child.cmdline())]
 
 
 def is_alive(process):
@@ -51,7 +53,7 @@ def is_alive(process):
 
 
 @pytest.mark.timeout(300)
-def test_it_takes_a_turn_made_while_it_starts_and_stops_with_its_children(url, make_agent, monkeypatch, eventually):
+def test_it_takes_a_turn_made_while_it_starts_and_stops_with_its_children(url, make_agent, monkeypatch):
     monkeypatch.setenv("DSPY_LM_API_KEY", "the-model's-key")
     app = create_app(ServerRuntimeConfig(token="token"))
     with TestClient(app, "http://localhost", headers={"Authorization": "Bearer token"}) as client:
@@ -71,7 +73,7 @@ def test_it_takes_a_turn_made_while_it_starts_and_stops_with_its_children(url, m
     eventually(lambda: not any(map(is_alive, family)))
 
 
-def test_it_ends_when_its_owner_is_killed(eventually):
+def test_it_ends_when_its_owner_is_killed():
     with subprocess.Popen([sys.executable, "-c", OWNER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
         server = psutil.Process(int(owner.stdout.readline()))
         owner.kill()
@@ -85,7 +87,7 @@ def test_a_server_that_runs_already_is_left_alone(collector, monkeypatch):
     assert httpx.get(collector.url).json() == {}
 
 
-def test_one_that_dies_names_its_log_and_holds_up_no_trace(caplog, eventually):
+def test_one_that_dies_names_its_log_and_holds_up_no_trace(caplog):
     with local_server(load_settings()) as process:
         process.kill()
         eventually(lambda: not writing.locked())

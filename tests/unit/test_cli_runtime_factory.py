@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import httpx
 import pytest
+from support import eventually
 
 from fleet_rlm import DaytonaSandboxRuntime
 
@@ -40,7 +41,7 @@ def python(code, *arguments):
 
 
 @pytest.mark.parametrize(("command", "stop"), [("serve-api", signal.SIGTERM), ("web", signal.SIGINT)])
-def test_the_link_logs_in_and_a_stop_leaves_no_sandbox(tmp_path, monkeypatch, eventually, command, stop):
+def test_the_link_logs_in_and_a_stop_leaves_no_sandbox(tmp_path, monkeypatch, command, stop):
     (browser := tmp_path / "browser").write_text(f'#!/bin/sh\necho "$1" > {tmp_path}/opened\n')
     browser.chmod(0o755)
     monkeypatch.setenv("BROWSER", str(browser))

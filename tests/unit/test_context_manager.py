@@ -3,10 +3,10 @@ import os
 import subprocess
 import sys
 import threading
-import time
 
 import pytest
 from dspy.primitives.code_interpreter import CodeInterpreterError
+from support import eventually
 
 from fleet_rlm import DaytonaInterpreter
 
@@ -71,10 +71,8 @@ def test_opening_and_closing_thirty_times_leaks_nothing():
     use()
     descriptors, threads = held()
     folders = [use() for _ in range(30)]
-    deadline = time.monotonic() + 10
-    while held()[1] > threads and time.monotonic() < deadline:
-        time.sleep(0.01)
-    assert held()[0] <= descriptors and held()[1] <= threads
+    eventually(lambda: held()[1] <= threads, within=10)
+    assert held()[0] <= descriptors
     assert not any(map(os.path.exists, folders))
 
 

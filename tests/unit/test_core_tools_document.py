@@ -15,11 +15,6 @@ def agent(tmp_path):
         yield agent
 
 
-@pytest.fixture
-def tool(agent):
-    return lambda name, /, **args: agent.execute_command(name, args)
-
-
 def pages(tool, name, follow, **args):
     """Each page in turn. `follow` is the argument, and the result's key for its next value."""
     while True:

@@ -4,7 +4,6 @@ import asyncio
 import datetime
 import re
 import threading
-import time
 from typing import Literal
 
 import dspy
@@ -13,6 +12,7 @@ import pytest
 from dspy.primitives.code_interpreter import CodeInterpreterError
 from dspy.primitives.sandbox_bundle import SandboxBundleError
 from dspy.utils.callback import BaseCallback
+from support import eventually
 
 from fleet_rlm import DaytonaInterpreter, SandboxSpec
 from fleet_rlm.testing import ScriptedLM
@@ -233,8 +233,7 @@ def test_a_pool_hands_out_a_started_interpreter(provider):
         return interp
 
     with dspy.InterpreterPool(factory, size=1) as pool:
-        while pool._ready.empty():
-            time.sleep(0.01)
+        eventually(lambda: not pool._ready.empty())
         rlm = make_rlm(factory=pool, sub_lm=ScriptedLM([{"answer": "!"}]))
         cell = "import dspy\nSUBMIT(warm + dspy.Predict('text -> answer')(text=text).answer)"
         assert solve(rlm, cell, text="").answer == "yes!"

@@ -1,12 +1,12 @@
 """Where a document may come from. Every server here is on loopback, and only 127.0.0.1 passes for public."""
 
 import gzip
-import threading
 import time
 from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import pytest
+from support import http_server
 
 from fleet_rlm import ConfigurationError
 from fleet_rlm.runtime.agent.chat_agent import RLMReActChatAgent
@@ -90,11 +90,9 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with http_server(Handler) as server:
         server.requests, server.pages = [], {"/a.txt": (200, {}, [b"hello"])}
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
-        server.shutdown()
 
 
 @pytest.fixture

@@ -2,11 +2,11 @@
 
 import json
 import re
-import time
 from concurrent.futures import CancelledError
 
 import psutil
 import pytest
+from support import eventually
 
 from fleet_rlm.runs.budget import Budget
 from fleet_rlm.runtime.agent.chat_agent import RLMReActChatAgent
@@ -19,17 +19,6 @@ from fleet_rlm.testing.scripted import ScriptedLM
 def agent(tmp_path):
     with RLMReActChatAgent(provider="offline", roots=[tmp_path], runs_folder=tmp_path / "runs") as agent:
         yield agent
-
-
-@pytest.fixture
-def tool(agent):
-    return lambda name, /, **args: agent.execute_command(name, args)
-
-
-def until(condition):
-    while not (result := condition()):
-        time.sleep(0.02)
-    return result
 
 
 def test_python_keeps_variables_and_reports_failure(tool):
@@ -76,7 +65,7 @@ def test_a_time_out_is_a_failed_result(tool):
 def test_a_cancel_kills_the_command_and_its_children(agent, tool):
     tool("list_files")
     running = agent.start_command("run_command", {"command": "sleep 600 & echo $! > pid; wait"})
-    child = psutil.Process(int(until(lambda: tool("run_command", command="cat pid")["stdout"])))
+    child = psutil.Process(int(eventually(lambda: tool("run_command", command="cat pid")["stdout"])))
     assert tool("run_python", code="1 + 1")["output"] == "2"
     running.cancel()
     with pytest.raises(CancelledError):
@@ -113,7 +102,7 @@ def test_ordinary_commands(command):
 
 def test_a_background_process_outlives_the_call_that_started_it(tool):
     process = tool("start_background_process", command="echo up; sleep 600")
-    until(lambda: tool("read_process_logs", **process)["output"] == "up\n")
+    eventually(lambda: tool("read_process_logs", **process)["output"] == "up\n")
     assert tool("read_process_logs", **process)["running"]
     assert not tool("kill_process", **process)["running"]
     with pytest.raises(LookupError, match=process["process_id"]):

@@ -12,11 +12,6 @@ def agent():
         yield agent
 
 
-@pytest.fixture
-def tool(agent):
-    return lambda name, /, **args: agent.execute_command(name, args)
-
-
 def test_buffers_are_shared_with_code(tool):
     tool("add_buffer", name="found", value={"line": 3})
     tool("run_python", code="add_buffer('found', {1})\nfor n in range(500): add_buffer('many', n)")

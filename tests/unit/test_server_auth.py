@@ -3,10 +3,9 @@
 import datetime
 import json
 import ssl
-import threading
 import time
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import jwt
 import pytest
@@ -14,6 +13,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from starlette.websockets import WebSocketDisconnect
+from support import http_server
 
 from fleet_rlm.errors import WorkspaceError
 from fleet_rlm.server import ServerRuntimeConfig, jwks
@@ -44,15 +44,9 @@ def serving(answer, tls=None):
         def log_message(self, *_):
             pass
 
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+    with http_server(Handler, tls) as server:
         server.seen = []
-        if tls:
-            server.socket = tls.wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+        yield server
 
 
 def close_code(client, url=SOCKET, **options):

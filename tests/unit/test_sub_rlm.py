@@ -1,11 +1,11 @@
 import os
 import threading
-import time
 from pathlib import Path
 
 import dspy
 import pytest
 from dspy.primitives.code_interpreter import CodeExecutionError
+from support import eventually
 
 from fleet_rlm import DaytonaInterpreter, Limits
 from fleet_rlm.errors import ExecutionInterrupted, ExecutionTimeout
@@ -30,13 +30,6 @@ def value(interpreter, code, **variables):
     result = interpreter.run_cell(code, variables)
     result.raise_for_error()
     return result.value
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def leftovers(interpreter):

@@ -5,6 +5,7 @@ import threading
 
 import dspy
 import pytest
+from support import step
 
 from fleet_rlm import Budget, ModelError, ask
 from fleet_rlm.testing import ScriptedLM
@@ -14,10 +15,6 @@ from fleet_rlm.testing import ScriptedLM
 def numbers(tmp_path):
     (path := tmp_path / "numbers.txt").write_text("".join(f"n{number}\n" for number in range(1, 3001)))
     return path
-
-
-def step(code):
-    return {"plan": "Go on.", "code": code}
 
 
 def test_variables_last_and_an_error_can_be_mended(numbers):

@@ -1,5 +1,7 @@
 """The routes beside the socket: list, read, delete and upload."""
 
+from support import eventually
+
 from fleet_rlm.server.conversations import files
 from fleet_rlm.testing import say, use_tool
 
@@ -45,7 +47,7 @@ def test_a_refused_upload_leaves_the_earlier_file(chat_server, monkeypatch):
     assert [path.read_bytes() for path in (server.config.home / "users").rglob("*") if path.is_file()] == [b"x" * 1000]
 
 
-def test_an_upload_is_checked_again_when_it_has_arrived(chat_server, monkeypatch, eventually):
+def test_an_upload_is_checked_again_when_it_has_arrived(chat_server, monkeypatch):
     monkeypatch.setattr(files, "MAX_UPLOADS", 1)
     server = chat_server()
     chat, users = server.chat().create(), server.config.home / "users"

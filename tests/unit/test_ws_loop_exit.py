@@ -3,11 +3,12 @@
 import threading
 
 import psutil
+from support import eventually
 
 from fleet_rlm.testing import say, use_tool
 
 
-def test_a_turn_ends_and_is_saved_with_nobody_connected(chat_server, eventually):
+def test_a_turn_ends_and_is_saved_with_nobody_connected(chat_server):
     gone = threading.Event()
     chat = chat_server(lambda _: gone.wait() and say("Alone")).chat()
     chat.start()

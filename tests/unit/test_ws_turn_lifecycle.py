@@ -2,6 +2,7 @@
 
 import psutil
 import pytest
+from support import eventually
 
 from fleet_rlm.testing import say, use_tool
 
@@ -34,7 +35,7 @@ def test_another_process_can_follow_a_turn_but_not_touch_it(database_url, chat_s
     assert "Said over there" in first.lm.requests[-1]
 
 
-def test_the_lease_is_renewed_and_its_loss_stops_the_turn(database_url, sql, chat_server, eventually):
+def test_the_lease_is_renewed_and_its_loss_stops_the_turn(database_url, sql, chat_server):
     chat = chat_server(QUESTION, database_url=database_url, lease_seconds=0.4).chat()
     chat.park()
     ends = sql("SELECT lease_ends FROM conversations")
@@ -45,7 +46,7 @@ def test_the_lease_is_renewed_and_its_loss_stops_the_turn(database_url, sql, cha
 
 
 @pytest.mark.parametrize("limit", [{"idle_seconds": 0.05}, {"max_open_conversations": 1}])
-def test_an_idle_conversation_gives_its_sandbox_back_and_says_so(chat_server, eventually, limit):
+def test_an_idle_conversation_gives_its_sandbox_back_and_says_so(chat_server, limit):
     server = chat_server(use_tool("run_python", code="n = 1"), QUESTION, *[say("Hi")] * 4, **limit)
     chat, earlier = server.chat(), set(psutil.Process().children())
     request = chat.park("Remember me")
@@ -61,7 +62,7 @@ def test_an_idle_conversation_gives_its_sandbox_back_and_says_so(chat_server, ev
     assert chat.turn()[0]["kind"] != "warning"
 
 
-def test_one_user_cannot_push_out_anothers_sandbox(chat_server, eventually):
+def test_one_user_cannot_push_out_anothers_sandbox(chat_server):
     server = chat_server(max_open_conversations=2)
     ann = server.chat().create()
     ann.command("run_python", code="n = 1")

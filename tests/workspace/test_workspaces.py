@@ -4,9 +4,9 @@ import base64
 import http.server
 import os
 import subprocess
-import threading
 
 import pytest
+from support import http_server
 
 from fleet_rlm import ConfigurationError, DaytonaInterpreter, WorkspaceError
 from fleet_rlm.workspace.repos import check_out, without_credentials
@@ -143,10 +143,8 @@ def private_url(repo):
 
         do_POST = do_GET
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    with http_server(Handler) as server:
         yield f"http://user:s3cret@127.0.0.1:{server.server_port}/.git"
-        server.shutdown()
 
 
 def test_a_private_repos_token_is_in_no_sandbox_log_or_error(private_url, caplog, cli):

@@ -4,6 +4,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
+from support import eventually
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
@@ -67,7 +68,7 @@ def test_a_socket_ends_with_its_token_and_the_turn_goes_on(chat_server, monkeypa
     assert chat.events()[-1]["text"] == "Done"
 
 
-def test_each_user_has_only_so_many_sockets(chat_server, eventually):
+def test_each_user_has_only_so_many_sockets(chat_server):
     server = chat_server(max_sockets_per_user=1)
     ann = server.chat().create()
     assert ann.ask("cancel")["code"] == server.chat(user="bob").create().ask("cancel")["code"] == "not_running"
@@ -113,7 +114,7 @@ def test_an_earlier_turn_is_resumed_from_the_database_page_by_page(chat_server):
 
 
 @pytest.mark.slow
-def test_nothing_is_queued_for_a_client_that_does_not_read(chat_server, eventually, monkeypatch):
+def test_nothing_is_queued_for_a_client_that_does_not_read(chat_server, monkeypatch):
     server = chat_server(say("x" * 200_000))
     owner = server.chat()
     last = owner.turn()[-1]
