@@ -19,7 +19,7 @@ from fleet_rlm.driver.helpers.survey import survey
 from fleet_rlm.runtime.ask import Ask
 from fleet_rlm.runtime.skills import solver
 from fleet_rlm.runtime.skills.replay import ReplayFailed
-from fleet_rlm.runtime.skills.task import Task
+from fleet_rlm.runtime.task import Task
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")  # Models leave files open.
 
@@ -98,7 +98,8 @@ def replays(tmp_path, monkeypatch):
             this.call, this.emit = lambda call: call(), lambda kind, text, **_: said.append(text)
             session = SimpleNamespace(driver=SimpleNamespace(job=lambda _, **given: survey(**given)))
             monkeypatch.setattr(Task, "explore", lambda *_: execute(cells, files))
-            answer = solver.solve(Task(this, session, None, Ask, question, files), Skills(tmp_path / "s", "s")).answer
+            task = Task(this, session, None, Ask, {"question": question}, files)
+            answer = solver.solve(task, Skills(tmp_path / "s", "s")).answer
             assert number or answer is not None, execute(cells, files).trajectory
         return bool(this.replayed_skills), json.dumps(said)
 

@@ -1,8 +1,21 @@
-"""Telling an answer from the stand-in that a stopped run gives in its place."""
+"""The stand-in that a stopped run gives in place of an answer."""
 
+from typing import Any
+
+import dspy
+
+from fleet_rlm.runs.budget import BudgetExceeded
 from fleet_rlm.runs.observed import NO_ANSWER
+from fleet_rlm.runs.run import Run
 
 NO_REPLY = "I had to stop before I had a reply."
+
+
+def stopped_before_a_step(run: Run, signature: Any, error: BudgetExceeded) -> dspy.Prediction:
+    """Warn that a limit was met before any work, and give a stand-in for each output."""
+    run.emit("warning", f"{error} No step has run.", code="stopped", stopped_by=error.limit)
+    outputs = {name: NO_ANSWER if field.annotation is str else None for name, field in signature.output_fields.items()}
+    return dspy.Prediction(**outputs, trajectory=[], stopped_by=error.limit)
 
 
 def is_no_answer(answer: object) -> bool:

@@ -16,11 +16,12 @@ from fleet_rlm.runs.events import StreamEvent
 from fleet_rlm.runs.models import choose_models
 from fleet_rlm.runs.run import Run
 from fleet_rlm.runs.running import Running, with_keywords_of
+from fleet_rlm.runtime.answers import stopped_before_a_step
 from fleet_rlm.runtime.output_type import parse_output
 from fleet_rlm.runtime.skills.solver import solve
 from fleet_rlm.runtime.skills.store import Skills
-from fleet_rlm.runtime.skills.task import Task, stopped_before_a_step
 from fleet_rlm.runtime.start import question_inputs, start_run
+from fleet_rlm.runtime.task import Task
 from fleet_rlm.runtime.workspace import Workspace
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.spec import SandboxSpec
@@ -116,9 +117,9 @@ def start_ask(
         with workspace:
             try:
                 files = workspace.open(run, repo_url, repo_ref, paths)
-                session, factory = workspace.session, workspace.factory()
+                session, factory, given = workspace.session, workspace.factory(), {"question": question}
                 task = Task(
-                    run, session, factory, signature, question, files, max_iters=max_iters, instructions=instructions
+                    run, session, factory, signature, given, files, max_iters=max_iters, instructions=instructions
                 )
                 prediction = solve(task, skills)
                 answer, citations = workspace.cite(prediction.answer)

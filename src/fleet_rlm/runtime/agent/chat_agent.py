@@ -19,15 +19,15 @@ from fleet_rlm.runs.events import StreamEvent
 from fleet_rlm.runs.models import MissingModel, choose_models
 from fleet_rlm.runs.run import Run
 from fleet_rlm.runs.running import Running, T
-from fleet_rlm.runtime.agent.core_memory import CoreMemory
 from fleet_rlm.runtime.agent.direct import answer_directly
 from fleet_rlm.runtime.agent.loop import Chat, TurnLoop
 from fleet_rlm.runtime.agent.state import FORMAT_VERSION, AgentState, History, Mode
 from fleet_rlm.runtime.agent.toolbox import Approvals, Policy, Toolbox
 from fleet_rlm.runtime.agent.tools import built_in_tools
 from fleet_rlm.runtime.agent.turn import CommandResult, Turn, TurnResult
+from fleet_rlm.runtime.answers import stopped_before_a_step
+from fleet_rlm.runtime.core_memory import CoreMemory
 from fleet_rlm.runtime.skills.store import Skills
-from fleet_rlm.runtime.skills.task import stopped_before_a_step
 from fleet_rlm.runtime.start import question_inputs, start_run
 from fleet_rlm.runtime.workspace import Workspace
 from fleet_rlm.sandbox.files import StrPath

@@ -6,7 +6,7 @@ from fleet_rlm.runtime.agent.state import History
 from fleet_rlm.runtime.agent.toolbox import Toolbox
 from fleet_rlm.runtime.agent.turn import Turn, TurnResult
 from fleet_rlm.runtime.skills.solver import solve
-from fleet_rlm.runtime.skills.task import Task
+from fleet_rlm.runtime.task import Task
 
 
 class DirectAnswer(dspy.Signature):
@@ -28,8 +28,8 @@ def answer_directly(
     except PermissionError:
         return turn.result("The RLM was not allowed to run, so I have no answer.", "not_allowed")
     paths = run.call(workspace.paths, role="wrap_up", grace=None)
-    others = {"conversation": conversation.model_dump_json(), "core_memory": core_memory}
-    task = Task(run, workspace.session, workspace.factory(), DirectAnswer, message, paths, others, max_iters=max_iters)
+    given = {"message": message, "conversation": conversation.model_dump_json(), "core_memory": core_memory}
+    task = Task(run, workspace.session, workspace.factory(), DirectAnswer, given, paths, max_iters=max_iters)
     # After other turns, the same words may ask for something else.
     outcome = solve(task, None if conversation.turns else workspace.skills)
     turn.trajectory = outcome.trajectory

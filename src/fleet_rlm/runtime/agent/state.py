@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, Validat
 
 from fleet_rlm.driver.cells import clip
 from fleet_rlm.errors import ConfigurationError
-from fleet_rlm.runtime.agent.core_memory import BLOCKS, CoreMemory
+from fleet_rlm.runtime.core_memory import BLOCKS, CoreMemory
 from fleet_rlm.stored import refuse_newer
 
 Mode = Literal["auto", "tools_only", "rlm_only"]

@@ -12,12 +12,12 @@ from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.runs.budget import Budget, BudgetExceeded, Usage
 from fleet_rlm.runs.events import StreamEvent
 from fleet_rlm.runs.models import choose_models
-from fleet_rlm.runs.observed import ObservedRLM, files_at
 from fleet_rlm.runs.run import Run
 from fleet_rlm.runs.running import Running, with_keywords_of
+from fleet_rlm.runtime.answers import stopped_before_a_step
 from fleet_rlm.runtime.modules.registry import MODULES
-from fleet_rlm.runtime.skills.task import stopped_before_a_step
 from fleet_rlm.runtime.start import start_run
+from fleet_rlm.runtime.task import Task
 from fleet_rlm.runtime.workspace import Workspace
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.spec import SandboxSpec
@@ -74,8 +74,9 @@ def start_module(
         with Workspace(provider=provider, sandbox_spec=sandbox_spec) as workspace:
             try:
                 if module.reads_files:
-                    files = files_at(workspace.open(run, repo_url, repo_ref, inputs["paths"]))
-                    prediction = ObservedRLM(module.signature, run, workspace.factory())(**inputs | {"paths": files})
+                    files = workspace.open(run, repo_url, repo_ref, inputs["paths"])
+                    task = Task(run, workspace.session, workspace.factory(), module.signature, inputs, files)
+                    prediction = task.explore()
                 else:
                     prediction = run.planner.predict(lambda: dspy.Predict(module.signature)(**inputs))
             except BudgetExceeded as error:

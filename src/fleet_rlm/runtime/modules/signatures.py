@@ -5,7 +5,7 @@ from typing import Literal
 import dspy
 from pydantic import BaseModel
 
-from fleet_rlm.runtime.agent.core_memory import Block
+from fleet_rlm.runtime.core_memory import Block
 
 
 class Record(BaseModel):

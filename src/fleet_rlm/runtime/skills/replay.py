@@ -11,9 +11,9 @@ from fleet_rlm.runs.run import Run
 from fleet_rlm.runtime.skills.code import live, roles
 from fleet_rlm.runtime.skills.layout import Survey
 from fleet_rlm.runtime.skills.store import Cell, Recipe
-from fleet_rlm.runtime.skills.task import Task
 from fleet_rlm.runtime.skills.vetting import NEUTRAL
 from fleet_rlm.runtime.skills.words import stem
+from fleet_rlm.runtime.task import Task
 
 _ANCHORS = 30
 

@@ -18,9 +18,9 @@ from fleet_rlm.runtime.skills.code import literals
 from fleet_rlm.runtime.skills.layout import Layout
 from fleet_rlm.runtime.skills.replay import Replayer, ReplayFailed, statements
 from fleet_rlm.runtime.skills.store import PLAYBOOK, TASKS, Cell, Recipe, Skill, Skills, digest
-from fleet_rlm.runtime.skills.task import Task
 from fleet_rlm.runtime.skills.vetting import objection
 from fleet_rlm.runtime.skills.words import agree, claims
+from fleet_rlm.runtime.task import Task
 
 logger = logging.getLogger(__name__)
 

@@ -2,7 +2,6 @@
 
 import dspy
 
-from fleet_rlm.runtime.agent.core_memory import CoreMemory
 from fleet_rlm.runtime.agent.tools.base import tools_of
 from fleet_rlm.runtime.agent.tools.delegation import DelegationTools
 from fleet_rlm.runtime.agent.tools.documents import DocumentTools
@@ -11,6 +10,7 @@ from fleet_rlm.runtime.agent.tools.files import FileTools
 from fleet_rlm.runtime.agent.tools.mapping import MapTools
 from fleet_rlm.runtime.agent.tools.memory import BufferTools, CoreMemoryTools, VolumeTools
 from fleet_rlm.runtime.agent.tools.modules import module_tool
+from fleet_rlm.runtime.core_memory import CoreMemory
 from fleet_rlm.runtime.modules import MODULES
 from fleet_rlm.runtime.workspace import Workspace
 

@@ -1,6 +1,6 @@
 """Handing a question about large inputs to child RLMs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import dspy
@@ -11,7 +11,8 @@ from fleet_rlm.runs.delegation import run_children
 from fleet_rlm.runtime.agent.tools.base import agent_tool, this_run
 from fleet_rlm.runtime.agent.tools.remote import SandboxTools
 from fleet_rlm.runtime.skills.solver import solve
-from fleet_rlm.runtime.skills.task import Task
+from fleet_rlm.runtime.skills.store import Skills
+from fleet_rlm.runtime.task import Task
 
 
 class Query(dspy.Signature):
@@ -36,24 +37,31 @@ class DelegationTools(SandboxTools):
         """Several rlm_query at once, with the answers in order."""
         if not prompts or not all(prompt.strip() for prompt in prompts):
             raise ValueError("Give at least one prompt, and none that is empty.")
-        run, workspace, places, room = this_run(), self.workspace, self.places(paths), PAGE_CHARACTERS // len(prompts)
-
-        def child(prompt: str, depth: int) -> dspy.Prediction:
-            task = Task(run, workspace.session, workspace.factory(), Query, prompt, places, depth=depth)
-            return solve(task, workspace.skills)
-
+        results = self.run_children(Query, [{"prompt": prompt} for prompt in prompts], paths, self.workspace.skills)
+        room = PAGE_CHARACTERS // len(prompts)
         return [
             {"error": result} if isinstance(result, str) else {"answer": clip(result.answer, room)} | stopped(result)
-            for result in run_children(run, child, prompts)
+            for result in results
         ]
 
-    def places(self, paths: Sequence[str] | None) -> list[str]:
-        """Where these are in the sandbox. A wrong name is refused before it costs a delegation."""
+    def run_children(
+        self, signature: Any, inputs: Sequence[Mapping[str, Any]], paths: Sequence[str] | None, skills: Skills | None
+    ) -> list[dspy.Prediction | str]:
+        """A child RLM on these files for each set of inputs. Where one fails, the reason stands in its place."""
+        run, workspace = this_run(), self.workspace
         places = [self.locate(path) for path in paths or ()]
         if places:
-            self.call("require", paths=places)
-        return places or self.workspace.paths() or [self.workspace.session.workspace_path]
+            self.call("require", paths=places)  # A wrong name is refused before it costs a delegation.
+        else:
+            places = workspace.paths() or [workspace.session.workspace_path]
+
+        def child(given: Mapping[str, Any], depth: int) -> dspy.Prediction:
+            return solve(Task(run, workspace.session, workspace.factory(), signature, given, places, depth), skills)
+
+        return run_children(run, child, inputs)
 
 
 def stopped(prediction: dspy.Prediction) -> dict[str, Any]:
-    return {"stopped_by": reason} if (reason := prediction.get("stopped_by")) else {}
+    """What a tool's result says of a child that did not finish."""
+    reason = prediction.get("stopped_by")
+    return {"stopped_by": reason} if reason else {}

@@ -3,9 +3,9 @@
 import posixpath
 from typing import Any
 
-from fleet_rlm.runtime.agent.core_memory import Block, CoreMemory
 from fleet_rlm.runtime.agent.tools.base import agent_tool, this_run
 from fleet_rlm.runtime.agent.tools.remote import SandboxTools
+from fleet_rlm.runtime.core_memory import Block, CoreMemory
 
 
 class BufferTools(SandboxTools):
