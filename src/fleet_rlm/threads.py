@@ -1,4 +1,4 @@
-"""The bridges between blocking and async code."""
+"""Threads, cancelling, and the bridges between blocking and async code."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Self, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -36,51 +36,110 @@ os.register_at_fork(after_in_child=_forget_loop)
 
 
 class Cancelled(BaseException):
-    """Unwinds a blocking call whose thread was cancelled, as KeyboardInterrupt does for Ctrl-C."""
+    """Unwinds work that was cancelled, as KeyboardInterrupt does for Ctrl-C. No `except Exception` swallows it."""
 
 
-class Cancellation:
-    """Lets whoever started a thread cancel it. As in asyncio, that is delivered once, to one wait."""
+class CancelScope:
+    """Work that can be cancelled: an awaited call, a run, a tool call, a batch. Cancelling a parent cancels it too.
 
-    def __init__(self, loop: asyncio.AbstractEventLoop | None = None) -> None:
-        self.loop = loop
-        """Where the thread is awaited, if it is."""
-        self._lock = threading.Lock()
-        self._pending = False
-        self._wake: Callable[[], object] | None = None
+    It stays cancelled, and `check` raises every time. A thread that is spawned in it also has one `cancellable` wait
+    cut short. As in asyncio it is only one, so that the thread can clean up.
+    """
+
+    def __init__(self, *parents: "CancelScope") -> None:
+        self._ancestors: set[CancelScope] = {scope for parent in parents for scope in parent._lineage()}
+        self._cancelled = False
+        self._wakes: list[Callable[[], object]] = []
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether it was cancelled, or any scope around it."""
+        return any(scope._cancelled for scope in self._lineage())
 
     def cancel(self) -> None:
-        with self._lock:
-            self._pending = True
-            if self._wake:
-                self._wake()
+        """Cancel it and all that is inside it, from any thread, without waiting for that to end."""
+        self._cancelled = True
+        for wake in self._wakes.copy():
+            wake()
+
+    def check(self) -> None:
+        """Raise `Cancelled` if it was."""
+        if self.cancelled:
+            if _thread.scope and _thread.scope.cancelled:
+                _thread.scope = None  # The thread knows now, so its clean-up may wait.
+            raise Cancelled
+
+    def child(self) -> "CancelScope":
+        """A scope that is cancelled with this one. If that has happened already, it is for clean-up, and is free."""
+        return CancelScope() if self.cancelled else CancelScope(self)
 
     @contextlib.contextmanager
-    def waiting(self, wake: Callable[[], object]) -> Iterator[None]:
-        with self._lock:
-            self._wake = wake
-            if self._pending:
-                wake()
+    def current(self) -> Iterator[None]:
+        """Make this the scope around what the block starts. The block's own waits are not cut short."""
+        outer = _current_scope.set(self)
         try:
             yield
         finally:
-            with self._lock:
-                self._wake = None
-                cancelled, self._pending = self._pending, False
-            if cancelled:
-                raise Cancelled
+            _current_scope.reset(outer)
+
+    @contextlib.contextmanager
+    def on_cancel(self, wake: Callable[[], object]) -> Iterator[None]:
+        """Call `wake`, perhaps more than once, if it is cancelled before the block ends."""
+        for scope in self._lineage():
+            scope._wakes.append(wake)
+        try:
+            if self.cancelled:  # Read after `wake` is listed, so that no lock is needed.
+                wake()
+            yield
+        finally:
+            for scope in self._lineage():
+                scope._wakes.remove(wake)
+
+    def _lineage(self) -> tuple["CancelScope", ...]:
+        return (self, *self._ancestors)
 
 
-_thread = threading.local()
+class _ThisThread(threading.local):
+    scope: CancelScope | None = None
+    """The one that it was spawned in, until it has been told of a cancel."""
+    loop: asyncio.AbstractEventLoop | None = None
 
 
-def cancellation() -> Cancellation | None:
-    return getattr(_thread, "cancellation", None)
+_thread = _ThisThread()
+_current_scope: contextvars.ContextVar[CancelScope | None] = contextvars.ContextVar("cancel_scope", default=None)
 
 
-def cancellable(wake: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
+def current_scope() -> CancelScope:
+    """The innermost scope around this code. Outside any, one that nobody cancels."""
+    return _current_scope.get() or CancelScope()
+
+
+def awaiting_loop() -> asyncio.AbstractEventLoop | None:
+    """The event loop on which this thread is awaited, if it is."""
+    return _thread.loop
+
+
+@contextlib.contextmanager
+def cancellable(wake: Callable[[], object]) -> Iterator[None]:
     """Wraps a wait. If this thread is cancelled, `wake` must end the wait, and `Cancelled` is raised."""
-    return current.waiting(wake) if (current := cancellation()) else contextlib.nullcontext()
+    scope = _thread.scope or CancelScope()
+    with scope.on_cancel(wake):
+        scope.check()
+        try:
+            yield
+        finally:
+            scope.check()
+
+
+def wait_on(changed: threading.Condition, seconds: float | None = None) -> bool:
+    """`changed.wait`, but cancellable."""
+
+    def notify() -> None:
+        with changed:
+            changed.notify_all()
+
+    with cancellable(lambda: spawn(notify)):  # Whoever cancels may be an event loop, which must not wait for a lock.
+        return changed.wait(seconds)
 
 
 def wait_for(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -93,13 +152,17 @@ def wait_for(coroutine: Coroutine[Any, Any, T]) -> T:
         future.cancel()
 
 
-def spawn(function: Callable[[], T], cancelled_by: Cancellation | None = None) -> Future[T]:
-    """Call a function in this context on a thread of its own, so that calls never queue behind each other."""
+def spawn(function: Callable[[], T], scope: CancelScope | None = None) -> Future[T]:
+    """Call a function in this context on a thread of its own, so that calls never queue behind each other.
+
+    Only `scope` cancels it. With none it is background work, which goes on whatever becomes of its starter.
+    """
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
     def run() -> None:
-        _thread.cancellation = cancelled_by
+        _thread.scope = scope
+        _current_scope.set(scope)
         try:
             future.set_result(function())
         except BaseException as error:
@@ -114,13 +177,18 @@ async def in_thread(function: Callable[[], T], *, to_the_end: bool = False) -> T
 
     If it succeeds all the same and returns a context manager, such as a sandbox, that is closed: nobody will get it.
     """
-    caller = Cancellation(asyncio.get_running_loop())
-    running = asyncio.wrap_future(spawn(function, None if to_the_end else caller))
+    scope, loop = current_scope().child(), asyncio.get_running_loop()
+
+    def awaited() -> T:
+        _thread.loop = loop
+        return function()
+
+    running = asyncio.wrap_future(spawn(function) if to_the_end else spawn(awaited, scope))
     try:
         await asyncio.wait([running])
     except asyncio.CancelledError:
         running.add_done_callback(lambda done: done.cancelled() or done.exception())
-        caller.cancel()
+        scope.cancel()
         await asyncio.wait([running])
         made = None if to_the_end or running.exception() else running.result()
         if isinstance(made, contextlib.AbstractAsyncContextManager):
@@ -130,6 +198,8 @@ async def in_thread(function: Callable[[], T], *, to_the_end: bool = False) -> T
 
 
 def async_twin(method: Callable[P, T], *, to_the_end: bool = False) -> Callable[P, Coroutine[Any, Any, T]]:
+    """The async form of a blocking method, with its signature and docstring, and an `a` before its name."""
+
     @functools.wraps(method, assigned=("__module__", "__doc__"))
     async def twin(*args: P.args, **kwargs: P.kwargs) -> T:
         return await in_thread(lambda: method(*args, **kwargs), to_the_end=to_the_end)
@@ -137,6 +207,25 @@ def async_twin(method: Callable[P, T], *, to_the_end: bool = False) -> Callable[
     owner, dot, name = method.__qualname__.rpartition(".")
     twin.__name__, twin.__qualname__ = f"a{name}", f"{owner}{dot}a{name}"
     return twin
+
+
+class Closing:
+    """Gives a class `with` and `async with`. Both end in its `_on_exit`, which a cancel does not cut short."""
+
+    def _on_exit(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._on_exit()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await in_thread(self._on_exit, to_the_end=True)
 
 
 class Turns:
@@ -147,21 +236,10 @@ class Turns:
         self._taken = False
 
     def __enter__(self) -> None:
-        cancelled = False
-
-        def wake() -> None:
-            nonlocal cancelled
-            with self._changed:
-                cancelled = True
-                self._changed.notify_all()
-
-        while True:
-            with self._changed:
-                if not self._taken:
-                    self._taken = True
-                    return
-            with cancellable(wake), self._changed:
-                self._changed.wait_for(lambda: cancelled or not self._taken)
+        with self._changed:
+            while self._taken:
+                wait_on(self._changed)
+            self._taken = True
 
     def __exit__(self, *_: object) -> None:
         with self._changed:

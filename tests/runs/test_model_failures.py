@@ -11,7 +11,6 @@ import pytest
 from support import http_server, step
 
 from fleet_rlm import ModelError, ask, run_module
-from fleet_rlm.runs import run as run_module_source
 from fleet_rlm.runs import vendors
 from fleet_rlm.runs.budget import Budget, Meter
 from fleet_rlm.runs.run import Run
@@ -199,7 +198,7 @@ def test_the_wrap_up_forces_no_tool(make_agent, api):
 
 
 def test_a_silent_model_is_shown_as_awaited_and_tried_twice(monkeypatch, waits):
-    monkeypatch.setattr(run_module_source, "NOTICE_SECONDS", 0.05)
+    monkeypatch.setattr("fleet_rlm.runs.base.NOTICE_SECONDS", 0.05)
     released, events = threading.Event(), []
     with hosted("chat", lambda _: released.wait(60) and "", timeout=0.4, num_retries=3) as (server, lm):
         with pytest.raises(ModelError, match=r"DSPY_LM_TIMEOUT.*Nothing came for 0\.4 s"):

@@ -11,19 +11,19 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Self, TypeVar, cast, get_args
+from typing import Any, Self, TypeVar, cast
 
 import dspy
-from dspy.primitives.code_interpreter import CodeInterpreterError
-from dspy.primitives.sandbox_bundle import SandboxBundleError
-from dspy.utils import callback
+from dspy import CodeInterpreterError
+from dspy.utils import BaseCallback
 
-from fleet_rlm.config import ProviderName
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.forks import finalize_here, tell_of_forks
 from fleet_rlm.interpreter.factory import InterpreterFactory, instructions
 from fleet_rlm.interpreter.runtime import DaytonaSandboxRuntime, check_type, check_workspace
 from fleet_rlm.interpreter.session import DaytonaSandboxSession
+from fleet_rlm.providers.registry import provider_choices
+from fleet_rlm.runs.dspy_private import FLEX_FORWARD, PRELUDE_START, SandboxBundleError
 from fleet_rlm.runs.nodes import relay
 from fleet_rlm.runs.queries import ModelQueries
 from fleet_rlm.sandbox.cell import Cell
@@ -40,15 +40,37 @@ logger = logging.getLogger(__name__)
 
 _Method = TypeVar("_Method")
 # DSPy types this for modules only, though it calls the interpreter hooks for methods with the right names.
-with_callbacks = cast(Callable[[_Method], _Method], callback.with_callbacks)
+with_callbacks = cast(Callable[[_Method], _Method], dspy.utils.with_callbacks)
 
 _DEFAULT_TIMEOUT = 900
-_DSPY_PRELUDE = 'if "__dspy_guest_spec" in globals(): '
-_FLEX_FORWARD = "\n__dspy_run_forward("
 
 
 class DaytonaInterpreter:
-    """Runs Python in a sandbox that keeps its variables. `docs/interpreter.md` describes each keyword."""
+    """Runs Python in a sandbox that keeps its variables, on any provider.
+
+    Building one needs no credentials and does no I/O. The sandbox is made by `start`, `with` or the first cell, and
+    deleted by `shutdown`. Each method that waits has an async twin, such as `aexecute`.
+
+    Args:
+        provider: Where it runs: `daytona`, `daytona-v0` or `offline`. `auto` follows the settings.
+        timeout: Seconds for the start, and for each file that is moved.
+        execute_timeout: Seconds for a cell, tool calls included. By default, `timeout`.
+        tools: Host functions, sync or async, that code can call by these names.
+        output_fields: The fields that `SUBMIT` takes, each a dict with a `name`. `dspy.RLM` sets them.
+        callbacks: DSPy callbacks, which are told of the start, each cell and tool call, and the shutdown.
+        repo_url: A git repo, by URL or path, to check out as the workspace.
+        repo_ref: The branch, tag or commit of `repo_url`.
+        context_paths: Files and folders to copy in. Code finds them in `CONTEXT_PATHS`.
+        volume_name: Storage that outlives the sandbox. Code finds it at `MEMORY_ROOT`.
+        sandbox_spec: A `SandboxSpec`: the image, size, environment and network.
+        session: An existing sandbox to run in, with fresh variables. It has its own workspace, volume, spec and limits.
+        limits: A `Limits`: bounds on output, values, tool calls and outages.
+        sub_lm: The model behind `llm_query`, unless DSPy has installed its own. By default, DSPy's model.
+        max_llm_calls: How many calls of `sub_lm` code may make. Inside `ask` or a turn, that budget counts instead.
+        checkpoints: Keep a copy of the variables between cells, to go back to if one crashes or cannot be stopped.
+        on_event: Called with a `CellEvent` for each cell's start, output, tool calls and end. Its errors are logged.
+        allow_unconfined: Run offline even on a machine where nothing can confine the code.
+    """
 
     execution_instructions = instructions(cell_seconds=_DEFAULT_TIMEOUT)
 
@@ -60,7 +82,7 @@ class DaytonaInterpreter:
         execute_timeout: float | None = None,
         tools: Mapping[str, Callable[..., Any]] | None = None,
         output_fields: list[dict[str, Any]] | None = None,
-        callbacks: list[callback.BaseCallback] | None = None,
+        callbacks: list[BaseCallback] | None = None,
         repo_url: StrPath | None = None,
         repo_ref: str | None = None,
         context_paths: Sequence[StrPath] | None = None,
@@ -74,7 +96,7 @@ class DaytonaInterpreter:
         on_event: Callable[[CellEvent], object] | None = None,
         allow_unconfined: bool = False,
     ) -> None:
-        if provider not in (providers := ("auto", *get_args(ProviderName))):
+        if provider not in (providers := provider_choices()):
             raise ConfigurationError(f"provider must be one of {', '.join(providers)}, not {provider!r}.")
         check_workspace(repo_url, repo_ref, context_paths or (), volume_name)
         if session and (repo_url or context_paths or volume_name or sandbox_spec or limits):
@@ -152,7 +174,7 @@ class DaytonaInterpreter:
     def execute(self, code: str, variables: Mapping[str, Any] | None = None) -> Any:
         """Run a cell. Returns its text, or a `Submission` if it called `SUBMIT`."""
         # Flex parses its last cell's value as JSON, so that must come back whole and with no output mixed in.
-        for_flex = isinstance(code, str) and _FLEX_FORWARD in code
+        for_flex = isinstance(code, str) and FLEX_FORWARD in code
         result = self._run(code, variables, {"want_value": for_flex}, exact_value=for_flex)
         if result.submitted is not None:
             return Submission(result.submitted)
@@ -195,12 +217,16 @@ class DaytonaInterpreter:
 
     @classmethod
     def attach(cls, handle: str, **keywords: Any) -> Self:
-        """The detached interpreter, with its variables. Tools and observers are not part of it: pass them again."""
-        interpreter = cls(**keywords)
-        if not (name := Handle.parse(handle).worker):
+        """The detached interpreter, with its variables. Tools and observers are not part of it: pass them again.
+
+        The sandbox stays as it was made. Keywords that ask for other limits, or for what it lacks, are refused.
+        """
+        interpreter, known = cls(**keywords), Handle.parse(handle)
+        if not known.worker:
             raise ConfigurationError("This is a session's handle. Pass it to DaytonaSandboxRuntime.resume_session.")
+        _check_attach(known, keywords)
         session = interpreter._runtime.resume_session(handle)
-        interpreter._adopt(session, session.driver.worker(name))
+        interpreter._adopt(session, session.driver.worker(known.worker))
         return interpreter
 
     @with_callbacks
@@ -322,7 +348,7 @@ class DaytonaInterpreter:
         _check_names("Variable", variables or ())
         _check_names("Tool", self.tools)
         request: dict[str, Any] = {"code": code, **wants}
-        if code.startswith(_DSPY_PRELUDE):  # Run apart, so that line numbers are those of the model's own code.
+        if code.startswith(PRELUDE_START):  # Run apart, so that line numbers are those of the model's own code.
             request["prelude"], _, request["code"] = code.partition("\n")
         fields = [field["name"] for field in self.output_fields or ()]
         setup = {"tools": list(self.tools), "helpers": list(self._queries.NAMES), "fields": fields}
@@ -362,6 +388,22 @@ def _release(session: DaytonaSandboxSession, worker: Worker) -> None:
     worker.close(end_process=not last)
     if last:
         session.on_released(session)
+
+
+def _check_attach(known: Handle, keywords: Mapping[str, Any]) -> None:
+    """A program may pass the keywords that made the sandbox, so only what the handle contradicts is refused."""
+    is_met = {
+        "limits": keywords.get("limits") == Limits(**known.limits),
+        "repo_url": known.commit,
+        "context_paths": known.context,
+        "volume_name": known.volume_path,
+        "session": False,
+    }
+    for name, met in is_met.items():
+        if keywords.get(name) and not met:
+            raise ConfigurationError(f"attach cannot apply {name}: a sandbox keeps what it was made with.")
+    if keywords.get("sandbox_spec"):
+        logger.warning("attach does not apply sandbox_spec: a sandbox keeps what it was made with.")
 
 
 def _seconds(name: str, value: float) -> float:

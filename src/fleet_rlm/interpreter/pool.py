@@ -9,16 +9,20 @@ import secrets
 import threading
 import weakref
 from collections import deque
+from collections.abc import Sequence
 from time import monotonic
 from typing import Any, Self
 
 import dspy
 
 from fleet_rlm.errors import ConfigurationError, QuotaError
-from fleet_rlm.forks import at_worker_exit, hold_forks, tell_of_forks
+from fleet_rlm.forks import at_worker_exit, tell_of_forks
 from fleet_rlm.interpreter.interpreter import DaytonaInterpreter
 from fleet_rlm.interpreter.session import DaytonaSandboxSession
-from fleet_rlm.threads import async_twin, cancellable, spawn
+from fleet_rlm.sandbox.files import StrPath
+from fleet_rlm.threads import async_twin, spawn, wait_on
+from fleet_rlm.workspace import documents
+from fleet_rlm.workspace.selection import name_roots, select
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +62,9 @@ class SandboxPool:
         self._size, self._limit, self._idle_seconds = size, max_sandboxes or math.inf, idle_seconds
         self._keywords, self._timeout = keywords, example.timeout
         self._id = secrets.token_hex(16)
-        self._closed = self._has_warmed = False
+        self._closed = False
+        if size:
+            _import_for_warming(example, keywords.get("context_paths") or ())
         self._empty()
         _pools.add(self)
         tell_of_forks(self)
@@ -69,7 +75,8 @@ class SandboxPool:
         """A started interpreter. At the limit this waits, unless one of the pool's own runs is waiting for it."""
         at_worker_exit(_close_pools)
         interpreter = self._take()
-        self._sessions[interpreter.session] = self._sessions.get(interpreter.session) or asyncio._get_running_loop()
+        if not self._sessions.get(interpreter.session):
+            self._sessions[interpreter.session] = asyncio._get_running_loop()
         return interpreter
 
     @property
@@ -148,19 +155,15 @@ class SandboxPool:
                     session.driver.connection.check()
                     own = {name: value for name, value in self._keywords.items() if name not in _OF_THE_SANDBOX}
                     return _Pooled(session=session, **own)
-            if (loop := asyncio._get_running_loop()) and [*self._sessions.values()].count(loop) >= self._limit:
+            loop = asyncio._get_running_loop()
+            if loop and list(self._sessions.values()).count(loop) >= self._limit:
                 raise QuotaError(
                     f"Runs on this event loop hold all {self._limit} sandboxes of the pool, and waiting would block "
                     "them. Use arun_batch, or let fewer run at once."
                 )
-            with cancellable(lambda: spawn(self._wake)):
-                if not self._changed.wait(deadline - monotonic()):
-                    raise QuotaError(f"All {self._limit} sandboxes of the pool were busy for {self._timeout:g} s.")
+            if not wait_on(self._changed, deadline - monotonic()):
+                raise QuotaError(f"All {self._limit} sandboxes of the pool were busy for {self._timeout:g} s.")
         raise ConfigurationError("This pool has been closed. Make a new one.")
-
-    def _wake(self) -> None:
-        with self._changed:
-            self._changed.notify_all()
 
     def _start(self) -> DaytonaInterpreter:
         """Use the room that has been reserved."""
@@ -203,15 +206,14 @@ class SandboxPool:
                     self._warming += 1
                     spawn(self._warm)
             self._changed.wait_for(lambda: not self._warming)
-            self._drain()
+            while self._ready:
+                self._ready.popleft().shutdown()
             self._keeper_runs = False
             self._changed.notify_all()
 
     def _warm(self) -> None:
         try:
-            with contextlib.nullcontext() if self._has_warmed else hold_forks():  # The first imports the provider.
-                self._ready.append(self._start())
-            self._has_warmed = True
+            self._ready.append(self._start())
         except Exception:
             self._failing = True  # The next run makes its own sandbox, and so gets the error.
             logger.debug("A sandbox could not be made ahead of need", exc_info=True)
@@ -220,9 +222,14 @@ class SandboxPool:
                 self._warming -= 1
                 self._changed.notify_all()
 
-    def _drain(self) -> None:
-        while self._ready:
-            self._ready.popleft().shutdown()
+
+def _import_for_warming(example: DaytonaInterpreter, context_paths: Sequence[StrPath]) -> None:
+    """On the caller's thread: a child that is forked during another thread's import waits for it for ever."""
+    with contextlib.suppress(Exception):  # The first run meets the same error, and raises it.
+        _ = example._runtime.provider
+        names = (name for root in name_roots(context_paths) for _, name in select(*root))
+        if any(name.lower().endswith(documents.SUFFIXES) for name in names):
+            documents.load_converter()
 
 
 def _unpickle(kind: type[SandboxPool], id: str, arguments: dict[str, Any]) -> SandboxPool:

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from fleet_rlm.errors import ConfigurationError, SandboxError
 from fleet_rlm.forks import tell_of_forks
@@ -18,9 +18,9 @@ from fleet_rlm.sandbox.driver import Driver
 from fleet_rlm.sandbox.files import Files, StrPath
 from fleet_rlm.sandbox.handles import Handle
 from fleet_rlm.sandbox.phases import Phases
-from fleet_rlm.sandbox.provider import Sandbox
+from fleet_rlm.sandbox.provider import Sandbox, detachable
 from fleet_rlm.stored import refuse_newer
-from fleet_rlm.threads import async_twin, in_thread
+from fleet_rlm.threads import Closing, async_twin
 from fleet_rlm.workspace.context import Context
 from fleet_rlm.workspace.repos import check_out
 from fleet_rlm.workspace.selection import name_roots
@@ -33,7 +33,7 @@ _RETRY_SECONDS = 600
 _live: set["DaytonaSandboxSession"] = set()
 
 
-class DaytonaSandboxSession(Files):
+class DaytonaSandboxSession(Files, Closing):
     """One sandbox, on any provider. `DaytonaSandboxRuntime` makes it. File methods work on its workspace."""
 
     def __init__(self, provider: str, sandbox: Sandbox, driver: Driver, phases: Phases) -> None:
@@ -121,7 +121,7 @@ class DaytonaSandboxSession(Files):
         self.driver.connection.check()
         handle = Handle(
             provider=self.provider,
-            address=self._sandbox.detach(keep_seconds),
+            address=detachable(self._sandbox, self.provider).detach(keep_seconds),
             limits=self.driver.limits.model_dump(),
             commit=self.commit,
             context=self._context.names,
@@ -140,7 +140,7 @@ class DaytonaSandboxSession(Files):
         _live.discard(self)
         self.driver.close("The sandbox was detached.")
         with suppress(SandboxError):
-            self._sandbox.detach(_RETRY_SECONDS)
+            detachable(self._sandbox, self.provider).detach(_RETRY_SECONDS)
 
     def delete(self) -> None:
         """Destroy the sandbox and all that is in it, apart from the volume. Safe to call twice."""
@@ -178,17 +178,8 @@ class DaytonaSandboxSession(Files):
         _live.discard(self)
         self._lock, self._syncing = threading.Lock(), threading.Lock()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def _on_exit(self) -> None:
         self.discard()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await in_thread(self.discard, to_the_end=True)
 
 
 @atexit.register

@@ -27,8 +27,9 @@ class PostHogCallback(ModelCallback):
         self._secrets = settings.secrets()
 
     def on_call(self, call: ModelCall) -> None:
-        run = call.node.run if call.node else None
-        trace_id = run.id if run else call.id
+        """Queue the call's event."""
+        events = call.node.events if call.node else None
+        trace_id = events.run_id if events else call.id
         provider, _, model = call.lm.model.partition("/")
         properties: dict[str, Any] = {
             "$ai_trace_id": trace_id,
@@ -44,7 +45,7 @@ class PostHogCallback(ModelCallback):
             properties["$ai_input_tokens"], properties["$ai_output_tokens"] = usage.input_tokens, usage.output_tokens
             properties["$ai_total_cost_usd"] = usage.cost
         if self._with_content:
-            redactor = run.events.redactor if run else Redactor([*self._secrets, call.lm.kwargs.get("api_key")])
+            redactor = events.redactor if events else Redactor([*self._secrets, call.lm.kwargs.get("api_key")])
             properties["$ai_input"], properties["$ai_output_choices"] = call.messages(redactor), call.choices(redactor)
             properties["$ai_error"] = call.failure(redactor)
         known = {name: value for name, value in properties.items() if value is not None}

@@ -6,8 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import dspy
-from dspy.primitives.code_interpreter import CodeInterpreterError
-from dspy.utils.exceptions import AdapterParseError
+from dspy import AdapterParseError, CodeInterpreterError
 
 from fleet_rlm.runs.budget import BudgetExceeded
 from fleet_rlm.runs.models import explain

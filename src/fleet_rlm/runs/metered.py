@@ -5,24 +5,21 @@ import dataclasses
 import re
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import anyio
 import anyio.to_thread
 import dspy
 import tenacity
-from dspy.clients.call_result import response_text
-from dspy.clients.requests import build_request
-from dspy.utils.exceptions import AdapterParseError, is_retryable_lm_error
+from dspy import AdapterParseError
 
 from fleet_rlm.runs import vendors
 from fleet_rlm.runs.adapter import tolerant_adapter
+from fleet_rlm.runs.base import BaseRun
 from fleet_rlm.runs.budget import TOKENS_PER_BYTE, BudgetExceeded, Call, Role, Usage
+from fleet_rlm.runs.dspy_private import BuildsRequests, build_request, response_text
 from fleet_rlm.runs.models import cleaned
 from fleet_rlm.threads import in_thread
-
-if TYPE_CHECKING:
-    from fleet_rlm.runs.run import Run
 
 T = TypeVar("T")
 
@@ -36,7 +33,9 @@ def _of_the_model(name: str, default: object) -> Any:
     return property(lambda self: getattr(self._lm, name, default))
 
 
-class MeteredLM(dspy.BaseLM):
+class MeteredLM(BuildsRequests, dspy.BaseLM):
+    """Stands in for `lm` in one role of a run. If a call fails, `fallback` is asked."""
+
     supports_function_calling = _of_the_model("supports_function_calling", False)
     supports_reasoning = _of_the_model("supports_reasoning", False)
     supports_response_schema = _of_the_model("supports_response_schema", False)
@@ -44,7 +43,7 @@ class MeteredLM(dspy.BaseLM):
     supported_params = _of_the_model("supported_params", frozenset())
     supported_tool_result_media = _of_the_model("supported_tool_result_media", frozenset())
 
-    def __init__(self, lm: Any, run: "Run", role: Role, *, fallback: Any = None) -> None:
+    def __init__(self, lm: Any, run: BaseRun, role: Role, *, fallback: Any = None) -> None:
         super().__init__(getattr(lm, "model", "unnamed"), getattr(lm, "model_type", "chat"))
         self.kwargs = dict(getattr(lm, "kwargs", self.kwargs))
         self._lm, self._run, self._role, self._fallback = lm, run, role, fallback
@@ -95,7 +94,7 @@ class MeteredLM(dspy.BaseLM):
     def __deepcopy__(self, memo: object) -> "MeteredLM":
         return self
 
-    def _build_adapter_request(self, prompt: Any, options: dict[str, Any] | None) -> dspy.lm15.Request:
+    def request_for(self, prompt: Any, options: dict[str, Any] | None) -> dspy.lm15.Request:
         return build_request(self._lm, prompt, options)
 
     def __call__(self, prompt: Any = None, **options: Any) -> Any:
@@ -215,7 +214,7 @@ class MeteredLM(dspy.BaseLM):
 @dataclasses.dataclass
 class _Sink:
     on_text: Callable[[str], None]
-    run: "Run"
+    run: BaseRun
     is_writing: threading.Event
 
     async def send(self, chunk: Any) -> None:
@@ -230,7 +229,7 @@ def _is_worth_a_retry(state: tenacity.RetryCallState) -> bool:
     error = state.outcome.exception() if state.outcome else None
     if not isinstance(error, dspy.LMError) or (error.retry_after or 0) > _LONGEST_WAIT_SECONDS:
         return False
-    return state.attempt_number == 1 if isinstance(error, vendors.Silence) else is_retryable_lm_error(error)
+    return state.attempt_number == 1 if isinstance(error, vendors.Silence) else dspy.is_retryable_lm_error(error)
 
 
 def _was_cached(record: dict[str, Any]) -> bool:

@@ -5,13 +5,14 @@ from operator import attrgetter
 from typing import Any, NoReturn
 
 import dspy
-from dspy.utils.exceptions import AdapterParseError
+from dspy import AdapterParseError
 
 from fleet_rlm.config.lms import EXAMPLE_MODEL, find_route
 from fleet_rlm.config.models import ModelSettings
 from fleet_rlm.errors import ConfigurationError, ModelError
 from fleet_rlm.runs import vendors
 from fleet_rlm.runs.budget import BudgetExceeded
+from fleet_rlm.runs.dspy_private import BuildsRequests
 from fleet_rlm.runs.redaction import Redactor
 
 _NO_MODEL = (
@@ -85,7 +86,7 @@ def explain(error: dspy.LMError | AdapterParseError) -> ModelError:
     return ModelError(f"{advice}. ({' '.join(str(error).split())[:400]})")
 
 
-class MissingModel:
+class MissingModel(BuildsRequests):
     """Stands in where a run may need no model, and raises why there is none if it does."""
 
     def __init__(self, error: ConfigurationError) -> None:
@@ -94,4 +95,4 @@ class MissingModel:
     def __call__(self, *_: object, **__: object) -> NoReturn:
         raise self._error
 
-    _build_adapter_request = __call__
+    request_for = __call__

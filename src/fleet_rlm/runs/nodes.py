@@ -1,16 +1,14 @@
 """The tree of a run. Each RLM, step and tool call is a node, and what happens in its context becomes its child."""
 
+import threading
 from contextvars import ContextVar
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from fleet_rlm.runs.budget import Usage
 from fleet_rlm.runs.redaction import LONGEST_SECRET
-from fleet_rlm.runs.stream import EVENT_CHARACTERS
+from fleet_rlm.runs.stream import EVENT_CHARACTERS, EventStream
 from fleet_rlm.sandbox.results import CellEvent
-
-if TYPE_CHECKING:
-    from fleet_rlm.runs.run import Run
 
 NodeKind = Literal["rlm_executing", "reasoning_step", "tool_call"]
 TextKind = Literal["cell_output", "assistant_token"]
@@ -21,10 +19,11 @@ current_node: ContextVar["Node | None"] = ContextVar("current_node", default=Non
 class Node:
     """A context manager. It is timed from its start, and shown from `open`, which a step calls once it has a plan."""
 
-    def __init__(self, run: "Run", kind: NodeKind | None, *, depth: int | None = None) -> None:
+    def __init__(self, events: EventStream, kind: NodeKind | None, *, depth: int | None = None) -> None:
         self._outer = outer = current_node.get()
-        self.run, self.kind = run, kind
-        self.parent = outer if outer and outer.run is run else None
+        self.events, self.kind = events, kind
+        self.parent = outer if outer and outer.events is events else None
+        self._tree_lock: threading.RLock = self.parent._tree_lock if self.parent else threading.RLock()
         self.depth: int = depth if depth is not None else self.parent.depth if self.parent else 0
         self.usage = Usage()
         self.outcome: dict[str, Any] = {}
@@ -41,7 +40,7 @@ class Node:
         self._children: list[Node] = []
         self._ended = False
         if self.parent:
-            with run.tree_lock:
+            with self._tree_lock:
                 self.parent._children.append(self)
                 self._ended = self.parent._ended
 
@@ -52,25 +51,32 @@ class Node:
 
     def open(self, text: str, /, **payload: Any) -> Self:
         assert self.kind
-        with self.run.tree_lock:
+        with self._tree_lock:
             self._flush()
             if not self._ended:
-                self._id, self._name = self.run.events.add(self.kind, text, payload, self.id), text
+                self._id, self._name = self.events.add(self.kind, text, payload, self.id), text
                 self.opened_by = self._id
         return self
 
     def write(self, kind: TextKind, text: str) -> None:
         """Pass on streamed text, apart from an end that may be the start of a secret."""
-        with self.run.tree_lock:
+        with self._tree_lock:
             if kind == "cell_output":
                 room = 0 if self._cut else EVENT_CHARACTERS - len(self.output)
                 self._cut += max(0, len(text) - room)
                 self.output += text[:room]
                 text = text[:room]
             text = self._held[kind] + text
-            end = self.run.events.redactor.safe_end(text, by_line=kind == "cell_output")
+            end = self.events.redactor.safe_end(text, by_line=kind == "cell_output")
             self._held[kind] = text[end:]
             self._show(kind, text[:end])
+
+    def charge(self, used: Usage) -> None:
+        """Add to its usage, and to that of each node above it."""
+        with self._tree_lock:
+            self.usage += used
+            if self.parent:
+                self.parent.charge(used)
 
     def __enter__(self) -> Self:
         current_node.set(self)
@@ -78,7 +84,7 @@ class Node:
 
     def __exit__(self, _: object = None, error: BaseException | None = None, *__: object) -> None:
         current_node.set(self._outer)
-        with self.run.tree_lock:
+        with self._tree_lock:
             self._end({"error": str(error) or type(error).__name__} if error else {})
 
     def _end(self, failure: dict[str, str]) -> None:
@@ -89,13 +95,16 @@ class Node:
         self._flush()
         if self._id:
             totals = {"code": "ended", "seconds": round(monotonic() - self._started, 3), "usage": self.usage.to_dict()}
-            kind, text = ("tool_result", self._name) if self.kind == "tool_call" else ("status", "")
-            self.run.events.add(kind, text, totals | failure | self.outcome, self._id)  # type: ignore[arg-type]
+            payload = totals | failure | self.outcome
+            if self.kind == "tool_call":
+                self.events.add("tool_result", self._name, payload, self._id)
+            else:
+                self.events.add("status", "", payload, self._id)
         self._id, self._ended = None, True
 
     def _flush(self) -> None:
         if self._cut:  # The cut may have gone through a secret.
-            redactor = self.run.events.redactor
+            redactor = self.events.redactor
             held = redactor.text(self._held["cell_output"], EVENT_CHARACTERS)
             end = max(redactor.safe_end(held, by_line=False), len(held) - LONGEST_SECRET)
             self._show("cell_output", held[:end])
@@ -107,7 +116,7 @@ class Node:
 
     def _show(self, kind: TextKind, text: str) -> None:
         if text and not self._ended:
-            self.run.events.add(kind, text, {}, self.id)
+            self.events.add(kind, text, {}, self.id)
 
 
 def relay(event: CellEvent) -> None:
@@ -126,7 +135,7 @@ def relay(event: CellEvent) -> None:
         return
     elif event.kind == "tool_call":  # Each call has a context of its own, and its result comes in the same.
         numbered = {str(position): value for position, value in enumerate(event.payload["args"])}
-        Node(node.run, "tool_call").__enter__().open(event.text, args=numbered | event.payload["kwargs"])
+        Node(node.events, "tool_call").__enter__().open(event.text, args=numbered | event.payload["kwargs"])
     elif event.kind == "tool_result":
         node.outcome |= event.payload
         node.__exit__()

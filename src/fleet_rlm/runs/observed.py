@@ -3,17 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import dspy
-from dspy.predict.rlm import _strip_code_fences
-from dspy.primitives.repl_types import REPLEntry, REPLHistory, REPLVariable
-from dspy.utils.exceptions import AdapterParseError
+from dspy import AdapterParseError
 
 from fleet_rlm.driver.cells import clip
 from fleet_rlm.errors import SandboxError
 from fleet_rlm.runs.budget import BudgetExceeded
+from fleet_rlm.runs.dspy_private import HookedRLM, REPLEntry, REPLHistory, REPLVariable, Step, strip_code_fences
 from fleet_rlm.runs.metered import MeteredLM
 from fleet_rlm.runs.run import Run
 from fleet_rlm.runs.vendors import CUT_OFF, Refusal
@@ -74,7 +72,12 @@ def why_stopped(run: Run, reason: str, error: Exception | None) -> str:
     return str(refusal) if refusal and refusal.limit == reason else f"Stopped by {reason}."
 
 
-class ObservedRLM(dspy.RLM):
+def _execute(repl: Any, code: str, variables: dict[str, Any]) -> Any:
+    result = repl.execute(code, variables=variables)
+    return PRINTED + result if isinstance(result, str) and has_failed(result) else result
+
+
+class ObservedRLM(HookedRLM):
     """Good for one call. Its prediction has `stopped_by`. At depth 0 it leads the run; any other is a child."""
 
     signature: Any
@@ -113,7 +116,8 @@ class ObservedRLM(dspy.RLM):
             return self._run.delegate
         return self._run.closer if to_wrap_up else self._run.planner
 
-    def _build_variables(self, **inputs: Any) -> list[REPLVariable]:
+    def describe_inputs(self, inputs: dict[str, Any]) -> list[REPLVariable]:
+        """Those that the host has. A `Resident` is described once it is loaded."""
         self._variables = [
             REPLVariable.from_value(name, value, self.signature.input_fields[name], _PREVIEW_CHARACTERS)
             for name, value in inputs.items()
@@ -121,12 +125,12 @@ class ObservedRLM(dspy.RLM):
         ]
         return self._variables
 
-    def _prepare_serializable_vars(self, inputs: dict[str, Any], repl: Any) -> dict[str, Any]:
+    def load_inputs(self, repl: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+        """Bind each `Resident` to its name, and return the other inputs."""
         for name, value in inputs.items():
             if isinstance(value, Resident):
                 self._variables.append(self._bind(repl, name, value))
-        sent = {name: value for name, value in inputs.items() if not isinstance(value, Resident)}
-        return super()._prepare_serializable_vars(sent, repl)
+        return {name: value for name, value in inputs.items() if not isinstance(value, Resident)}
 
     def _bind(self, repl: Any, name: str, resident: Resident) -> REPLVariable:
         result = self._run.call(lambda: repl.run_cell(f"{name} = {resident.code}\n{resident.describer}({name})"))
@@ -137,27 +141,11 @@ class ObservedRLM(dspy.RLM):
                 return blank.model_copy(update={"type_name": kind[:50], "total_length": length, "preview": preview})
         raise SandboxError(f"The input {name} could not be loaded: {result.text.strip().rpartition(chr(10))[2][:500]}")
 
-    def _execute_iteration(
-        self,
-        repl: Any,
-        variables: list[REPLVariable],
-        history: dspy.History,
-        iteration: int,
-        inputs: dict[str, Any],
-        outputs: list[str],
-        factory: Callable[[], Any],
-        sub_agent_rules: str,
-    ) -> tuple[REPLEntry, dict[str, Any] | None]:
+    def take_step(self, repl: Any, number: int, inputs: dict[str, Any], prompt: dict[str, Any]) -> Step:
+        """As a node of the run. A reply that cannot be read costs the step, and the model is told why."""
         with self._run.node("reasoning_step") as step:
-            plan = partial(
-                self.generate_action,
-                history=history,
-                signature=self._action_signature_for_current_factory(factory, sub_agent_rules),
-                variables_info=[variable.format() for variable in variables],
-                iteration=self._iteration_label(iteration),
-            )
             try:
-                action = self._model().predict(plan, prompt_grows=True)
+                action = self._model().predict(partial(self.generate_action, **prompt), prompt_grows=True)
             except AdapterParseError as error:
                 self._unreadable += 1
                 if self._unreadable > PARSE_RETRIES:
@@ -166,31 +154,24 @@ class ObservedRLM(dspy.RLM):
             self._unreadable = 0
             code, result = action.code or "", None
             try:
-                code = _strip_code_fences(code)
+                code = strip_code_fences(code)
             except SyntaxError as error:
                 result = f"[Error] {error}"
-            step.open(str(action.reasoning or ""), step=iteration + 1, source=code)
+            step.open(str(action.reasoning or ""), step=number, source=code)
             try:
-                result = result or self._run.call(lambda: self._execute_code(repl, code, inputs))
+                result = result or self._run.call(lambda: self.run_code(partial(_execute, repl), code, inputs))
             except BudgetExceeded:
                 if step.output:
                     self._entries.append(REPLEntry(code=code, output=f"{step.output}\n[Stopped before its end.]"))
                 raise
-            entry, final = self._process_execution_result(action, code, result, outputs)
+            entry, final = self.read_result(action, code, result)
             if has_failed(entry.output):
                 step.outcome.setdefault("error", entry.output)
             self._entries.append(entry)
             return entry, final
 
-    def _execute_code(self, repl: Any, code: str, input_args: dict[str, Any]) -> Any:
-        def execute(code: str, variables: dict[str, Any]) -> Any:
-            result = repl.execute(code, variables=variables)
-            return PRINTED + result if isinstance(result, str) and has_failed(result) else result
-
-        marking: Any = SimpleNamespace(execute=execute)
-        return super()._execute_code(marking, code, input_args)
-
-    def _extract_fallback(self, *_: Any) -> dspy.Prediction:
+    def out_of_steps(self) -> dspy.Prediction:
+        """The best answer so far."""
         return self._wrap_up("max_iters")
 
     def _wrap_up(self, reason: str, cause: Exception | None = None) -> dspy.Prediction:

@@ -1,30 +1,24 @@
 """One `ask` or one turn, as the code inside it sees it: models, budget, events, cancelling and approvals."""
 
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from time import monotonic
-from typing import Any, TypeVar
-
-import dspy
+from typing import Any
 
 from fleet_rlm.config.concern import known_secrets
-from fleet_rlm.runs.budget import Meter, Role, Usage
-from fleet_rlm.runs.events import EventKind
+from fleet_rlm.runs.base import BaseRun
+from fleet_rlm.runs.budget import Meter
 from fleet_rlm.runs.metered import MeteredLM
-from fleet_rlm.runs.nodes import Node, NodeKind, current_node
+from fleet_rlm.runs.nodes import Node
 from fleet_rlm.runs.redaction import Redactor
 from fleet_rlm.runs.runlog import RunLog, new_run_id
 from fleet_rlm.runs.stream import EVENT_CHARACTERS, WHOLE_CHARACTERS, EventStream
-from fleet_rlm.sandbox.tools import Abandoned
-from fleet_rlm.threads import Cancellation, Cancelled, spawn
 
-T = TypeVar("T")
-
-NOTICE_SECONDS = 20
+_current_run: ContextVar["Run | None"] = ContextVar("current_run", default=None)
 
 
 @dataclass(frozen=True)
@@ -35,13 +29,14 @@ class Reply:
     answer: str = ""
 
 
-class Run:
+class Run(BaseRun):
+    """A `BaseRun` with its models, its log and files, and its questions to the user."""
+
     def __init__(
         self, meter: Meter, planner: Any, delegate: Any, *, folder: Path | None = None, reply_seconds: float = 0
     ) -> None:
         """It is saved in `folder`, if one is given. With no `reply_seconds`, nobody is there to be asked."""
         self.id = new_run_id()
-        self.meter = meter
         self.planner = MeteredLM(planner, self, "planner")
         self.delegate = MeteredLM(delegate, self, "delegate", fallback=planner)
         self.closer = MeteredLM(planner, self, "wrap_up")
@@ -50,16 +45,10 @@ class Run:
         self.artifacts: list[str] = []
         self.replayed_skills: list[str] = []
         keys = [*known_secrets(), *(lm.kwargs.get("api_key") for lm in (self.planner, self.delegate))]
-        self.events = EventStream(self.id, Redactor(keys), self.log)
+        super().__init__(meter, EventStream(self.id, Redactor(keys), self.log))
         self._reply_seconds = reply_seconds
-        self._cancelled: Future[None] = Future()
         self._questions: dict[str | None, Future[Reply]] = {}
         self._lock = threading.Lock()
-        self.tree_lock = threading.RLock()
-
-    def emit(self, kind: EventKind, text: str = "", /, **payload: Any) -> str | None:
-        node = current_node.get()
-        return self.events.add(kind, text, payload, node.id if node and node.run is self else None)
 
     def record(self, **row: Any) -> None:
         """Add a line that is no event to the run's log."""
@@ -77,69 +66,19 @@ class Run:
                 cause = getattr(error, "strerror", None) or error  # Without the host's path.
                 self.emit("warning", f"{name} could not be saved: {cause}", code="artifact_lost", name=name)
                 return
-            self.artifacts += [name] * (name not in self.artifacts)
+            if name not in self.artifacts:
+                self.artifacts.append(name)
             self.emit("status", f"Saved {name}", code="artifact", name=name, size_bytes=len(content))
 
     @contextmanager
     def current(self) -> Iterator[None]:
         """Make this the run of the code in the block, and of the threads and tool calls that it starts."""
-        with Node(self, None):
-            yield
-
-    def node(self, kind: NodeKind, *, depth: int | None = None) -> Node:
-        return Node(self, kind, depth=depth)
-
-    def charge(self, used: Usage) -> None:
-        with self.tree_lock:
-            node = current_node.get()
-            while node:
-                node.usage += used
-                node = node.parent
-
-    @property
-    def cancelled(self) -> bool:
-        return self._cancelled.done()
-
-    def cancel(self) -> None:
-        with self._lock:
-            if not self.cancelled:
-                self._cancelled.set_result(None)
-
-    def check(self, role: Role = "planner") -> None:
-        if self.cancelled:
-            raise Cancelled
-        if any(call.done() for call in _abandonments()):
-            raise Abandoned
-        if self.meter.seconds_left(role) == 0:
-            raise self.meter.out_of_time()
-
-    def call(
-        self,
-        function: Callable[[], T],
-        *,
-        role: Role = "planner",
-        grace: float | None = 0.8,
-        meanwhile: Callable[[float], None] | None = None,
-    ) -> T:
-        """Call something that blocks. As soon as `check` would raise, it is stopped, with `grace` seconds to end.
-
-        While it lasts, `meanwhile` is called now and then with the seconds so far.
-        """
-        self.check(role)
-        running, started = spawn(function, stop := Cancellation()), monotonic()
+        outer = _current_run.set(self)
         try:
-            while not running.done():
-                self._wait(running, NOTICE_SECONDS if meanwhile else None, role)
-                if meanwhile and not running.done():
-                    meanwhile(monotonic() - started)
-        except BaseException:
-            stop.cancel()
-            if not wait([running], grace).done or running.exception():
-                raise
-        return running.result()
-
-    def sleep(self, seconds: float, role: Role = "planner") -> None:
-        self._wait(Future(), seconds, role)
+            with self.scope.current(), Node(self.events, None):
+                yield
+        finally:
+            _current_run.reset(outer)
 
     def ask_user(self, question: str, /, **details: Any) -> Reply:
         """Raise a `hitl_request`, and wait. No reply in time is a no."""
@@ -150,9 +89,9 @@ class Run:
             request_id = self.emit("hitl_request", question, **details, timeout_seconds=self._reply_seconds)
             self._questions[request_id] = waiting
         try:
-            self._wait(waiting, self._reply_seconds, "planner")
+            self.wait(waiting, self._reply_seconds)
         finally:
-            timed_out = self.resolve(request_id, False, "The user did not reply.") and not self.cancelled
+            timed_out = self.resolve(request_id, False, "The user did not reply.") and not self.scope.cancelled
             reply = waiting.result()
             self.emit(
                 "hitl_resolved", reply.answer, request_id=request_id, approved=reply.approved, timed_out=timed_out
@@ -161,24 +100,13 @@ class Run:
 
     def resolve(self, request_id: str | None, approved: bool, answer: str = "") -> bool:
         """Answer a `hitl_request`. False if no request with this id is waiting."""
-        with self._lock, suppress(KeyError):
-            self._questions.pop(request_id).set_result(Reply(approved is True, answer))
-            return True
-        return False
-
-    def _wait(self, future: Future[Any], seconds: float | None, role: Role) -> None:
-        limits = [limit for limit in (seconds, self.meter.seconds_left(role)) if limit is not None]
-        wait([future, self._cancelled, *_abandonments()], min(limits, default=None), FIRST_COMPLETED)
-        if not future.done():
-            self.check(role)
-
-
-def _abandonments() -> list[Future[None]]:
-    """One for each tool call that this code runs in. It is done when the cell that waits for the call is stopped."""
-    futures = (getattr(callback, "abandoned", None) for callback in dspy.settings.callbacks)
-    return [future for future in futures if isinstance(future, Future)]
+        with self._lock:
+            waiting = self._questions.pop(request_id, None)
+            if waiting:
+                waiting.set_result(Reply(approved is True, answer))
+            return waiting is not None
 
 
 def current_run() -> Run | None:
-    node = current_node.get()
-    return node.run if node else None
+    """The run that this code is a part of, if any."""
+    return _current_run.get()

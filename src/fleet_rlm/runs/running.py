@@ -5,16 +5,15 @@ import logging
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import CancelledError, wait
 from datetime import UTC, datetime
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import dspy
-from dspy.primitives.code_interpreter import CodeInterpreterError
-from dspy.utils.exceptions import AdapterParseError
+from dspy import AdapterParseError, CodeInterpreterError
 
 from fleet_rlm.runs.events import StreamEvent
 from fleet_rlm.runs.models import explain
 from fleet_rlm.runs.run import Run
-from fleet_rlm.threads import Cancelled, in_thread, spawn
+from fleet_rlm.threads import Cancelled, Closing, current_scope, spawn
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +31,7 @@ T = TypeVar("T", bound=Outcome)
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Running(Generic[T]):
+class Running(Closing, Generic[T]):
     """The work never waits for a reader. As a context manager, it is cancelled if the block ends before it does."""
 
     def __init__(self, run: Run, work: Callable[[], T], *, command: str, request: str) -> None:
@@ -71,6 +70,8 @@ class Running(Generic[T]):
                         on_event(event)
                 except Exception:
                     logger.warning("on_event failed", exc_info=True)
+        if self._done.exception():
+            current_scope().check()  # If the caller was cancelled, that is what it must hear.
         return self._done.result()
 
     def close(self) -> None:
@@ -78,17 +79,7 @@ class Running(Generic[T]):
         self.cancel()
         wait([self._done])
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await in_thread(self.close, to_the_end=True)
+    _on_exit = close
 
     def _finish(self, work: Callable[[], T]) -> T:
         run = self._run

@@ -7,7 +7,7 @@ from typing import Any
 from fleet_rlm.runs.events import EventKind, StreamEvent
 from fleet_rlm.runs.redaction import Redactor
 from fleet_rlm.runs.runlog import RunLog
-from fleet_rlm.threads import cancellable, in_thread
+from fleet_rlm.threads import in_thread, wait_on
 
 EVENT_CHARACTERS = 20_000
 WHOLE_CHARACTERS = 1_000_000
@@ -19,7 +19,7 @@ _ESSENTIAL = ("hitl_request", "hitl_resolved", "final", "error", "cancelled")
 class EventStream:
     def __init__(self, run_id: str, redactor: Redactor, log: RunLog | None) -> None:
         self.redactor = redactor
-        self._run_id = run_id
+        self.run_id = run_id
         self._log = log
         self._events: list[StreamEvent] = []
         self._room = RUN_CHARACTERS
@@ -34,7 +34,7 @@ class EventStream:
         payload = self.redactor.data(payload, limit, for_approval=approval)
         closes = kind == "tool_result" or payload.get("code") in ("ended", "stopped")
         with self._changed:
-            if self._events and self._events[-1].is_terminal:
+            if self._has_ended():
                 return None
             if self._room < 0 and not (kind in _ESSENTIAL or closes):
                 if not self._dropping:
@@ -59,7 +59,7 @@ class EventStream:
             after += len(events)
 
     def _append(self, **fields: Any) -> StreamEvent:
-        event = StreamEvent(id=f"{self._run_id}.{len(self._events) + 1}", **fields)
+        event = StreamEvent(id=f"{self.run_id}.{len(self._events) + 1}", **fields)
         if self._log and event.kind != "assistant_token":  # The final event has the whole reply.
             self._log.write(event.model_dump(mode="json"))
         self._events.append(event)
@@ -67,16 +67,10 @@ class EventStream:
         return event
 
     def _wait(self, after: int) -> list[StreamEvent]:
-        woken = False
-
-        def wake() -> None:
-            nonlocal woken
-            with self._changed:
-                woken = True
-                self._changed.notify_all()
-
-        with cancellable(wake), self._changed:
-            self._changed.wait_for(
-                lambda: woken or self._events[after:] or any(e.is_terminal for e in self._events[-1:])
-            )
+        with self._changed:
+            while len(self._events) <= after and not self._has_ended():
+                wait_on(self._changed)
             return self._events[after:]
+
+    def _has_ended(self) -> bool:
+        return bool(self._events) and self._events[-1].is_terminal

@@ -2,12 +2,12 @@
 
 import dataclasses
 import re
-import traceback
 from typing import Any
 
 import dspy
 from dspy import lm15
-from dspy.clients.backend_selection import select_backend
+
+from fleet_rlm.runs.dspy_private import error_body, select_backend
 
 CUT_OFF = "[Cut off at the limit on its length.]"
 
@@ -103,16 +103,7 @@ def as_reported(error: dspy.LMError) -> tuple[type[dspy.LMError], str]:
 def seconds_to_wait(error: dspy.LMError) -> float | None:
     if error.retry_after is not None:
         return float(error.retry_after)
-    wait = _WAIT.search(_error_body(error) + error.message)
+    wait = _WAIT.search(error_body(error) + error.message)
     if not wait:
         return None
     return sum(float(amount) * _SECONDS[unit] for amount, unit in re.findall(r"([\d.]+)([a-z]+)", wait[1]))
-
-
-def _error_body(error: dspy.LMError) -> str:
-    """DSPy drops the body, which has Gemini's `retryDelay`. The frame that raised the error still holds it."""
-    for frame, _ in traceback.walk_tb(getattr(error.__cause__, "__traceback__", None)):
-        body = frame.f_locals.get("body") or getattr(frame.f_locals.get("resp"), "body", None)
-        if isinstance(body, bytes):
-            return body.decode(errors="replace")
-    return ""

@@ -12,13 +12,14 @@ from typing import Any
 
 import dspy
 import tenacity
-from dspy.utils.callback import BaseCallback
 
 from fleet_rlm.errors import ConfigurationError, QuotaError
+from fleet_rlm.runs.dspy_private import input_keys
 from fleet_rlm.runtime.journal import Journal
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.progress import progress_bar
-from fleet_rlm.threads import Cancellation, async_twin, cancellable, spawn
+from fleet_rlm.sandbox.tools import guard_model_calls
+from fleet_rlm.threads import CancelScope, async_twin, cancellable, current_scope, spawn, wait_on
 
 _CLAIM_SECONDS = 0.05
 
@@ -57,11 +58,7 @@ def run_batch(
 arun_batch = async_twin(run_batch)
 
 
-class _Stopped(BaseException):
-    """Unwinds a run of a batch that was interrupted."""
-
-
-class _Fleet(BaseCallback):
+class _Fleet:
     def __init__(
         self,
         program: Callable[..., Any],
@@ -76,31 +73,22 @@ class _Fleet(BaseCallback):
         self._on_result = on_result
         self._quota_seconds = quota_seconds
         self._room = threading.Condition()
-        self._stopped = False
+        self._scope = CancelScope(current_scope())
         self._refused_since: float | None = None
 
     def run(self, threads: int) -> None:
         ended: SimpleQueue[BaseException | None] = SimpleQueue()
-        cancellations = [Cancellation() for _ in range(threads)]
         try:
-            with dspy.context(callbacks=[self, *dspy.settings.callbacks]):
-                for each in cancellations:
-                    spawn(self._work, each).add_done_callback(lambda done: ended.put(done.exception()))
+            with guard_model_calls(self._scope):
+                for _ in range(threads):
+                    spawn(self._work, self._scope).add_done_callback(lambda done: ended.put(done.exception()))
             for _ in range(threads):
                 with cancellable(lambda: ended.put(None)):
                     if error := ended.get():
                         raise error
         except BaseException:
-            with self._room:
-                self._stopped = True
-                self._room.notify_all()
-            for each in cancellations:
-                each.cancel()
+            self._scope.cancel()
             raise
-
-    def on_lm_start(self, call_id: str, instance: Any, inputs: dict[str, Any]) -> None:
-        if self._stopped:
-            raise _Stopped
 
     def _work(self) -> None:
         retrying = tenacity.Retrying(
@@ -110,7 +98,8 @@ class _Fleet(BaseCallback):
             sleep=self._wait_for_room,
             reraise=True,
         )
-        while not self._stopped:
+        while True:
+            self._scope.check()
             try:
                 index, item = self._waiting.popleft()
             except IndexError:
@@ -149,16 +138,14 @@ class _Fleet(BaseCallback):
             return monotonic() - self._refused_since > self._quota_seconds
 
     def _wait_for_room(self, seconds: float) -> None:
+        self._scope.check()
         with self._room:
-            if not self._stopped:
-                self._room.wait(seconds)
-        if self._stopped:
-            raise _Stopped
+            wait_on(self._room, seconds)
 
 
 def _as_arguments(index: int, item: object) -> Mapping[str, Any]:
     if isinstance(item, dspy.Example):
-        return dict((item if item._input_keys is None else item.inputs()).items())
+        return dict((item if input_keys(item) is None else item.inputs()).items())
     if not isinstance(item, Mapping):
         raise ConfigurationError(f"Input {index} must be a dict or a dspy.Example, not {type(item).__name__}.")
     return item

@@ -16,10 +16,10 @@ from typing import Any, get_args
 from zoneinfo import ZoneInfo
 
 import dspy
-from dspy.primitives.prediction import Completions
 from pydantic import BaseModel, TypeAdapter
 
 from fleet_rlm.driver.values import Packed, TransferError, pack
+from fleet_rlm.runs.dspy_private import input_keys, set_completions, set_input_keys
 
 _MAX_BYTES, _MAX_DEPTH = 2**63, 600
 _SCALARS = (str, int, float, bool, bytes, type(None))
@@ -27,10 +27,12 @@ _BASES: tuple[Any, ...] = (OrderedDict, dict, list, tuple, set, frozenset, str, 
 
 
 def packed(value: object) -> Packed:
+    """Plain data in the driver's encoding, of any size."""
     return pack(value, _MAX_BYTES, _MAX_DEPTH)
 
 
 def unpacked(line: str) -> Any:
+    """The data of a line from `packed`."""
     return Packed.from_line(line).unpack(_MAX_DEPTH)
 
 
@@ -77,7 +79,7 @@ def _take_apart(value: Any) -> tuple[str, Any]:
         completions = value.completions and _without_history(value.completions)
         return "prediction", [_without_history(value), value.get_lm_usage(), completions]
     if isinstance(value, dspy.Example):
-        return "example", [dict(value.items(include_dspy=True)), value._input_keys]
+        return "example", [dict(value.items(include_dspy=True)), input_keys(value)]
     if isinstance(value, BaseModel):
         fields = {name: attributes[name] for name in type(value).model_fields if name in attributes}
         return "model", [fields, value.model_extra, list(value.model_fields_set), value.__pydantic_private__]
@@ -115,6 +117,8 @@ def _name(cls: type) -> str:
 
 
 class Rebuilder:
+    """Call it on what `flatten` gave, to have the value back."""
+
     def __init__(self, declared: Iterable[Any], warn: Callable[[str], None]) -> None:
         """`declared` has the program's annotations, which tell apart classes that have one name."""
         self._warn = warn
@@ -156,10 +160,10 @@ class Rebuilder:
             case "prediction", [fields, usage, completions] if issubclass(cls, dspy.Prediction):
                 dspy.Prediction.__init__(value := object.__new__(cls), fields)
                 value.set_lm_usage(usage)
-                value._completions = Completions(completions) if completions else None
+                set_completions(value, completions)
             case "example", [fields, inputs] if issubclass(cls, dspy.Example):
                 dspy.Example.__init__(value := object.__new__(cls), fields)
-                value._input_keys = inputs
+                set_input_keys(value, inputs)
             case "model", [fields, extra, given, private] if issubclass(cls, BaseModel):
                 state = {"__pydantic_extra__": extra, "__pydantic_private__": private}
                 state |= {"__dict__": _fitted(cls, fields, cls.model_fields), "__pydantic_fields_set__": set(given)}

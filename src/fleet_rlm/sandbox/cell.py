@@ -14,9 +14,9 @@ from fleet_rlm.driver.values import TransferError
 from fleet_rlm.errors import SandboxLost
 from fleet_rlm.sandbox.results import CellResult, ErrorKind
 from fleet_rlm.sandbox.spec import Limits
-from fleet_rlm.sandbox.tools import Invoke, ToolScope
+from fleet_rlm.sandbox.tools import Caller, Invoke
 from fleet_rlm.sandbox.transfer import Transfer
-from fleet_rlm.threads import cancellation
+from fleet_rlm.threads import awaiting_loop, current_scope
 
 _ENDINGS = ("done", "crashed", "lost")
 _FIGURE_BYTES = 256 * 2**20
@@ -37,12 +37,11 @@ class Cell:
         self.unbound = False
         self.raised: BaseException | None = None
         self.events: SimpleQueue[tuple[str, str]] = SimpleQueue()
-        loop = caller.loop if (caller := cancellation()) else None
-        self.tools = invoke and ToolScope(invoke, contextvars.copy_context(), loop, self.abort)
+        self.tools = invoke and Caller(invoke, contextvars.copy_context(), current_scope(), awaiting_loop(), self.abort)
         self.on_output = on_output
         self._limits = limits
         self._started = monotonic()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A send that ends the connection may cancel this very cell.
         self._send_stop: Callable[[], None] | None = None
         self._streams = {"stdout": io.StringIO(newline=""), "stderr": io.StringIO(newline="")}
         self._room = 2 * limits.output_bytes + 1000

@@ -6,52 +6,69 @@ import contextvars
 import inspect
 import threading
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
 
 import dspy
-from dspy.utils.callback import BaseCallback
+from dspy.utils import BaseCallback
 
 from fleet_rlm.driver.cells import clip
 from fleet_rlm.sandbox.transfer import Transfer
+from fleet_rlm.threads import CancelScope
 
 Invoke = Callable[[str, list[Any], dict[str, Any]], Any]
 
 
 @dataclass
-class ToolScope:
-    """How the calls of one cell are made."""
+class Caller:
+    """Whoever runs a cell. Its tool calls are made on that one's behalf."""
 
     invoke: Invoke
     context: contextvars.Context
+    scope: CancelScope
     loop: asyncio.AbstractEventLoop | None
     """Where async tools run if the cell was awaited, since they may use what is bound to that loop."""
     abort: Callable[[BaseException], None]
     """Takes what a tool raised to end the run, such as KeyboardInterrupt."""
 
 
-class Abandoned(BaseException):
-    """Unwinds a tool whose result nobody waits for. DSPy would only log an `Exception` from a callback."""
-
-
-class _Call(BaseCallback):
-    """One call in flight. Once abandoned, it starts no model call, and an async tool is cancelled."""
-
-    def __init__(self, scope: ToolScope, id: str, wire: str) -> None:
-        self.scope, self.id, self.wire = scope, id, wire
-        self.abandoned: Future[None] = Future()
+class _ModelCallGuard(BaseCallback):
+    def __init__(self, scope: CancelScope) -> None:
+        self._scope = scope
 
     def on_lm_start(self, call_id: str, instance: Any, inputs: dict[str, Any]) -> None:
-        if self.abandoned.done():
-            raise Abandoned
+        self._scope.check()
+
+
+def guard_model_calls(scope: CancelScope) -> AbstractContextManager[None]:
+    """Once `scope` is cancelled, the block starts no call of any DSPy model, even on the threads of `dspy.Parallel`."""
+    guarded: AbstractContextManager[None] = dspy.context(callbacks=[_ModelCallGuard(scope), *dspy.settings.callbacks])
+    return guarded
+
+
+class _Call:
+    """One call in flight. Once cancelled, it starts no model call, and an async tool is stopped."""
+
+    def __init__(self, caller: Caller, id: str, wire: str) -> None:
+        self.caller, self.id, self.wire = caller, id, wire
+        self.scope = caller.scope.child()
 
     async def finish(self, awaitable: Awaitable[Any]) -> Any:
-        task = asyncio.ensure_future(awaitable)
-        loop = asyncio.get_running_loop()
-        self.abandoned.add_done_callback(lambda _: task.done() or loop.call_soon_threadsafe(task.cancel))
-        return await task
+        task = asyncio.current_task()
+        assert task
+
+        def stop() -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                task.get_loop().call_soon_threadsafe(cancel_once)
+
+        def cancel_once() -> None:
+            if not task.cancelling():  # A second would cut its clean-up short.
+                task.cancel()
+
+        with self.scope.on_cancel(stop):
+            return await awaitable
 
 
 _current_call: contextvars.ContextVar[_Call] = contextvars.ContextVar("tool_call")
@@ -61,13 +78,17 @@ def call_tool(tool: Callable[..., Any], args: list[Any], kwargs: dict[str, Any])
     """The result of a sync or async tool, on the thread that serves its call."""
     call = _current_call.get()
     # Under `dspy.streamify`, a model call fails on any thread that DSPy did not make itself.
-    with dspy.context(send_stream=None, callbacks=[call, *dspy.settings.callbacks]):
+    with dspy.context(send_stream=None), call.scope.current(), guard_model_calls(call.scope):
         result = tool(*args, **kwargs)
         if not inspect.isawaitable(result):
             return result
-        if (loop := call.scope.loop) and loop.is_running():
-            return asyncio.run_coroutine_threadsafe(call.finish(result), loop).result()
-        return asyncio.run(call.finish(result))
+        loop = call.caller.loop
+        try:
+            if loop and loop.is_running():
+                return asyncio.run_coroutine_threadsafe(call.finish(result), loop).result()
+            return asyncio.run(call.finish(result))
+        finally:
+            call.scope.check()  # The cell must not take the cancel for an error of the tool, and go on.
 
 
 class ToolServer:
@@ -85,16 +106,18 @@ class ToolServer:
         self._in_flight: set[_Call] = set()
         self._threads = self._busy_threads = 0
 
-    def submit(self, scope: ToolScope, id: str, wire: str) -> None:
+    def submit(self, caller: Caller, id: str, wire: str) -> None:
         with self._lock:
-            if room := len(self._in_flight) < self._max_calls:
-                self._in_flight.add(call := _Call(scope, id, wire))
+            has_room = len(self._in_flight) < self._max_calls
+            if has_room:
+                call = _Call(caller, id, wire)
+                self._in_flight.add(call)
                 self._queue.put(call)
                 self._busy_threads += 1
                 if self._busy_threads > self._threads:
                     self._threads += 1
                     threading.Thread(target=self._serve, name="fleet-rlm-tool", daemon=True).start()
-        if not room:
+        if not has_room:
             self.refuse(id, f"More than {self._max_calls} tool calls are in flight (Limits.tool_calls).")
 
     def refuse(self, id: str, reason: str) -> None:
@@ -105,7 +128,7 @@ class ToolServer:
         with self._lock:
             calls, self._in_flight = self._in_flight, set()
         for call in calls:
-            call.abandoned.set_result(None)
+            call.scope.cancel()
 
     def close(self) -> None:
         with self._lock:
@@ -116,7 +139,7 @@ class ToolServer:
 
     def _serve(self) -> None:
         while call := self._queue.get():
-            reply = call.scope.context.copy().run(self._answer, call)
+            reply = call.caller.context.copy().run(self._answer, call)
             with self._lock:
                 self._busy_threads -= 1
                 self._in_flight.discard(call)
@@ -128,12 +151,12 @@ class ToolServer:
         _current_call.set(call)
         try:
             name, args, kwargs = self._transfer.read(call.wire)
-            return self._transfer.write([None, call.scope.invoke(name, args, kwargs)])
+            return self._transfer.write([None, call.caller.invoke(name, args, kwargs)])
         except Exception as error:
             builtin = next(kind for kind in type(error).__mro__ if getattr(builtins, kind.__name__, None) is kind)
             message = clip(f"{type(error).__name__}: {error}", 20_000)
             return self._transfer.write([builtin.__name__, message], trusted=True)
         except BaseException as error:
-            if not call.abandoned.done():
-                call.scope.abort(error)
+            if call in self._in_flight:
+                call.caller.abort(error)
             return ""

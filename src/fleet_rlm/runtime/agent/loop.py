@@ -7,13 +7,12 @@ from functools import partial
 from typing import Any
 
 import dspy
-from dspy.adapters.types.tool import ToolCallResults
-from dspy.predict.react import _coerce_tool_calls, _ensure_tool_call_ids
-from dspy.utils.exceptions import AdapterParseError
+from dspy import AdapterParseError
 
 from fleet_rlm.driver.cells import clip
 from fleet_rlm.errors import AuthenticationError, ConfinementError, ImageError, QuotaError, SandboxError, SandboxLost
 from fleet_rlm.runs.budget import BudgetExceeded
+from fleet_rlm.runs.dspy_private import HookedReAct, coerce_tool_calls, ensure_tool_call_ids
 from fleet_rlm.runs.nodes import Node
 from fleet_rlm.runs.observed import PARSE_RETRIES, STOPS, ask_again, stop_reason, why_stopped
 from fleet_rlm.runtime.agent.replies import as_meant
@@ -45,7 +44,7 @@ class Chat(dspy.Signature):
     assistant_response: str = dspy.OutputField(desc="Your reply to the user, in Markdown")
 
 
-class TurnLoop(dspy.ReAct):
+class TurnLoop(HookedReAct):
     """Its prediction has `assistant_response` and `stopped_by`."""
 
     def __init__(self, toolbox: Toolbox, max_iters: int, *, delegates: bool) -> None:
@@ -78,10 +77,10 @@ class TurnLoop(dspy.ReAct):
         return dspy.Prediction(assistant_response=reply, stopped_by=reason)
 
     def _step(self, turn: Turn, history: dspy.History, index: int, inputs: Mapping[str, Any]) -> str | None:
-        inputs = {**inputs, **self._turn_budget_inputs(index, self.max_iters)}
+        inputs = {**inputs, **self.turn_budget(index)}
         with turn.run.node("reasoning_step") as step:
             plan, calls = self._plan(turn, step, history, inputs)
-            calls, thought = _ensure_tool_call_ids(calls, index), str(plan.next_thought or "")
+            calls, thought = ensure_tool_call_ids(calls, index), str(plan.next_thought or "")
             step.open(thought, step=index + 1)
             outcomes: dict[int, tuple[str, bool]] = {}
             # `submit` goes last, so that the gate knows of all that the step did.
@@ -99,8 +98,8 @@ class TurnLoop(dspy.ReAct):
                 else:
                     return reply
         values, errors = zip(*(outcomes[position] for position in sorted(outcomes)), strict=True)
-        results = ToolCallResults.from_tool_calls_and_values(calls, list(values), list(errors))
-        history.messages.append(self._history_event(inputs, plan, calls, results))
+        results = dspy.ToolCallResults.from_tool_calls_and_values(calls, list(values), list(errors))
+        history.messages.append(self.history_event(inputs, plan, calls, results))
         return None
 
     def _plan(
@@ -116,7 +115,8 @@ class TurnLoop(dspy.ReAct):
             try:
                 return lm.predict(partial(self._next_calls, history, told), prompt_grows=True)
             except AdapterParseError as error:
-                if (failures := failures + 1) > PARSE_RETRIES:
+                failures += 1
+                if failures > PARSE_RETRIES:
                     raise
                 notice = f" {ask_again(run, error)} Call a tool, or submit."
             except dspy.ContextWindowExceededError:
@@ -126,7 +126,7 @@ class TurnLoop(dspy.ReAct):
 
     def _next_calls(self, history: dspy.History, inputs: Mapping[str, Any]) -> tuple[dspy.Prediction, dspy.ToolCalls]:
         plan = self.react(history=history, tools=list(self.tools.values()), **inputs)
-        calls = _coerce_tool_calls(plan.tool_calls)
+        calls = coerce_tool_calls(plan.tool_calls)
         if not calls.tool_calls:
             raise AdapterParseError("ReAct", Chat, str(plan.next_thought or ""))  # type: ignore[arg-type]
         return plan, calls
@@ -150,7 +150,7 @@ class TurnLoop(dspy.ReAct):
 
     def _wrap_up(self, turn: Turn, history: dspy.History, why: str, inputs: dict[str, Any]) -> str:
         # It is told to submit, and not made to: the newest Claude models refuse a forced `tool_choice`.
-        last_step = partial(self._next_calls, history, inputs | self._turn_budget_inputs(None, None))
+        last_step = partial(self._next_calls, history, inputs | self.turn_budget(None))
         while True:
             try:
                 _, calls = turn.run.closer.amended(as_meant).predict(last_step, prompt_grows=True)

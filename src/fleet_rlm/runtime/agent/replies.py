@@ -3,7 +3,8 @@
 import dataclasses
 
 from dspy import lm15
-from dspy.clients.call_result import response_text
+
+from fleet_rlm.runs.dspy_private import response_text
 
 _FIELDS = ("<", "{", "[[")
 """How a reply starts that is in an adapter's format."""

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import dspy
-from dspy.clients.model_metadata import model_info
 
 from fleet_rlm.driver.helpers.citations import BINARY_DOCUMENTS
 from fleet_rlm.errors import ConfigurationError, WorkspaceError
 from fleet_rlm.runs.budget import TOKENS_PER_BYTE, Budget
+from fleet_rlm.runs.dspy_private import model_info
 from fleet_rlm.runs.run import Run
 from fleet_rlm.runs.running import Running
 from fleet_rlm.runtime.ask import AskResult
@@ -32,6 +32,7 @@ class TooLong(WorkspaceError):
 
 
 def context_window(lm: Any) -> int:
+    """How many tokens of input the model takes, by DSPy's table."""
     vendor, _, name = getattr(lm, "model", "").partition("/")
     if not (tokens := model_info(vendor, name).get("max_input_tokens")):
         raise ConfigurationError("DSPy does not know this model's context window. Give it with --context-tokens.")
@@ -39,12 +40,14 @@ def context_window(lm: Any) -> int:
 
 
 def files_in(paths: Sequence[str]) -> list[tuple[Path, str]]:
+    """Each file that `ask` would send for these paths, and its name."""
     return [(path, name) for root in name_roots(paths) for path, name in select(*root) if path.is_file()]
 
 
 def start_plain(
     question: str, paths: Sequence[str], output: str | None, lm: Any, budget: Budget, window: int
 ) -> Running[AskResult]:
+    """Ask in one model call. The run fails with `TooLong` if the text does not fit `window` tokens."""
     signature = Plain if output is None else Plain.with_updated_fields("answer", parse_output(output))
 
     def work(run: Run) -> AskResult:

@@ -1,0 +1,149 @@
+"""All that we use of DSPy which it does not export, under public names. A new version of DSPy may change any of it.
+
+`tests/runs/test_dspy_private.py` tries each name, and keeps such names out of other files.
+"""
+
+import traceback
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import dspy
+from dspy.clients.backend_selection import select_backend
+from dspy.clients.call_result import response_text
+from dspy.clients.model_metadata import model_info
+from dspy.clients.requests import build_request
+from dspy.predict.react import _coerce_tool_calls as coerce_tool_calls
+from dspy.predict.react import _ensure_tool_call_ids as ensure_tool_call_ids
+from dspy.predict.rlm import _strip_code_fences as strip_code_fences
+from dspy.primitives.repl_types import REPLEntry, REPLHistory, REPLVariable
+from dspy.primitives.sandbox_bundle import SandboxBundleError
+
+__all__ = [
+    "REPLEntry",
+    "REPLHistory",
+    "REPLVariable",
+    "SandboxBundleError",
+    "build_request",
+    "coerce_tool_calls",
+    "ensure_tool_call_ids",
+    "model_info",
+    "response_text",
+    "select_backend",
+    "strip_code_fences",
+]
+
+PRELUDE_START = 'if "__dspy_guest_spec" in globals(): '
+"""How the line starts that `dspy.RLM` puts before a model's code."""
+FLEX_FORWARD = "\n__dspy_run_forward("
+"""In the cell that runs a `dspy.Flex`."""
+
+Step = tuple[REPLEntry, dict[str, Any] | None]
+"""What a step did, and the outputs if it submitted them."""
+
+
+class HookedRLM(dspy.RLM):
+    """`dspy.RLM`'s loop, with its parts under public names. A subclass gives the first four."""
+
+    def describe_inputs(self, inputs: dict[str, Any]) -> list[REPLVariable]:
+        """What the model is told of the inputs. `load_inputs` may still add to this list."""
+        raise NotImplementedError
+
+    def load_inputs(self, repl: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+        """Prepare the interpreter before the first step. Returns the inputs that DSPy is to send."""
+        raise NotImplementedError
+
+    def take_step(self, repl: Any, number: int, inputs: dict[str, Any], prompt: dict[str, Any]) -> Step:
+        """Plan and run one step, counted from 1. `prompt` is the keywords for `generate_action`."""
+        raise NotImplementedError
+
+    def out_of_steps(self) -> dspy.Prediction:
+        """The prediction, when `max_iters` steps have submitted nothing."""
+        raise NotImplementedError
+
+    def run_code(self, execute: Callable[..., Any], code: str, inputs: dict[str, Any]) -> Any:
+        """Run a model's code through an interpreter's `execute`. An error in the code comes back as text."""
+        repl: Any = SimpleNamespace(execute=execute)
+        return self._execute_code(repl, code, inputs)
+
+    def read_result(self, action: dspy.Prediction, code: str, result: Any) -> Step:
+        """What `run_code` gave, as a step."""
+        signature: Any = self.signature
+        return self._process_execution_result(action, code, result, list(signature.output_fields))
+
+    def _build_variables(self, **inputs: Any) -> list[REPLVariable]:
+        return self.describe_inputs(inputs)
+
+    def _prepare_serializable_vars(self, inputs: dict[str, Any], repl: Any) -> dict[str, Any]:
+        return super()._prepare_serializable_vars(self.load_inputs(repl, inputs), repl)
+
+    def _execute_iteration(
+        self,
+        repl: Any,
+        variables: list[REPLVariable],
+        history: dspy.History,
+        iteration: int,
+        inputs: dict[str, Any],
+        outputs: list[str],
+        factory: Callable[[], Any],
+        sub_agent_rules: str,
+    ) -> Step:
+        prompt = {
+            "history": history,
+            "signature": self._action_signature_for_current_factory(factory, sub_agent_rules),
+            "variables_info": [variable.format() for variable in variables],
+            "iteration": self._iteration_label(iteration),
+        }
+        return self.take_step(repl, iteration + 1, inputs, prompt)
+
+    def _extract_fallback(self, *_: Any) -> dspy.Prediction:
+        return self.out_of_steps()
+
+
+class HookedReAct(dspy.ReAct):
+    """`dspy.ReAct`, for a subclass that has a loop of its own."""
+
+    def turn_budget(self, index: int | None) -> dict[str, str]:
+        """The input that tells the model how many steps are left. With `None`, that it must submit now."""
+        return self._turn_budget_inputs(index, self.max_iters)
+
+    def history_event(
+        self, inputs: dict[str, Any], plan: dspy.Prediction, calls: dspy.ToolCalls, results: dspy.ToolCallResults
+    ) -> dict[str, Any]:
+        """One step, as a message of the history."""
+        return self._history_event(inputs, plan, calls, results)
+
+
+class BuildsRequests:
+    """For a model that stands in for another, and so has adapters ask it how a prompt becomes a request."""
+
+    def request_for(self, prompt: Any, options: dict[str, Any] | None) -> dspy.lm15.Request:
+        """The request that the model should be called with."""
+        raise NotImplementedError
+
+    def _build_adapter_request(self, prompt: Any, options: dict[str, Any] | None) -> dspy.lm15.Request:
+        return self.request_for(prompt, options)
+
+
+def input_keys(example: dspy.Example) -> Any:
+    """The names that `with_inputs` was given, or `None` if it was not called."""
+    return example._input_keys
+
+
+def set_input_keys(example: dspy.Example, names: Any) -> None:
+    """As `with_inputs`, but in place: a subclass may not survive being copied."""
+    example._input_keys = names
+
+
+def set_completions(prediction: dspy.Prediction, completions: Any) -> None:
+    """Give a prediction the `completions` that it was chosen from, or none."""
+    prediction._completions = dspy.Completions(completions) if completions else None
+
+
+def error_body(error: dspy.LMError) -> str:
+    """DSPy drops the body, which has Gemini's `retryDelay`. The frame that raised the error still holds it."""
+    for frame, _ in traceback.walk_tb(getattr(error.__cause__, "__traceback__", None)):
+        body = frame.f_locals.get("body") or getattr(frame.f_locals.get("resp"), "body", None)
+        if isinstance(body, bytes):
+            return body.decode(errors="replace")
+    return ""
