@@ -191,7 +191,7 @@ def main(wanted):
 
 if __name__ == "__main__":
     if sys.argv[1:] == ["--first-start"]:
-        importlib.import_module("fleet_rlm.providers.daytona.v2")  # Loading the SDK is not counted.
+        importlib.import_module("fleet_rlm.providers.daytona.v2.provider")  # Loading the SDK is not counted.
         print(first_result())
     else:
         main(sys.argv[1:])

@@ -15,6 +15,7 @@ from fleet_rlm import (
     SandboxLost,
     SandboxSpec,
 )
+from fleet_rlm.providers.daytona.provider import blocking
 from fleet_rlm.providers.daytona.v0 import replies, sandboxes
 from fleet_rlm.providers.daytona.v0.client import is_cloud
 from fleet_rlm.providers.daytona.v0.specs import creation
@@ -52,7 +53,7 @@ def test_unique_name(account):
             for sandbox in made:
                 await sandboxes.delete(client, patience, sandbox.id)
 
-    account._run(create_twice)
+    blocking(create_twice)(account)
 
 
 @on_both

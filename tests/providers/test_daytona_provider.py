@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from aiohttp import web
 from daytona import AsyncDaytona
+from support import eventually
 
 from fleet_rlm.errors import (
     AuthenticationError,
@@ -25,9 +26,10 @@ from fleet_rlm.errors import (
 )
 from fleet_rlm.providers.daytona import channel, clients, shipping
 from fleet_rlm.providers.daytona import sandbox as sandbox_module
-from fleet_rlm.providers.daytona.v2 import DaytonaProvider
 from fleet_rlm.providers.daytona.v2.images import registered_name
+from fleet_rlm.providers.daytona.v2.provider import DaytonaProvider
 from fleet_rlm.sandbox.labels import is_orphan, owner_labels
+from fleet_rlm.sandbox.provider import SandboxRequest
 from fleet_rlm.sandbox.spec import SandboxSpec
 from fleet_rlm.testing import Emulator
 
@@ -63,13 +65,6 @@ class Inbox:
         self.errors.append(error)
 
 
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
-
-
 def provider_for(emulator, **changes):
     options = {"client_class": AsyncDaytona, "api_key": emulator.api_key, "api_url": emulator.url, "region": None}
     return DaytonaProvider(**options | changes)
@@ -97,13 +92,6 @@ def page_of_one(request, name, default):
     return 1 if name == "limit" else int(request.query.get(name, default))
 
 
-@pytest.fixture(autouse=True)
-def no_certificates(monkeypatch, tmp_path):
-    """Loading them is most of the cost of a new client, and the emulator speaks plain HTTP."""
-    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
-    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
-
-
 @pytest.fixture
 def inbox():
     return Inbox()
@@ -116,9 +104,7 @@ def create(emulator, inbox, monkeypatch):
 
     def create(provider=None, *, timeout=60, outage=30, volume=None, **spec):
         provider = provider or provider_for(emulator)
-        made.append(
-            provider.create(SandboxSpec(**spec), inbox, timeout=timeout, outage_seconds=outage, volume_name=volume)
-        )
+        made.append(provider.create(SandboxRequest(SandboxSpec(**spec), inbox, timeout, outage, volume)))
         return made[-1]
 
     yield create
@@ -130,7 +116,7 @@ def create(emulator, inbox, monkeypatch):
 
 def echo(sandbox, inbox, line=b"hello\n"):
     sandbox.send(line)
-    until(lambda: line in inbox.data)
+    eventually(lambda: line in inbox.data)
 
 
 class TestBootstrap:
@@ -392,7 +378,7 @@ class TestChannel:
         sandbox = create()
         lines = [b"%d %b\n" % (number, b"x" * 1000) for number in range(1000)]
         sandbox.send(b"".join(lines))
-        until(lambda: len(inbox.data) >= sum(map(len, lines)))
+        eventually(lambda: len(inbox.data) >= sum(map(len, lines)))
         assert sorted(inbox.data.splitlines(keepends=True)) == sorted(lines)
         assert count(emulator, "POST", "/stdin") <= 6
         assert max(request.size for request in emulator.requests) < channel.WRITE_BYTES * 1.4
@@ -401,7 +387,7 @@ class TestChannel:
         sandbox = create()
         emulator.faults.hang(WRITE)
         sandbox.send(b"first\n")
-        until(lambda: emulator.faults.fired)
+        eventually(lambda: emulator.faults.fired)
         echo(sandbox, inbox, b"second\n")
         assert inbox.data == b"second\n"
 
@@ -413,7 +399,7 @@ class TestChannel:
         emulator.faults.silence_streams()
         sandbox.send(b"3\n")
         sandbox.reconnect()
-        until(lambda: b"3" in inbox.data)
+        eventually(lambda: b"3" in inbox.data)
         assert (inbox.data, inbox.resyncs) == (b"1\n2\n3\n", 0)
 
     def test_cuts_of_an_idle_stream_add_up_to_no_outage(self, create, emulator, inbox, monkeypatch):
@@ -431,7 +417,7 @@ class TestChannel:
         answer(emulator, step, status, {"code": code, "message": "no API", "source": "DAYTONA_PROXY"}, times=3)
         emulator.faults.cut_streams()
         sandbox.send(b"hello\n")
-        until(lambda: inbox.errors or b"hello" in inbox.data)
+        eventually(lambda: inbox.errors or b"hello" in inbox.data)
         assert not inbox.errors
 
     def test_a_token_that_expires_while_the_api_is_down_is_replaced_later(self, create, emulator, inbox):
@@ -439,21 +425,21 @@ class TestChannel:
         emulator.faults.fail("/access-token", 503, times=3)
         emulator.advance_clock(7200)
         sandbox.send(b"hello\n")
-        until(lambda: inbox.errors or b"hello" in inbox.data)
+        eventually(lambda: inbox.errors or b"hello" in inbox.data)
         assert (inbox.errors, emulator.faults.fired) == ([], 3)
 
     def test_a_lasting_refusal_of_the_proxy_is_quoted(self, create, emulator, inbox):
         sandbox = create(outage=2)
         answer(emulator, WRITE, 401, {"code": "UNAUTHORIZED", "message": "no", "source": "DAYTONA_PROXY"}, times=None)
         sandbox.send(b"hello\n")
-        until(lambda: inbox.errors)
+        eventually(lambda: inbox.errors)
         assert "proxy keeps refusing: no (401" in str(inbox.errors[0])
 
     def test_eviction_asks_for_a_resync(self, create, emulator, inbox):
         sandbox = create()
         emulator.faults.evict_logs()
         sandbox.send(b"lost\n")
-        until(lambda: inbox.resyncs)
+        eventually(lambda: inbox.resyncs)
         answer(emulator, STREAM, 409, {"code": "CURSOR_EXPIRED", "message": "expired", "source": "DAYTONA_DAEMON"})
         before = inbox.resyncs
         emulator.faults.cut_streams()
@@ -463,7 +449,7 @@ class TestChannel:
 
     def test_exit_reports_status_and_only_the_end_of_stderr(self, create, inbox):
         create().send(b"!print('x' * 10**6, 'last words', file=sys.stderr, flush=True); os._exit(7)\n")
-        until(lambda: inbox.errors)
+        eventually(lambda: inbox.errors)
         [error] = inbox.errors
         assert isinstance(error, SandboxLost)
         assert "status 7" in str(error)
@@ -473,7 +459,7 @@ class TestChannel:
     def test_an_expired_sandbox_is_gone(self, create, emulator, inbox):
         sandbox = create()
         emulator.advance_clock(601)
-        until(lambda: inbox.errors)
+        eventually(lambda: inbox.errors)
         assert isinstance(inbox.errors[0], SandboxLost)
         with pytest.raises(SandboxLost, match=r"gone.*lease"):
             sandbox.put("late", [b""], 10)
@@ -512,7 +498,7 @@ class TestFiles:
     def test_a_huge_or_missing_file_is_refused_and_the_sandbox_lives(self, create, inbox):
         sandbox = create()
         sandbox.send(b"!open(os.environ['FLEET_RLM_ROOT'] + '/transfer/big', 'w').truncate(2**29); print('made')\n")
-        until(lambda: b"made" in inbox.data)
+        eventually(lambda: b"made" in inbox.data)
         with pytest.raises(SandboxError, match="more than 1,000 bytes"):
             sandbox.take("big", 1000, 30)
         with pytest.raises(SandboxError, match="FILE_NOT_FOUND") as caught:
@@ -548,7 +534,7 @@ class TestVolumes:
 
         asyncio.run(fill())
         create(volume="v1").send(b"!print(os.environ['FLEET_RLM_VOLUME_KIND'])\n")
-        until(lambda: inbox.data == b"folder\n")
+        eventually(lambda: inbox.data == b"folder\n")
         provider = provider_for(emulator)
         emulator.faults.lose_reply("DELETE /volumes")
         provider.delete_volume("v0")
@@ -577,7 +563,7 @@ class TestHandingOver:
         assert (record.lease_seconds, record.labels) == (2, {"team": "a", **owner_labels()})
         first_end = record.expires_at
         echo(again, inbox, b"2\n")
-        until(lambda: record.expires_at > first_end)
+        eventually(lambda: record.expires_at > first_end)
         assert (inbox.data, inbox.errors) == (b"1\n2\n", [])
         again.delete()
 
@@ -608,7 +594,7 @@ class TestLifetime:
         emulator.faults.fail(RENEW, 502, times=2)
         sandbox = create(lease_seconds=2)
         first_end = emulator.sandboxes[0].expires_at
-        until(lambda: time.time() > first_end + 0.1)
+        eventually(lambda: time.time() > first_end + 0.1)
         echo(sandbox, inbox)
         assert emulator.faults.fired == 3
 
@@ -661,14 +647,15 @@ class TestLifetime:
         script = """
 import atexit, os, sys, types, warnings
 from daytona import AsyncDaytona
-from fleet_rlm.providers.daytona.v2 import DaytonaProvider
+from fleet_rlm.providers.daytona.v2.provider import DaytonaProvider
 from fleet_rlm.sandbox.spec import SandboxSpec
 
 warnings.filterwarnings("ignore", "This process .* is multi-threaded")
+from fleet_rlm.sandbox.provider import SandboxRequest
 provider = DaytonaProvider(client_class=AsyncDaytona, api_key=sys.argv[1], api_url=sys.argv[2], region=None)
 receiver = types.SimpleNamespace(feed=len, resync=print, end=print)
 def create():
-    atexit.register(provider.create(SandboxSpec(), receiver, timeout=30, outage_seconds=30).delete)
+    atexit.register(provider.create(SandboxRequest(SandboxSpec(), receiver, 30, 30)).delete)
 create()
 if os.fork():
     assert os.wait()[1] == 0
@@ -707,7 +694,7 @@ class TestClient:
         time.sleep(0.2)
         assert events == ["open"]
         first.delete()
-        until(lambda: events == ["open", "close"])
+        eventually(lambda: events == ["open", "close"])
         create(provider_for(emulator, client_class=Watched))
         assert events == ["open", "close", "open"]
 

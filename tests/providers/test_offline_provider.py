@@ -11,6 +11,7 @@ from fleet_rlm.errors import ConfigurationError, ConfinementError, SandboxError,
 from fleet_rlm.providers.offline import launch
 from fleet_rlm.providers.offline.provider import OfflineProvider
 from fleet_rlm.sandbox.labels import owner_labels
+from fleet_rlm.sandbox.provider import SandboxRequest
 from fleet_rlm.sandbox.spec import SandboxSpec
 
 ECHO = "while data := os.read(0, 65536): os.write(1, data)"
@@ -50,7 +51,7 @@ def create(offline, inbox, temporary, monkeypatch):
     def create(driver=ECHO, outage_seconds=60, volume_name=None, **spec):
         monkeypatch.setattr(launch, "_BOOT", f"{boot}import os, time\n{driver}")
         options = {"timeout": 60, "outage_seconds": outage_seconds, "volume_name": volume_name}
-        sandboxes.append(offline.create(SandboxSpec(**spec), inbox, **options))
+        sandboxes.append(offline.create(SandboxRequest(SandboxSpec(**spec), inbox, **options)))
         return sandboxes[-1]
 
     yield create
@@ -125,7 +126,7 @@ def test_what_cannot_be_honoured_is_refused(create, spec):
 def test_a_failed_start_leaves_nothing(offline, inbox, temporary, monkeypatch, boot, error):
     monkeypatch.setattr(launch, "_BOOT", boot)
     with pytest.raises(error):
-        offline.create(SandboxSpec(), inbox, timeout=0.2 if "sleep" in boot else 60, outage_seconds=60)
+        offline.create(SandboxRequest(SandboxSpec(), inbox, timeout=0.2 if "sleep" in boot else 60, outage_seconds=60))
     assert not os.listdir(temporary)
 
 

@@ -17,7 +17,7 @@ from daytona_toolbox_api_client_async import FileSystemApi, ProcessApi
 
 from fleet_rlm import DaytonaInterpreter, DaytonaSandboxRuntime, SandboxSpec
 from fleet_rlm.providers.daytona import v0
-from fleet_rlm.providers.daytona.builds import dockerfile
+from fleet_rlm.providers.daytona.specs import dockerfile
 from fleet_rlm.sandbox.labels import OURS, detached_labels, owner_labels
 from fleet_rlm.sandbox.snapshots import SnapshotRecipe
 from fleet_rlm.testing.emulator.v0 import snapshots, wire

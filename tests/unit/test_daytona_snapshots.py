@@ -24,8 +24,8 @@ from fleet_rlm import (
     resolve_snapshot,
 )
 from fleet_rlm.cli import app
-from fleet_rlm.providers.daytona.builds import dockerfile
-from fleet_rlm.providers.daytona.v2.account import shared_account
+from fleet_rlm.providers.daytona.provider import _accounts
+from fleet_rlm.providers.daytona.specs import dockerfile
 from fleet_rlm.sandbox.snapshots import SnapshotRecipe, default_recipe
 
 pytestmark = pytest.mark.usefixtures("emulator")
@@ -126,7 +126,7 @@ def test_the_default_is_used_while_it_exists_and_looked_for_once(emulator):
     name = default_recipe().name
     assert (resolve_snapshot(), image_of_a_new_sandbox(emulator)) == (None, "default")
     assert build_snapshot().name == resolve_snapshot() == image_of_a_new_sandbox(emulator) == name
-    shared_account.cache_clear()  # As in a new process.
+    _accounts.clear()  # As in a new process.
     before = len(emulator.requests)
     assert [image_of_a_new_sandbox(emulator) for _ in range(2)] == [name, name]
     assert sum("/images" in request.path for request in emulator.requests[before:]) == 1

@@ -5,16 +5,19 @@ import inspect
 from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from fleet_rlm.providers.registry import provider_choices
 
-class ProviderChoice(StrEnum):
-    auto = "auto"
-    daytona = "daytona"
-    daytona_v0 = "daytona-v0"
-    offline = "offline"
+if TYPE_CHECKING:  # which cannot follow members that are computed
+
+    class ProviderChoice(StrEnum):
+        auto = "auto"
+
+else:
+    ProviderChoice = StrEnum("ProviderChoice", {name: name for name in provider_choices()})
 
 
 Provider = Annotated[ProviderChoice, typer.Option(help="Where the sandbox runs.")]

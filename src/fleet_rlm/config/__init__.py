@@ -12,8 +12,10 @@ from fleet_rlm.config.models import configure_planner_from_env as configure_plan
 from fleet_rlm.config.models import get_delegate_lm_from_env as get_delegate_lm_from_env
 from fleet_rlm.config.models import get_planner_lm_from_env as get_planner_lm_from_env
 from fleet_rlm.config.providers import DaytonaSettings, OfflineSettings
-from fleet_rlm.config.providers import ProviderName as ProviderName
 from fleet_rlm.config.services import MlflowSettings, PostHogSettings, ServerSettings
+
+ProviderName = str
+"""A name in `providers/registry.py`."""
 
 
 class Settings(PostHogSettings, MlflowSettings, ServerSettings, ModelSettings, DaytonaSettings, OfflineSettings):

@@ -1,14 +1,22 @@
 """Which provider runs the code, and what each one needs."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
-from pydantic import StringConstraints
+from pydantic import AfterValidator, StringConstraints
 
 from fleet_rlm.config.concern import Concern, Key, Url, variable
 from fleet_rlm.config.refusal import refusal
 from fleet_rlm.config.storage import HomeSettings
+from fleet_rlm.providers.registry import provider_choices
 
-ProviderName = Literal["daytona", "daytona-v0", "offline"]
+_ON_DAYTONA = ("daytona", "daytona-v0")
+
+
+def _registered(name: str) -> str:
+    *others, last = choices = provider_choices()
+    if name not in choices:
+        raise ValueError(f"Input should be {', '.join(map(repr, others))} or {last!r}")
+    return name
 
 
 class DeploymentSettings(Concern):
@@ -16,7 +24,7 @@ class DeploymentSettings(Concern):
 
 
 class ProviderSettings(Concern):
-    provider: Literal["auto", ProviderName] = variable("FLEET_RLM_PROVIDER", default="auto")
+    provider: Annotated[str, AfterValidator(_registered)] = variable("FLEET_RLM_PROVIDER", default="auto")
 
 
 class OfflineSettings(HomeSettings):
@@ -29,7 +37,13 @@ class DaytonaSettings(DeploymentSettings, ProviderSettings):
     daytona_v2_api_url: Url | None = variable("DAYTONA_V2_API_URL")
     daytona_target: str | None = variable("DAYTONA_TARGET")
 
-    def resolve_provider(self) -> ProviderName:
+    def key(self) -> str:
+        """The API key, for a provider that cannot do without it."""
+        if not self.daytona_api_key:
+            raise refusal(f"The provider {self.provider} needs DAYTONA_API_KEY, in the environment or .env.")
+        return self.daytona_api_key.get_secret_value()
+
+    def resolve_provider(self) -> str:
         """The provider to use, with `auto` decided."""
         if self.provider == "auto":
             if self.daytona_api_key:
@@ -40,8 +54,8 @@ class DaytonaSettings(DeploymentSettings, ProviderSettings):
                     "Set it, or run code on this machine with FLEET_RLM_PROVIDER=offline."
                 )
             return "offline"
-        if self.provider != "offline" and not self.daytona_api_key:
-            raise refusal(f"The provider {self.provider} needs DAYTONA_API_KEY, in the environment or .env.")
+        if self.provider in _ON_DAYTONA:
+            self.key()
         if self.provider == "daytona" and self.daytona_api_url and not self.daytona_v2_api_url:
             raise refusal(
                 "The provider daytona ignores DAYTONA_API_URL and would send your key and code to Daytona's cloud. "
@@ -50,12 +64,14 @@ class DaytonaSettings(DeploymentSettings, ProviderSettings):
         return self.provider
 
 
-def asked_provider(name: str | None) -> Literal["auto", ProviderName]:
+def asked_provider(name: str | None) -> str:
     """The provider of that name; for `auto` or none, what `FLEET_RLM_PROVIDER` says."""
     return ProviderSettings.load(provider=None if name == "auto" else name).provider
 
 
-def resolve_provider(name: str | None) -> ProviderName:
-    """The provider to use. Where `offline` is asked for, Daytona's settings are not looked at."""
+def resolve_provider(name: str | None) -> str:
+    """The provider to use. Where another is asked for by name, Daytona's settings are not looked at."""
     asked = asked_provider(name)
-    return asked if asked == "offline" else DaytonaSettings.load(provider=asked).resolve_provider()
+    if asked == "auto" or asked in _ON_DAYTONA:
+        return DaytonaSettings.load(provider=asked).resolve_provider()
+    return asked

@@ -134,10 +134,9 @@ def _provider(name: str) -> Finding:
     if name == "offline":
         return Finding("provider", "ok", "offline: code runs on this machine", "Set DAYTONA_API_KEY to use Daytona.")
     try:
-        count = len(choose_provider(name).list_sandboxes())
+        return Finding("provider", "ok", f"{name}: {choose_provider(name).check()}")
     except CodeInterpreterError as error:
         return Finding("provider", "failed", f"{name}: {error}")
-    return Finding("provider", "ok", f"{name}: the key works; {count} of our sandboxes exist")
 
 
 def _confinement(*, needed: bool) -> Finding:

@@ -4,19 +4,19 @@ import re
 import sys
 import threading
 from collections.abc import Sequence
-from importlib.util import find_spec
 from time import monotonic
 from typing import Any
 
-from fleet_rlm.config.providers import DaytonaSettings, OfflineSettings, asked_provider, resolve_provider
+from fleet_rlm.config.providers import asked_provider, resolve_provider
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.interpreter.session import DaytonaSandboxSession
+from fleet_rlm.providers.registry import provider_class
 from fleet_rlm.sandbox.connection import Connection
 from fleet_rlm.sandbox.driver import Driver
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.handles import Handle
 from fleet_rlm.sandbox.phases import Phases
-from fleet_rlm.sandbox.provider import Provider, SandboxInfo
+from fleet_rlm.sandbox.provider import Provider, SandboxInfo, SandboxRequest, attaching, with_snapshots, with_volumes
 from fleet_rlm.sandbox.spec import Limits, SandboxSpec
 from fleet_rlm.threads import async_twin
 from fleet_rlm.workspace.selection import name_roots
@@ -53,20 +53,20 @@ class DaytonaSandboxRuntime:
         """A new sandbox with its workspace ready. If any step fails, the sandbox is deleted."""
         check_type("sandbox_spec", sandbox_spec, SandboxSpec, "a SandboxSpec")
         check_type("limits", limits, Limits, "a Limits")
-        phases, limits = phases or Phases(), limits or Limits()
+        phases, limits, spec = phases or Phases(), limits or Limits(), sandbox_spec or SandboxSpec()
         deadline = monotonic() + self._timeout
         with phases("config"):
             provider = self.provider
             check_workspace(repo_url, repo_ref, context_paths, volume_name)
+            if volume_name:
+                with_volumes(provider)
+            if spec.snapshot:
+                with_snapshots(provider)
             name_roots(context_paths)  # A mistyped path should cost no sandbox.
         with phases("sandbox_create"):
             connection = Connection(limits)
             sandbox = provider.create(
-                sandbox_spec or SandboxSpec(),
-                connection,
-                timeout=self._timeout,
-                outage_seconds=limits.outage_seconds,
-                volume_name=volume_name,
+                SandboxRequest(spec, connection, self._timeout, limits.outage_seconds, volume_name)
             )
             driver = Driver(sandbox, connection, limits, self._timeout)
             session = DaytonaSandboxSession(provider.name, sandbox, driver, phases)
@@ -92,7 +92,7 @@ class DaytonaSandboxRuntime:
         known = Handle.parse(handle)
         limits, provider = Limits(**known.limits), choose_provider(known.provider)
         connection = Connection(limits)
-        sandbox = provider.attach(
+        sandbox = attaching(provider).attach(
             known.address, connection, timeout=self._timeout, outage_seconds=limits.outage_seconds
         )
         driver = Driver(sandbox, connection, limits, self._timeout)
@@ -109,11 +109,11 @@ class DaytonaSandboxRuntime:
         return self.provider.list_sandboxes()
 
     def list_volumes(self) -> list[str]:
-        return sorted(self.provider.list_volumes())
+        return sorted(with_volumes(self.provider).list_volumes())
 
     def delete_volume(self, name: str) -> None:
         check_workspace(volume_name=name)
-        self.provider.delete_volume(name)
+        with_volumes(self.provider).delete_volume(name)
 
     acreate_session = async_twin(create_session)
     aresume_session = async_twin(resume_session, to_the_end=True)
@@ -143,40 +143,9 @@ def check_workspace(
 
 def choose_provider(name: str | None = None, *, allow_unconfined: bool = False) -> Provider:
     """The provider of that name; for `auto` or none, the one that the settings select."""
-    chosen = resolve_provider(asked := asked_provider(name))
-    if chosen == "offline":
-        if asked == "auto" and _announced.acquire(blocking=False):
-            print(_OFFLINE_NOTICE, file=sys.stderr)
-        from fleet_rlm.providers.offline.provider import OfflineProvider
-
-        offline = OfflineSettings.load(allow_unconfined=allow_unconfined or None)
-        return OfflineProvider(home=offline.home, allow_unconfined=offline.allow_unconfined)
-    settings = DaytonaSettings.load(provider=chosen)
-    return _daytona(settings) if chosen == "daytona" else _daytona_v0(settings)
-
-
-def _daytona(settings: DaytonaSettings) -> Provider:
-    # Imported here: the SDK takes a second to load, and offline runs do not need it.
-    from fleet_rlm.integrations.providers.daytona import interpreter
-    from fleet_rlm.providers.daytona.v2 import DaytonaProvider
-
-    assert settings.daytona_api_key
-    return DaytonaProvider(
-        client_class=interpreter.AsyncDaytona,
-        api_key=settings.daytona_api_key.get_secret_value(),
-        api_url=settings.daytona_v2_api_url,
-        region=settings.daytona_target,
-    )
-
-
-def _daytona_v0(settings: DaytonaSettings) -> Provider:
-    if not find_spec("daytona_sdk"):
-        raise ConfigurationError('The provider daytona-v0 needs the extra v0. In a clone: pip install ".[v0]"')
-    from fleet_rlm.providers.daytona.v0 import DaytonaV0Provider
-
-    assert settings.daytona_api_key
-    return DaytonaV0Provider(
-        api_key=settings.daytona_api_key.get_secret_value(),
-        api_url=settings.daytona_api_url,
-        target=settings.daytona_target,
-    )
+    asked = asked_provider(name)
+    chosen = resolve_provider(asked)
+    if asked == "auto" and chosen == "offline" and _announced.acquire(blocking=False):
+        print(_OFFLINE_NOTICE, file=sys.stderr)
+    kind: type[Provider] = provider_class(chosen)
+    return kind.from_settings(allow_unconfined=allow_unconfined)

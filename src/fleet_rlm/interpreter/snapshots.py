@@ -5,18 +5,18 @@ from collections.abc import Callable, Sequence
 
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.interpreter.runtime import choose_provider
-from fleet_rlm.providers.daytona.builds import without_colours
-from fleet_rlm.sandbox.snapshots import SnapshotInfo, SnapshotRecipe, content_name, default_recipe
+from fleet_rlm.sandbox.provider import with_snapshots
+from fleet_rlm.sandbox.snapshots import SnapshotInfo, SnapshotRecipe, content_name, default_recipe, without_colours
 from fleet_rlm.threads import async_twin
 
 
 def list_snapshots(*, provider: str = "auto") -> list[SnapshotInfo]:
-    return sorted(choose_provider(provider).list_snapshots(), key=lambda snapshot: snapshot.name)
+    return sorted(with_snapshots(choose_provider(provider)).list_snapshots(), key=lambda snapshot: snapshot.name)
 
 
 def get_snapshot(name: str, *, provider: str = "auto") -> SnapshotInfo | None:
     """The snapshot of that name, in whatever state."""
-    return choose_provider(provider).find_snapshot(_checked(name))
+    return with_snapshots(choose_provider(provider)).find_snapshot(_checked(name))
 
 
 def resolve_snapshot(name: str | None = None, *, provider: str = "auto") -> str | None:
@@ -54,14 +54,14 @@ def build_snapshot(
         if on_log:
             on_log(without_colours(line))
 
-    chosen = choose_provider(provider)
+    chosen = with_snapshots(choose_provider(provider))
     if (found := chosen.find_snapshot(recipe.name)) and found.state == "ready":
         log(f"{recipe.name} is already built. To build it afresh, delete it first.")
     return chosen.build_snapshot(recipe, log, timeout)
 
 
 def delete_snapshot(name: str, *, provider: str = "auto") -> None:
-    choose_provider(provider).delete_snapshot(_checked(name))
+    with_snapshots(choose_provider(provider)).delete_snapshot(_checked(name))
 
 
 alist_snapshots = async_twin(list_snapshots)

@@ -4,6 +4,8 @@ import os
 import socket
 from collections.abc import Mapping
 
+from fleet_rlm.errors import SandboxError
+
 OURS = {"fleet-rlm": "1"}
 _HOST = "fleet-rlm-host"
 _PID = "fleet-rlm-pid"
@@ -20,6 +22,12 @@ def detached_labels() -> dict[str, str]:
 
 def is_ours(labels: Mapping[str, str] | None) -> bool:
     return OURS.items() <= (labels or {}).items()
+
+
+def require_ours(sandbox_id: str, labels: Mapping[str, str] | None) -> None:
+    """Refuse to delete a sandbox that another program made."""
+    if not is_ours(labels):
+        raise SandboxError(f"Sandbox {sandbox_id} was not made by fleet-rlm, so it is left alone.")
 
 
 def owner(labels: Mapping[str, str]) -> str:

@@ -2,15 +2,21 @@
 
 Everything else (cells, tools, git, commands) goes through the driver, so it is the same everywhere. Methods block, may
 be called from any thread, and raise only errors of `fleet_rlm.errors`.
+
+Volumes, snapshots and detaching are optional: a provider has them if it has their methods. The functions at the end
+are the one place that refuses them.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import IO, Any, Protocol
+from typing import IO, Any, Protocol, Self, runtime_checkable
 
-from fleet_rlm.errors import SandboxError
+from fleet_rlm.errors import ConfigurationError, SandboxError
 from fleet_rlm.sandbox.snapshots import SnapshotInfo, SnapshotRecipe
 from fleet_rlm.sandbox.spec import SandboxSpec
+
+_ENDS_WITH_HOST = "A sandbox of the {} provider ends with its host, so {}. Use Daytona."
 
 
 class Receiver(Protocol):
@@ -56,9 +62,6 @@ class Sandbox(Protocol):
     def take(self, name: str, max_bytes: int, timeout: float) -> IO[bytes]:
         """Open the file `$FLEET_RLM_ROOT/transfer/<name>`, which the untrusted sandbox wrote."""
 
-    def detach(self, keep_seconds: int) -> dict[str, Any]:
-        """Let go of the sandbox, which then lasts this long. Returns JSON data, with no secret, for `attach`."""
-
     def delete(self) -> None:
         """Destroy the sandbox. Safe to call twice, or when it is already gone."""
 
@@ -72,42 +75,121 @@ class SandboxInfo:
     labels: dict[str, str]
 
 
-class Provider(Protocol):
+@dataclass(frozen=True)
+class SandboxRequest:
+    """What `Provider.create` is asked for."""
+
+    spec: SandboxSpec
+    receiver: Receiver
+    timeout: float
+    outage_seconds: float
+    volume_name: str | None = None
+    """Given only to a provider that has `Volumes`."""
+
+
+class Provider(ABC):
+    """A place where sandboxes run. `providers/registry.py` lists them."""
+
     name: str
 
-    def create(
-        self,
-        spec: SandboxSpec,
-        receiver: Receiver,
-        *,
-        timeout: float,
-        outage_seconds: float,
-        volume_name: str | None = None,
-    ) -> Sandbox:
-        """Make a sandbox and launch the driver. If this fails or is interrupted, nothing is left behind.
+    @classmethod
+    def from_settings(cls, *, allow_unconfined: bool) -> Self:
+        """The provider as the environment and `.env` set it up."""
+        return cls()
 
-        A volume is made if need be. The driver finds its path in `FLEET_RLM_VOLUME`, and `FLEET_RLM_VOLUME_KIND` is
-        `folder`, or `objects` for an object store, which has no rename.
-        """
+    @staticmethod
+    def sizes_for(spec: SandboxSpec, memory_mib: int, input_mib: float) -> dict[str, int]:
+        """Fields of the spec that make room for large inputs. None is needed where a sandbox grows by itself."""
+        return {}
 
-    def attach(self, address: dict[str, Any], receiver: Receiver, *, timeout: float, outage_seconds: float) -> Sandbox:
-        """Take over a detached sandbox, whose driver still runs. Raises `SandboxLost` if it has expired."""
+    @abstractmethod
+    def create(self, request: SandboxRequest) -> Sandbox:
+        """Make a sandbox and launch the driver. If this fails or is interrupted, nothing is left behind."""
 
-    def list_sandboxes(self) -> list[SandboxInfo]: ...
+    @abstractmethod
+    def list_sandboxes(self) -> list[SandboxInfo]:
+        """Ours, whichever process made them."""
 
-    def delete_sandbox(self, sandbox_id: str) -> None: ...
+    @abstractmethod
+    def delete_sandbox(self, sandbox_id: str) -> None:
+        """Destroy one of ours. One that is already gone is no error."""
 
-    def list_volumes(self) -> list[str]: ...
+    def check(self) -> str:
+        """See that the provider answers, and say so for `fleet-rlm doctor`."""
+        return f"{len(self.list_sandboxes())} of our sandboxes exist"
+
+
+@runtime_checkable
+class Volumes(Protocol):
+    """A provider whose `create` mounts the request's volume, which it makes if need be.
+
+    The driver finds its path in `FLEET_RLM_VOLUME`, and `FLEET_RLM_VOLUME_KIND` is `folder`, or `objects` for an object
+    store, which has no rename.
+    """
+
+    def list_volumes(self) -> list[str]:
+        """Their names."""
 
     def delete_volume(self, name: str) -> None:
         """Raises `SandboxError` if there is none of that name."""
 
-    def list_snapshots(self) -> list[SnapshotInfo]: ...
 
-    def find_snapshot(self, name: str) -> SnapshotInfo | None: ...
+@runtime_checkable
+class Snapshots(Protocol):
+    """A provider that builds snapshots, and starts sandboxes from them."""
+
+    def list_snapshots(self) -> list[SnapshotInfo]:
+        """All, in whatever state."""
+
+    def find_snapshot(self, name: str) -> SnapshotInfo | None:
+        """The one of that name, in whatever state."""
 
     def build_snapshot(self, recipe: SnapshotRecipe, on_log: Callable[[str], object], timeout: float) -> SnapshotInfo:
         """Return it when it is ready. One that is ready already is not built again; a failure is an `ImageError`."""
 
     def delete_snapshot(self, name: str) -> None:
         """Raises `ImageError` if there is none of that name."""
+
+
+@runtime_checkable
+class Attaching(Protocol):
+    """A provider whose sandboxes are `Detachable`."""
+
+    def attach(self, address: dict[str, Any], receiver: Receiver, *, timeout: float, outage_seconds: float) -> Sandbox:
+        """Take over a detached sandbox, whose driver still runs. Raises `SandboxLost` if it has expired."""
+
+
+@runtime_checkable
+class Detachable(Protocol):
+    """A sandbox that can outlive its host."""
+
+    def detach(self, keep_seconds: int) -> dict[str, Any]:
+        """Let go of the sandbox, which then lasts this long. Returns JSON data, with no secret, for `attach`."""
+
+
+def with_volumes(provider: Provider) -> Volumes:
+    """The provider, if it has volumes."""
+    if isinstance(provider, Volumes):
+        return provider
+    raise ConfigurationError(f"The {provider.name} provider has no volumes.")
+
+
+def with_snapshots(provider: Provider) -> Snapshots:
+    """The provider, if it has snapshots."""
+    if isinstance(provider, Snapshots):
+        return provider
+    raise ConfigurationError(f"The {provider.name} provider has no snapshots.")
+
+
+def attaching(provider: Provider) -> Attaching:
+    """The provider, if its sandboxes can be taken over."""
+    if isinstance(provider, Attaching):
+        return provider
+    raise ConfigurationError(_ENDS_WITH_HOST.format(provider.name, "there is none to attach to"))
+
+
+def detachable(sandbox: Sandbox, provider_name: str) -> Detachable:
+    """The sandbox, if it can be let go of."""
+    if isinstance(sandbox, Detachable):
+        return sandbox
+    raise ConfigurationError(_ENDS_WITH_HOST.format(provider_name, "it cannot be detached"))

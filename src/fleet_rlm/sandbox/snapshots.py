@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import re
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Literal
@@ -34,3 +35,8 @@ def default_recipe() -> SnapshotRecipe:
     """Used when a spec names no image or snapshot, if it has been built."""
     packages = (f"dspy=={version('dspy')}", "matplotlib", "numpy", "pandas")
     return SnapshotRecipe(content_name(packages, None), packages)
+
+
+def without_colours(text: str) -> str:
+    """A line of a build's log as plain text."""
+    return re.sub(r"\x1b\[[\d;]*m", "", text)

@@ -26,7 +26,7 @@ class Writer:
     """Writes a line at once, unless a write is under way: then the lines of a short while share a request."""
 
     def __init__(
-        self, machine: Machine, patience: Patience, spawn: Callable[[Coroutine[Any, Any, None]], object]
+        self, machine: Machine[Any], patience: Patience, spawn: Callable[[Coroutine[Any, Any, None]], object]
     ) -> None:
         self.failure: Unavailable | None = None
         """Why the latest write failed, if it did."""
@@ -80,7 +80,7 @@ class Writer:
 class Reader:
     """Follows the output, and hands it to the receiver from the bootstrap's sign of life on."""
 
-    def __init__(self, machine: Machine, patience: Patience, receiver: Receiver) -> None:
+    def __init__(self, machine: Machine[Any], patience: Patience, receiver: Receiver) -> None:
         self.alive = asyncio.Event()
         self.failure: Unavailable | None = None
         """Why the latest stream failed, if it did."""

@@ -2,12 +2,10 @@
 
 import asyncio
 import contextlib
-import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from importlib.util import find_spec
 from typing import Any, Generic, Protocol, TypeVar
 from weakref import WeakSet
 
@@ -21,22 +19,23 @@ LINGER_SECONDS = 5.0
 USERS_PER_CLIENT = 16
 """At every request, the SDK's HTTP pool does work that grows with the square of its connections."""
 
-if not find_spec("sniffio"):
-    # httpcore tries to import it many times a request. This makes that fail without searching the disk.
-    sys.modules["sniffio"] = None  # type: ignore[assignment]
-
 T = TypeVar("T")
 
 
-class _Closable(Protocol):
+class Closable(Protocol):
     async def close(self) -> None: ...
 
 
-Sdk = TypeVar("Sdk", bound=_Closable)
+Sdk = TypeVar("Sdk", bound=Closable)
 
 
-class ClientPool(Generic[Sdk]):
+class Account(Generic[Sdk]):
+    """What a process shares among all its sandboxes on one Daytona account."""
+
     def __init__(self, build: Callable[[], Sdk]) -> None:
+        self.has_default_snapshot: bool | None = None
+        """None until a start has looked."""
+        self.default_image_usable = True
         self._build = build
         self._clients: list[SharedClient[Sdk]] = []
 

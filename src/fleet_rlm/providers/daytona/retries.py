@@ -1,11 +1,12 @@
 """When a failed request is tried again, and for how long."""
 
 import asyncio
+import functools
 import math
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import tenacity
 
@@ -72,6 +73,14 @@ class Patience:
         retry = tenacity.retry_if_exception_type(Unavailable)
         return await tenacity.AsyncRetrying(retry=retry, wait=pause, stop=give_up, reraise=True)(attempt)
 
+    async def until(self, read: Callable[[], Awaitable[T | None]]) -> T:
+        """Ask again until the answer is not None. The caller sets the time limit."""
+        pause = 0.05
+        while (answer := await self.retry(read)) is None:
+            await asyncio.sleep(pause)
+            pause = min(pause * 1.3, 1)
+        return answer
+
 
 def _error_of(state: tenacity.RetryCallState) -> Unavailable:
     error = state.outcome and state.outcome.exception()
@@ -82,3 +91,14 @@ def _error_of(state: tenacity.RetryCallState) -> Unavailable:
 def account_patience(seconds: float, outage_seconds: float) -> Patience:
     """For making, listing and deleting sandboxes, where a wrong address should be reported soon."""
     return Patience(outage_seconds, time.monotonic() + seconds, connect_seconds=10)
+
+
+async def all_pages(read: Callable[[str | None], Awaitable[Any]], patience: Patience) -> list[Any]:
+    """The `items` of every page. `read` takes the `next_cursor` of the page before."""
+    items, cursor = [], None
+    while True:
+        page = await patience.retry(functools.partial(read, cursor))
+        items += page.items
+        if not page.next_cursor or page.next_cursor == cursor:
+            return items
+        cursor = page.next_cursor

@@ -14,7 +14,7 @@ from typing import IO, Any, NoReturn, Self, TypeVar
 
 from fleet_rlm.errors import ImageError, SandboxError, SandboxLost
 from fleet_rlm.providers.daytona.channel import Reader, Writer
-from fleet_rlm.providers.daytona.machine import Machine
+from fleet_rlm.providers.daytona.machine import VOLUME_PATH, Machine
 from fleet_rlm.providers.daytona.retries import Patience, account_patience
 from fleet_rlm.providers.daytona.shipping import NoAnswer, Shipment, packed_driver, unusable_python
 from fleet_rlm.sandbox.provider import Receiver
@@ -34,11 +34,11 @@ class DaytonaSandbox:
     isolation = "daytona"
     remote = True
 
-    def __init__(self, machine: Machine, receiver: Receiver, *, lease_seconds: int, outage_seconds: float) -> None:
+    def __init__(self, machine: Machine[Any], receiver: Receiver, outage_seconds: float) -> None:
         self.id = machine.id
         self._machine = machine
         self._receiver = receiver
-        self._lease_seconds = lease_seconds
+        self._lease_seconds = machine.spec.lease_seconds
         self._patience = Patience(outage_seconds)
         self._reader = Reader(machine, self._patience, receiver)
         self._writer = Writer(machine, self._patience, self._spawn_vital)
@@ -118,6 +118,7 @@ class DaytonaSandbox:
         phase = "creating the sandbox and preparing its image"
         try:
             async with asyncio.timeout(patience.remaining):
+                await self._machine.join()
                 await self._machine.create(patience)
                 self.id = self._machine.id
                 self._spawn_vital(self._keep_lease())
@@ -126,15 +127,21 @@ class DaytonaSandbox:
                 phase = "starting python3"
                 await turn.enter_async_context(_launches(self._loop))
                 self._spawn(self._open_second_connection())
-                environment = {"FLEET_RLM_ROOT": ROOT, **self._machine.environment}
+                environment = {"FLEET_RLM_ROOT": ROOT}
+                if self._machine.volume_kind:
+                    environment |= {"FLEET_RLM_VOLUME": VOLUME_PATH, "FLEET_RLM_VOLUME_KIND": self._machine.volume_kind}
                 await patience.retry(lambda: self._machine.launch(driver.argv, environment))
         except TimeoutError:
             raise _timed_out(phase) from None
 
     async def _attach(self, patience: Patience) -> None:
         try:
-            async with asyncio.timeout(patience.remaining):
-                await self._machine.attach(patience)
+            with contextlib.ExitStack() as undo:
+                undo.callback(self._machine.leave)
+                async with asyncio.timeout(patience.remaining):
+                    await self._machine.join()
+                    await self._machine.attach(patience)
+                undo.pop_all()
         except TimeoutError:
             raise _timed_out("attaching to the sandbox") from None
         except SandboxLost as error:
@@ -148,6 +155,7 @@ class DaytonaSandbox:
         async with self._setting_lease:
             patience = account_patience(60, self._patience.outage_seconds)
             address = await patience.retry(lambda: self._machine.detach(keep_seconds))
+            self._machine.leave()
             self._detached = True
             self._end(SandboxLost("The sandbox was detached."))
         return address

@@ -5,7 +5,6 @@ import functools
 import json
 import zlib
 from collections.abc import Mapping
-from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +19,7 @@ class Shipment(NamedTuple):
 
 def pack(sources: Mapping[str, str]) -> Shipment:
     line = base64.b64encode(zlib.compress(json.dumps(sources).encode()))
-    bootstrap = files("fleet_rlm.providers.daytona").joinpath("bootstrap.py").read_text("utf-8")
+    bootstrap = Path(__file__).with_name("bootstrap.py").read_text("utf-8")
     return Shipment(["python3", "-c", bootstrap, str(len(line))], line + b"\n")
 
 

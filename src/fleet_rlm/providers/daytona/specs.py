@@ -1,14 +1,11 @@
-"""What both of Daytona's APIs make of a `SandboxSpec`."""
+"""What both of Daytona's APIs make of a `SandboxSpec` and a `SnapshotRecipe`."""
 
 import ipaddress
+import json
+import re
 
 from fleet_rlm.errors import ConfigurationError
-from fleet_rlm.sandbox.spec import SandboxSpec
-
-
-def refuse_file_size(spec: SandboxSpec) -> None:
-    if spec.file_size_mib:
-        raise ConfigurationError("Daytona cannot limit one file's size (file_size_mib). Use disk_mib for the disk.")
+from fleet_rlm.sandbox.snapshots import DEFAULT_BASE_IMAGE, SnapshotRecipe
 
 
 def ranges_and_domains(allowed: tuple[str, ...]) -> tuple[list[str], list[str]]:
@@ -23,3 +20,13 @@ def ranges_and_domains(allowed: tuple[str, ...]) -> tuple[list[str], list[str]]:
             raise ConfigurationError(f"On Daytona the ranges in network must be IPv4, not {entry}.")
         ranges.append(str(addresses))
     return ranges, domains
+
+
+def dockerfile(recipe: SnapshotRecipe) -> str:
+    """The recipe as both of Daytona's APIs take it."""
+    base_image = recipe.base_image or DEFAULT_BASE_IMAGE
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._:/@-]*", base_image):
+        raise ConfigurationError(f"base_image must be a registry reference such as python:3.12, not {base_image!r}.")
+    # No shell reads the JSON form, and pip reads nothing after "--" as an option.
+    install = ["python3", "-m", "pip", "install", "--no-cache-dir", "--", *recipe.packages]
+    return f"FROM {base_image}\n" + (f"RUN {json.dumps(install)}\n" if recipe.packages else "")

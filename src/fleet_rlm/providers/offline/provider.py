@@ -16,16 +16,18 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Self
 
+from fleet_rlm.config.providers import OfflineSettings
 from fleet_rlm.errors import ConfigurationError, ImageError, SandboxError
 from fleet_rlm.providers.offline import launch
 from fleet_rlm.providers.offline.jail.removal import remove_tree
 from fleet_rlm.providers.offline.sandbox import OfflineSandbox
 from fleet_rlm.providers.offline.shelf import Shelf
 from fleet_rlm.providers.offline.snapshots import Snapshots
+from fleet_rlm.providers.sizing import whole_gib
 from fleet_rlm.sandbox.labels import owner_labels
-from fleet_rlm.sandbox.provider import Receiver, Sandbox, SandboxInfo
+from fleet_rlm.sandbox.provider import Provider, Sandbox, SandboxInfo, SandboxRequest
 from fleet_rlm.sandbox.snapshots import SnapshotInfo, SnapshotRecipe
 from fleet_rlm.sandbox.spec import SandboxSpec
 
@@ -40,7 +42,7 @@ _CANNOT_HONOUR = {
 }
 
 
-class OfflineProvider:
+class OfflineProvider(Provider):
     name = "offline"
 
     def __init__(self, *, home: Path, allow_unconfined: bool) -> None:
@@ -50,15 +52,18 @@ class OfflineProvider:
         self._snapshots = Snapshots(home / "snapshots")
         self._allow_unconfined = allow_unconfined
 
-    def create(
-        self,
-        spec: SandboxSpec,
-        receiver: Receiver,
-        *,
-        timeout: float,
-        outage_seconds: float,
-        volume_name: str | None = None,
-    ) -> Sandbox:
+    @classmethod
+    def from_settings(cls, *, allow_unconfined: bool) -> Self:
+        settings = OfflineSettings.load(allow_unconfined=allow_unconfined or None)
+        return cls(home=settings.home, allow_unconfined=settings.allow_unconfined)
+
+    @staticmethod
+    def sizes_for(spec: SandboxSpec, memory_mib: int, input_mib: float) -> dict[str, int]:
+        file_size = max(whole_gib(input_mib), launch.DEFAULT_FILE_SIZE_MIB)
+        return {"memory_mib": max(memory_mib, launch.DEFAULT_MEMORY_MIB), "file_size_mib": file_size}
+
+    def create(self, request: SandboxRequest) -> Sandbox:
+        spec = request.spec
         for field, reason in _CANNOT_HONOUR.items():
             if getattr(spec, field):
                 raise ConfigurationError(
@@ -68,22 +73,11 @@ class OfflineProvider:
             record = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
             undo.callback(remove_tree, str(record))
             (record / _LABELS).write_text(json.dumps({**spec.labels, **owner_labels()}))
-            sandbox = OfflineSandbox(
-                record,
-                spec,
-                receiver,
-                python=self._snapshots.python_for(spec.snapshot),
-                home=self._home,
-                volume=self._open_volume(volume_name) if volume_name else None,
-                allow_unconfined=self._allow_unconfined,
-                timeout=timeout,
-                outage_seconds=outage_seconds,
-            )
+            python = self._snapshots.python_for(spec.snapshot)
+            volume = self._open_volume(request.volume_name) if request.volume_name else None
+            sandbox = OfflineSandbox(record, request, python, volume, self._home, self._allow_unconfined)
             undo.pop_all()
         return sandbox
-
-    def attach(self, address: dict[str, Any], receiver: Receiver, *, timeout: float, outage_seconds: float) -> Sandbox:
-        raise ConfigurationError("An offline sandbox ends with its host, so there is none to attach to. Use Daytona.")
 
     def list_sandboxes(self) -> list[SandboxInfo]:
         sandboxes = []

@@ -11,13 +11,12 @@ import threading
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-from fleet_rlm.errors import ConfigurationError, SandboxError, SandboxLost
+from fleet_rlm.errors import SandboxError, SandboxLost
 from fleet_rlm.providers.offline import launch
 from fleet_rlm.providers.offline.python import Python
-from fleet_rlm.sandbox.provider import Receiver
-from fleet_rlm.sandbox.spec import SandboxSpec
+from fleet_rlm.sandbox.provider import SandboxRequest
 
 _STDERR_TAIL_BYTES = 2000
 # These programs would look the user up in /etc/passwd, which is the host's own business.
@@ -33,19 +32,15 @@ class OfflineSandbox:
     def __init__(
         self,
         record: Path,
-        spec: SandboxSpec,
-        receiver: Receiver,
-        *,
+        request: SandboxRequest,
         python: Python,
-        home: Path,
         volume: Path | None,
+        home: Path,
         allow_unconfined: bool,
-        timeout: float,
-        outage_seconds: float,
     ) -> None:
         self.id = record.name
         self._root = record / "root"
-        self._receiver = receiver
+        self._receiver = request.receiver
         self._sending = threading.Lock()
         self._ended = threading.Lock()  # taken once, by whichever ends the sandbox first
         self._unsent = b""
@@ -54,7 +49,7 @@ class OfflineSandbox:
             (self._root / name).parent.mkdir()
             (self._root / name).touch(0o700 if name.startswith("bin/") else 0o600)
             (self._root / name).write_text(text)
-        env = {**spec.env, "FLEET_RLM_ROOT": str(self._root)}
+        env = {**request.spec.env, "FLEET_RLM_ROOT": str(self._root)}
         if volume:
             env |= {"FLEET_RLM_VOLUME": str(volume), "FLEET_RLM_VOLUME_KIND": "folder"}
 
@@ -62,7 +57,7 @@ class OfflineSandbox:
             # Sockets and not pipes: a write can time out, and a blocked thread can be woken.
             self._input, stdin = _socket_pair(undo, drivers_ends)
             self._output, stdout = _socket_pair(undo, drivers_ends)
-            patience = divmod(max(int(min(outage_seconds, 2**31) * 10**6), 1), 10**6)
+            patience = divmod(max(int(min(request.outage_seconds, 2**31) * 10**6), 1), 10**6)
             self._input.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", *patience))
             self._stderr = undo.enter_context(tempfile.TemporaryFile(dir=record))
             self._jailed = launch.spawn(
@@ -72,11 +67,11 @@ class OfflineSandbox:
                 writable=[volume] if volume else [],
                 hidden=[home],
                 python=python,
-                memory_mib=spec.memory_mib,
-                file_size_mib=spec.file_size_mib,
+                memory_mib=request.spec.memory_mib,
+                file_size_mib=request.spec.file_size_mib,
                 allow_unconfined=allow_unconfined,
                 record=record,
-                timeout=timeout,
+                timeout=request.timeout,
                 stdin=stdin.fileno(),
                 stdout=stdout.fileno(),
                 stderr=self._stderr,
@@ -124,9 +119,6 @@ class OfflineSandbox:
             return open(descriptor, "rb")
         os.close(descriptor)
         raise SandboxError(f"The sandbox offered {name!r}, which is not a regular file of at most {max_bytes} bytes")
-
-    def detach(self, keep_seconds: int) -> dict[str, Any]:
-        raise ConfigurationError("An offline sandbox ends with its host, so it cannot be detached. Use Daytona.")
 
     def delete(self) -> None:
         if os.getpid() != self._host_pid:

@@ -10,6 +10,8 @@ import os
 import time
 from collections.abc import Callable, Iterator
 
+import filelock
+
 from fleet_rlm.errors import ConfigurationError, ImageError
 from fleet_rlm.providers.offline.installer import install
 from fleet_rlm.providers.offline.jail.removal import remove_tree
@@ -79,17 +81,15 @@ class Snapshots(Shelf):
 
     @contextlib.contextmanager
     def _locked(self, name: str, deadline: float) -> Iterator[int]:
-        import fcntl  # Windows lacks it, and must get as far as being told that it is not supported
-
-        with open(self.place_for(name).with_name(f".{name}.lock"), "ab") as lock:
-            while True:
-                with contextlib.suppress(BlockingIOError):
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                if time.monotonic() >= deadline:
-                    raise ImageError(f"Another build of the snapshot {name!r} is still running.")
-                time.sleep(0.05)
-            yield lock.fileno()
+        """Gives the lock's descriptor."""
+        path, descriptors = self.place_for(name).with_name(f".{name}.lock"), list[int]()
+        lock = filelock.FileLock(path, preserve_lock_file=True, on_acquired=descriptors.append)
+        try:
+            held = lock.acquire(timeout=max(deadline - time.monotonic(), 0))
+        except filelock.Timeout:
+            raise ImageError(f"Another build of the snapshot {name!r} is still running.") from None
+        with held:
+            yield descriptors[0]
 
 
 def _check(recipe: SnapshotRecipe) -> None:

@@ -4,31 +4,24 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from daytona_api_client_async import CreateSandbox, SandboxLabels, SandboxVolume
-from pydantic import BaseModel, PositiveInt
+from pydantic import BaseModel, PositiveInt, ValidationError
 
 from fleet_rlm.errors import AuthenticationError, ConfigurationError, ImageError, SandboxError, SandboxLost
-from fleet_rlm.providers.daytona.clients import ClientPool, SharedClient
-from fleet_rlm.providers.daytona.machine import (
-    VOLUME_PATH,
-    Exit,
-    Gap,
-    Output,
-    volume_environment,
-)
+from fleet_rlm.providers.daytona.clients import Account
+from fleet_rlm.providers.daytona.machine import VOLUME_PATH, Exit, Gap, Machine, Output
 from fleet_rlm.providers.daytona.retries import Patience, Unavailable
 from fleet_rlm.providers.daytona.v0 import replies, sandboxes, volumes
 from fleet_rlm.providers.daytona.v0.client import Client
 from fleet_rlm.providers.daytona.v0.command import SessionCommand
 from fleet_rlm.providers.daytona.v0.files import Files
-from fleet_rlm.providers.daytona.v0.polling import until
-from fleet_rlm.providers.daytona.v0.specs import minutes, require_network_policy
+from fleet_rlm.providers.daytona.v0.specs import creation, minutes, require_network_policy
 from fleet_rlm.providers.daytona.v0.translation import FAILED_TO_START, Refused, gone, lost_if_absent
 from fleet_rlm.sandbox.labels import detached_labels, owner_labels
+from fleet_rlm.sandbox.spec import SandboxSpec
 
-_LATE_REPLY_SECONDS = 5
 _SECOND_OPINION_SECONDS = 5
 _DOWN = ("stopping", "stopped", "archiving", "archived")
 _PROXY_REFUSALS = (307, 400)
@@ -44,38 +37,33 @@ class Address(BaseModel):
     lease_seconds: PositiveInt
 
 
-class V0Machine:
-    _client: Client
+class V0Machine(Machine[Client]):
+    """The driver is a command in a session, which is reached through Daytona's proxy."""
+
+    _body: CreateSandbox
+    _address: Address
     _sandbox: replies.Sandbox
     _command: SessionCommand
     _files: Files
 
-    def __init__(
-        self,
-        clients: ClientPool[Client],
-        origin: CreateSandbox | Address,
-        lease_seconds: int,
-        volume_name: str | None = None,
-    ) -> None:
-        self.id = origin.sandbox_id if isinstance(origin, Address) else ""
-        self.environment = volume_environment(object_store=True) if volume_name else {}
-        self._clients = clients
-        self._origin = origin
-        self._lease_seconds = lease_seconds
-        self._volume_name = volume_name
-        self._shared: SharedClient[Client] | None = None
-        self._creating: asyncio.Task[None] | None = None
-        self._may_exist = False
+    @classmethod
+    def at(cls, account: Account[Client], address: dict[str, Any]) -> Self:
+        try:
+            known = Address.model_validate(address)
+        except ValidationError:
+            raise ConfigurationError("This is not a handle from detach() on daytona-v0.") from None
+        machine = cls(account, SandboxSpec(lease_seconds=known.lease_seconds))
+        machine.id, machine._address = known.sandbox_id, known
+        return machine
 
     async def create(self, patience: Patience) -> None:
-        body = self._origin
-        assert isinstance(body, CreateSandbox)
-        await self._join()
+        body = self._body = creation(self.spec, self._region)
         if self._volume_name:
             volume_id = await volumes.prepare(self._client, patience, self._volume_name)
             body.volumes = [SandboxVolume(volume_id=volume_id, mount_path=VOLUME_PATH)]
+            self.volume_kind = "objects"
         try:
-            await patience.retry(lambda: self._create(body))
+            await patience.retry(self._create)
         except Refused as error:
             if "snapshot" in error.said.lower():
                 raise ImageError(f"Daytona cannot use the image or snapshot: {error.said}") from error
@@ -85,25 +73,17 @@ class V0Machine:
             raise ConfigurationError(f"Daytona refused the settings: {error.said}{hint}") from error
         require_network_policy(body, self._sandbox)
 
-    async def _create(self, body: CreateSandbox) -> None:
-        """The request outlives a caller who gives up, so that `delete` does not overtake it."""
-        if self._creating:
-            self._creating.cancel()
-        self._creating = asyncio.create_task(self._request_sandbox(body))
-        self._creating.add_done_callback(lambda task: task.cancelled() or task.exception())
-        await asyncio.shield(self._creating)
-
-    async def _request_sandbox(self, body: CreateSandbox) -> None:
+    async def _request_sandbox(self) -> None:
         doubted_before, self._may_exist = self._may_exist, True
         try:
-            request = self._client.sandboxes.create_sandbox_without_preload_content(body)
+            request = self._client.sandboxes.create_sandbox_without_preload_content(self._body)
             self._sandbox = await self._client.fetch(replies.Sandbox, request)
         except (SandboxError, ConfigurationError) as error:
             self._may_exist = doubted_before or _may_have_created(error)
             if not doubted_before or isinstance(error, Unavailable):
                 raise
             try:  # an earlier try may have taken the name, or the last of the quota
-                self._sandbox = await sandboxes.get(self._client, str(body.name))
+                self._sandbox = await sandboxes.get(self._client, str(self._body.name))
             except Refused:
                 raise error from None
         self.id = self._sandbox.id
@@ -114,7 +94,7 @@ class V0Machine:
             return self._sandbox.state == "started" or None
 
         if self._sandbox.state != "started":
-            await until(started, patience)
+            await patience.until(started)
         self._open_toolbox()
 
     async def launch(self, argv: list[str], env: dict[str, str]) -> None:
@@ -137,30 +117,23 @@ class V0Machine:
                     yield event
 
     async def renew_lease(self) -> None:
-        await self._set_lease(self._lease_seconds)
+        await self._set_lease(self.spec.lease_seconds)
 
     async def detach(self, keep_seconds: int) -> dict[str, Any]:
         await self._set_labels(detached_labels())
         await self._set_lease(keep_seconds)
-        self._leave()
         return Address(
             sandbox_id=self.id,
             session_id=self._command.session_id,
             command_id=self._command.command_id,
-            lease_seconds=self._lease_seconds,
+            lease_seconds=self.spec.lease_seconds,
         ).model_dump()
 
     async def attach(self, patience: Patience) -> None:
-        assert isinstance(self._origin, Address)
-        try:
-            await self._join()
-            await patience.retry(self._refresh)
-            self._open_toolbox(self._origin.session_id, self._origin.command_id)
-            await patience.retry(self.renew_lease)
-            await patience.retry(lambda: self._set_labels(owner_labels()))
-        except BaseException:
-            self._leave()
-            raise
+        await patience.retry(self._refresh)
+        self._open_toolbox(self._address.session_id, self._address.command_id)
+        await patience.retry(self.renew_lease)
+        await patience.retry(lambda: self._set_labels(owner_labels()))
 
     async def upload(self, source: Path, path: str, on_progress: Callable[[int], None]) -> None:
         async with self._through_proxy():
@@ -170,26 +143,9 @@ class V0Machine:
         async with self._through_proxy():
             await self._files.download(path, target, max_bytes, on_progress)
 
-    async def delete(self, patience: Patience) -> None:
-        try:
-            if self._creating and not self.id:
-                await asyncio.wait([self._creating], timeout=min(_LATE_REPLY_SECONDS, patience.outage_seconds))
-            if self.id:
-                await sandboxes.delete(self._client, patience, self.id)
-            elif self._may_exist and isinstance(self._origin, CreateSandbox):
-                await sandboxes.delete(self._client, patience, str(self._origin.name))
-        finally:
-            if self._creating:
-                self._creating.cancel()
-            self._leave()
-
-    async def _join(self) -> None:
-        self._shared = self._clients.join(self)
-        self._client = await self._shared.open()
-
-    def _leave(self) -> None:
-        if self._shared:
-            self._shared.leave(self)
+    async def _delete(self, patience: Patience) -> None:
+        if self.id or self._may_exist:
+            await sandboxes.delete(self._client, patience, self.id or str(self._body.name))
 
     async def _refresh(self) -> None:
         with lost_if_absent(self.id):

@@ -1,14 +1,12 @@
 """Finding and deleting sandboxes."""
 
-import functools
 import json
 
-from fleet_rlm.errors import SandboxError
-from fleet_rlm.providers.daytona.retries import Patience, Unavailable
+from fleet_rlm.providers.daytona.retries import Patience, Unavailable, all_pages
 from fleet_rlm.providers.daytona.v0 import replies
 from fleet_rlm.providers.daytona.v0.client import Client
 from fleet_rlm.providers.daytona.v0.translation import Refused, ignoring
-from fleet_rlm.sandbox.labels import OURS, is_ours
+from fleet_rlm.sandbox.labels import OURS, is_ours, require_ours
 from fleet_rlm.sandbox.provider import SandboxInfo
 
 
@@ -21,21 +19,13 @@ async def list_ours(client: Client, patience: Patience) -> list[SandboxInfo]:
         search = client.sandboxes.list_sandboxes_without_preload_content
         return await client.fetch(replies.SandboxPage, search(labels=json.dumps(OURS), limit=100, cursor=cursor))
 
-    found: list[replies.Sandbox] = []
-    cursor = None
-    while True:
-        page = await patience.retry(functools.partial(read_page, cursor))
-        found += page.items
-        if not page.next_cursor or page.next_cursor == cursor:
-            break
-        cursor = page.next_cursor
+    found: list[replies.Sandbox] = await all_pages(read_page, patience)
     return [SandboxInfo(one.id, one.state, one.labels) for one in found if is_ours(one.labels) and not one.is_deleted]
 
 
 async def delete_if_ours(client: Client, patience: Patience, sandbox_id: str) -> None:
     with ignoring(404):
-        if not is_ours((await patience.retry(lambda: get(client, sandbox_id))).labels):
-            raise SandboxError(f"Sandbox {sandbox_id} was not made by fleet-rlm, so it is left alone.")
+        require_ours(sandbox_id, (await patience.retry(lambda: get(client, sandbox_id))).labels)
         await delete(client, patience, sandbox_id)
 
 

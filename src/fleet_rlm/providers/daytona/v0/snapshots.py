@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import itertools
-from collections import deque
 from collections.abc import Callable
 from typing import Literal
 
@@ -11,11 +10,10 @@ from daytona_api_client_async import CreateBuildInfo, CreateSnapshot
 
 from fleet_rlm.driver.protocol import Lines
 from fleet_rlm.errors import ConfigurationError, ImageError, SandboxError
-from fleet_rlm.providers.daytona.builds import dockerfile, without_colours
 from fleet_rlm.providers.daytona.retries import Patience
+from fleet_rlm.providers.daytona.specs import dockerfile
 from fleet_rlm.providers.daytona.v0 import replies
 from fleet_rlm.providers.daytona.v0.client import Client
-from fleet_rlm.providers.daytona.v0.polling import until
 from fleet_rlm.providers.daytona.v0.translation import Refused, ignoring
 from fleet_rlm.sandbox.snapshots import SnapshotInfo, SnapshotRecipe
 
@@ -25,7 +23,6 @@ _STATES: dict[str, Literal["ready", "inactive", "failed"]] = {
     "error": "failed",
     "build_failed": "failed",
 }
-_LAST_LINES = 10
 _LAST_LINES_SECONDS = 2
 
 
@@ -57,13 +54,13 @@ async def delete(client: Client, patience: Patience, name: str) -> None:
 
 async def build(
     client: Client, patience: Patience, recipe: SnapshotRecipe, region: str | None, on_log: Callable[[str], object]
-) -> SnapshotInfo:
+) -> str | None:
+    """Build it, or follow a build of that name which is under way. Returns why it failed, if it did."""
     name, content = recipe.name, CreateBuildInfo(dockerfile_content=dockerfile(recipe))
     body = CreateSnapshot(name=name, build_info=content, region_id=region)
-    last_lines: deque[str] = deque(maxlen=_LAST_LINES)
     earlier = await patience.retry(lambda: _get(client, name))
     if earlier and earlier.state == "active":
-        return _info(earlier)
+        return None
     if earlier and _info(earlier).state == "failed":  # or one bad build would block the name for good
         await patience.retry(lambda: _remove(client, earlier))
 
@@ -83,24 +80,17 @@ async def build(
             raise ImageError(f"The snapshot {name!r} was deleted while it was being built.")
         return snapshot if snapshot.state in _STATES else None
 
-    def log(line: str) -> None:
-        last_lines.append(without_colours(line))
-        on_log(line)
-
     try:
-        started = await until(under_way, patience)
+        started = await patience.until(under_way)
     except Refused as error:
         raise ImageError(f"Daytona cannot build the snapshot {name!r}: {error.said}") from error
-    logging = asyncio.create_task(_follow_log(client, patience, started.id, log))
+    logging = asyncio.create_task(_follow_log(client, patience, started.id, on_log))
     try:
-        built = await until(finished, patience)
+        built = await patience.until(finished)
         await asyncio.wait([logging], timeout=_LAST_LINES_SECONDS)  # the stream can outlast the build
     finally:
         logging.cancel()
-    if built.state != "active":
-        cause = built.error_reason or built.state
-        raise ImageError("\n".join([f"The snapshot {name!r} could not be built: {cause}", *last_lines]))
-    return _info(built)
+    return None if built.state == "active" else built.error_reason or built.state
 
 
 async def _follow_log(client: Client, patience: Patience, snapshot_id: str, on_log: Callable[[str], object]) -> None:

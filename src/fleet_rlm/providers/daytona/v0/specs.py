@@ -7,8 +7,7 @@ from typing import Any
 from daytona_api_client_async import CreateBuildInfo, CreateSandbox
 
 from fleet_rlm.errors import ConfigurationError
-from fleet_rlm.providers.daytona.builds import dockerfile
-from fleet_rlm.providers.daytona.specs import ranges_and_domains, refuse_file_size
+from fleet_rlm.providers.daytona.specs import dockerfile, ranges_and_domains
 from fleet_rlm.providers.daytona.v0 import replies
 from fleet_rlm.sandbox.labels import owner_labels
 from fleet_rlm.sandbox.snapshots import DEFAULT_BASE_IMAGE, SnapshotRecipe
@@ -23,7 +22,6 @@ def minutes(seconds: int) -> int:
 
 
 def creation(spec: SandboxSpec, target: str | None) -> CreateSandbox:
-    refuse_file_size(spec)
     resources = _resources(spec)
     image = spec.image or (DEFAULT_BASE_IMAGE if resources else None)
     return CreateSandbox(

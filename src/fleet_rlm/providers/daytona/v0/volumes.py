@@ -6,7 +6,6 @@ from fleet_rlm.errors import SandboxError
 from fleet_rlm.providers.daytona.retries import Patience
 from fleet_rlm.providers.daytona.v0 import replies
 from fleet_rlm.providers.daytona.v0.client import Client
-from fleet_rlm.providers.daytona.v0.polling import until
 from fleet_rlm.providers.daytona.v0.translation import Refused, ignoring
 
 _LEAVING = ("pending_delete", "deleting", "deleted")
@@ -21,7 +20,7 @@ async def prepare(client: Client, patience: Patience, name: str) -> str:
             raise SandboxError(f"Daytona could not prepare the volume {name!r}: {volume.error_reason}")
         return volume.id if volume.state == "ready" else None
 
-    return await until(ready_id, patience)
+    return await patience.until(ready_id)
 
 
 async def names(client: Client, patience: Patience) -> list[str]:

@@ -1,5 +1,7 @@
 """The `daytona` provider, on the v2 API of the `daytona` package."""
 
-from fleet_rlm.providers.daytona.v2.provider import DaytonaProvider
+from importlib import import_module
 
-__all__ = ["DaytonaProvider"]
+# httpx would import these at its first request, on our background loop, where a fork can catch them half done.
+for _name in "certifi", "httpcore", "anyio._backends._asyncio":
+    import_module(_name)

@@ -12,58 +12,37 @@ from daytona.v2 import DISABLED, AsyncProcessHandle, AsyncSandbox, Resources, Vo
 from daytona.v2 import errors as sdk
 
 from fleet_rlm.errors import ConfigurationError, SandboxError, SandboxLost
-from fleet_rlm.providers.daytona.clients import SharedClient
-from fleet_rlm.providers.daytona.machine import (
-    VOLUME_PATH,
-    Exit,
-    Gap,
-    Output,
-    volume_environment,
-)
+from fleet_rlm.providers.daytona.clients import Account
+from fleet_rlm.providers.daytona.machine import VOLUME_PATH, Exit, Gap, Machine, Output
 from fleet_rlm.providers.daytona.retries import Patience, Unavailable
 from fleet_rlm.providers.daytona.shipping import unusable_python
 from fleet_rlm.providers.daytona.specs import ranges_and_domains
-from fleet_rlm.providers.daytona.v2.account import Account
-from fleet_rlm.providers.daytona.v2.images import Images, registered_name
+from fleet_rlm.providers.daytona.v2 import images, volumes
+from fleet_rlm.providers.daytona.v2.client import Client
 from fleet_rlm.providers.daytona.v2.translation import ImageAbsent
-from fleet_rlm.providers.daytona.v2.volumes import ready_volume
 from fleet_rlm.sandbox.labels import detached_labels, owner_labels
 from fleet_rlm.sandbox.spec import SandboxSpec
 
 if TYPE_CHECKING:
-    from daytona import AsyncDaytona, AsyncDaytonaV2Client
+    from daytona import AsyncDaytonaV2Client
 
 _PROCESS_NAME = "fleet-rlm-driver"
-_LATE_REPLY_SECONDS = 5
 
 
-class V2Machine:
-    _client: "AsyncDaytonaV2Client"
+class V2Machine(Machine[Client]):
+    """The driver is a named process, whose output is read from a cursor."""
+
     _sandbox: AsyncSandbox
     _process: AsyncProcessHandle
-
-    def __init__(
-        self, account: Account, spec: SandboxSpec, region: str | None = None, volume_name: str | None = None
-    ) -> None:
-        self.id = ""
-        self.environment: dict[str, str] = {}
-        self._account = account
-        self._spec = spec
-        self._region = region
-        self._volume_name = volume_name
-        self._mounts: list[VolumeMount] | None = None
-        self._image = registered_name(spec.image) if spec.image else spec.snapshot
-        self._idempotency_key = str(uuid.uuid4())
-        self._shared: SharedClient[AsyncDaytona] | None = None
-        self._creating: asyncio.Task[None] | None = None
-        self._may_exist = False
-        self._may_run = False
-        self._process_id = ""
-        self._cursor: str | None = None
+    _image: str | None
+    _idempotency_key: str
+    _mounts: list[VolumeMount] | None = None
+    _may_run = False
+    _process_id = ""
+    _cursor: str | None = None
 
     @classmethod
-    def at(cls, account: Account, address: dict[str, Any]) -> Self:
-        """The machine that gave this address as it was detached."""
+    def at(cls, account: Account[Client], address: dict[str, Any]) -> Self:
         match address:
             case {
                 "sandbox": str(id),
@@ -76,44 +55,29 @@ class V2Machine:
                 return machine
         raise ConfigurationError("This is not a handle of the daytona provider.")
 
-    async def _join_client(self) -> None:
-        self._shared = self._account.clients.join(self)
-        self._client = (await self._shared.open()).v2
-
-    def _leave_client(self) -> None:
-        if self._shared:
-            self._shared.leave(self)
-
     async def create(self, patience: Patience) -> None:
-        await self._join_client()
         if self._volume_name:
-            volume = await ready_volume(self._account, self._volume_name, patience)
+            volume = await volumes.prepare(self._client, patience, self._volume_name)
             self._mounts = [VolumeMount(volume_id=volume.id, mount_path=VOLUME_PATH)]
-            self.environment = volume_environment(object_store=volume.type != "disk")
+            self.volume_kind = "folder" if volume.type == "disk" else "objects"
+        self._image = images.registered_name(self.spec.image) if self.spec.image else self.spec.snapshot
+        self._idempotency_key = str(uuid.uuid4())
         try:
             await patience.retry(self._create)
         except ImageAbsent:
             if not self._image:
                 raise
-            await Images(self._account, self._region, patience).prepare(self._image, self._spec.image)
+            await images.prepare(self._client, patience, self._image, self._region, self.spec.image)
             self._idempotency_key = str(uuid.uuid4())  # the old one may replay the refusal
             await patience.retry(self._create)
 
-    async def _create(self) -> None:
-        """The request outlives a caller who gives up, so that `delete` can learn what it made."""
-        if self._creating:
-            self._creating.cancel()
-        self._creating = asyncio.create_task(self._request_sandbox())
-        self._creating.add_done_callback(lambda task: task.cancelled() or task.exception())
-        await asyncio.shield(self._creating)
-
     async def _request_sandbox(self) -> None:
-        spec, doubted_before = self._spec, self._may_exist
+        spec, doubted_before = self.spec, self._may_exist
         self._may_exist = True
         try:
-            with self._account.translated():
+            with self._client.translated():
                 try:
-                    self._sandbox = await self._client.create(
+                    self._sandbox = await self._client.api.create(
                         self._image,
                         env=spec.env,
                         labels={**spec.labels, **owner_labels()},
@@ -140,12 +104,12 @@ class V2Machine:
     async def wait_until_started(self, patience: Patience) -> None:
         while self._sandbox.state != "started":
             try:
-                with self._account.translated(self.id):
+                with self._client.translated(self.id):
                     await self._sandbox.wait(timeout=patience.request_seconds)
             except Unavailable:  # that wait hides failures by retrying them, so a plain read judges
-                await self._account.call(self._sandbox.refresh_data, patience)
-        if self._spec.network not in (None, True):
-            await self._account.call(self._require_network_policy, patience)
+                await self._client.call(self._sandbox.refresh_data, patience)
+        if self.spec.network not in (None, True):
+            await self._client.call(self._require_network_policy, patience)
 
     async def _require_network_policy(self) -> None:
         """Daytona tells the rules that it has accepted from those that are in force."""
@@ -157,7 +121,7 @@ class V2Machine:
 
     async def launch(self, argv: list[str], env: dict[str, str]) -> None:
         processes = self._sandbox.process
-        with self._account.translated(self.id):
+        with self._client.translated(self.id):
             if self._may_run and (found := (await processes.list(name=_PROCESS_NAME)).items):
                 self._process = processes.connect(found[0].id)
                 return
@@ -174,15 +138,15 @@ class V2Machine:
     async def write(self, data: bytes) -> None:
         assert self._shared
         self._shared.note_use(self, self.touch)
-        with self._account.translated(self.id), contextlib.suppress(sdk.ProcessTerminalError, sdk.StdinClosedError):
+        with self._client.translated(self.id), contextlib.suppress(sdk.ProcessTerminalError, sdk.StdinClosedError):
             await self._process.write_stdin(data.decode("ascii"))  # bytes would grow by a third, as base64
 
     async def touch(self) -> None:
-        with self._account.translated(self.id):
+        with self._client.translated(self.id):
             await self._sandbox.process.list(name=_PROCESS_NAME)
 
     async def read(self) -> AsyncGenerator[Output | Gap | Exit, None]:
-        with self._account.translated(self.id):
+        with self._client.translated(self.id):
             try:
                 async for event in self._process.stream_logs(cursor=self._cursor, encoding="base64"):
                     self._cursor = event.cursor
@@ -198,39 +162,33 @@ class V2Machine:
 
     async def renew_lease(self) -> None:
         with self._changing():
-            await self._sandbox.update_lifecycle_policy(timeout_seconds=self._spec.lease_seconds)
+            await self._sandbox.update_lifecycle_policy(timeout_seconds=self.spec.lease_seconds)
 
     async def detach(self, keep_seconds: int) -> dict[str, Any]:
         await self._hand_to(detached_labels(), keep_seconds)
-        self._leave_client()
-        lease = self._spec.lease_seconds
+        lease = self.spec.lease_seconds
         return {"sandbox": self.id, "process": self._process.id, "cursor": self._cursor, "lease_seconds": lease}
 
     async def attach(self, patience: Patience) -> None:
         async def take_over() -> None:
-            with self._account.translated(self.id):
-                self._sandbox = await self._client.get(self.id)
+            with self._client.translated(self.id):
+                self._sandbox = await self._client.api.get(self.id)
                 self._process = self._sandbox.process.connect(self._process_id)
             if self._sandbox.state != "started":
                 raise SandboxLost(f"The sandbox is {self._sandbox.state}.")
-            await self._hand_to(owner_labels(), self._spec.lease_seconds)
+            await self._hand_to(owner_labels(), self.spec.lease_seconds)
 
-        try:
-            await self._join_client()
-            await patience.retry(take_over)
-        except BaseException:
-            self._leave_client()
-            raise
+        await patience.retry(take_over)
 
     async def _hand_to(self, owner: dict[str, str], lease_seconds: int) -> None:
         with self._changing():
-            await self._sandbox.set_labels({**(self._sandbox.labels or self._spec.labels), **owner})
+            await self._sandbox.set_labels({**(self._sandbox.labels or self.spec.labels), **owner})
             await self._sandbox.update_lifecycle_policy(timeout_seconds=lease_seconds)
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
         """To a change of lease or labels, a sandbox that is deleted or being deleted answers `CONFLICT`."""
-        with self._account.translated(self.id):
+        with self._client.translated(self.id):
             try:
                 yield
             except sdk.ConflictError as error:
@@ -239,7 +197,7 @@ class V2Machine:
                 raise SandboxLost(f"The sandbox is gone: {self.id} was deleted, or its lease ended.") from None
 
     async def upload(self, source: Path, path: str, on_progress: Callable[[int], None]) -> None:
-        with self._account.translated(self.id):
+        with self._client.translated(self.id):
             # Atomic, since an attempt that was given up may still be writing.
             await self._sandbox.fs.upload_file(source, path, atomic=True, on_progress=lambda sent, _: on_progress(sent))
 
@@ -251,28 +209,20 @@ class V2Machine:
             if max(received, total or 0) > max_bytes:
                 too_large.set()
 
-        with self._account.translated(self.id), contextlib.suppress(sdk.TransferCancelledError):
+        with self._client.translated(self.id), contextlib.suppress(sdk.TransferCancelledError):
             await self._sandbox.fs.download_file(path, target, on_progress=check_size, cancel=too_large)
         if too_large.is_set():
             raise SandboxError(f"The sandbox sent a file of more than {max_bytes:,} bytes.")
 
-    async def delete(self, patience: Patience) -> None:
-        try:
-            if self._creating and not self.id:
-                # Deleting frees the idempotency key, so a request still on its way would then make a new sandbox.
-                await asyncio.wait([self._creating], timeout=min(_LATE_REPLY_SECONDS, patience.outage_seconds))
-            if self._may_exist and not self.id:
-                try:
-                    await patience.retry(self._create)  # the same key gives the same sandbox
-                except SandboxError as error:
-                    if isinstance(error, Unavailable):
-                        raise
-            if self.id:
-                await self._account.call(lambda: request_deletion(self._client, self.id), patience)
-        finally:
-            if self._creating:
-                self._creating.cancel()
-            self._leave_client()
+    async def _delete(self, patience: Patience) -> None:
+        if self._may_exist and not self.id:
+            try:
+                await patience.retry(self._create)  # the same key gives the same sandbox
+            except SandboxError as error:
+                if isinstance(error, Unavailable):
+                    raise
+        if self.id:
+            await self._client.call(lambda: request_deletion(self._client.api, self.id), patience)
 
 
 async def request_deletion(client: "AsyncDaytonaV2Client", sandbox_id: str) -> None:
