@@ -14,6 +14,7 @@ from fleet_rlm import (
     Limits,
     SandboxError,
     SandboxLost,
+    SandboxSpec,
     WorkspaceError,
 )
 from fleet_rlm.sandbox.files import FileEntry
@@ -118,6 +119,19 @@ interp.execute("x += 1; die()")
     with DaytonaInterpreter.attach(handle) as again:
         assert again.execute("x, open(REPO_PATH + '/version.txt').read()") == "(42, 'two')"
     assert (cloud.created, cloud.sandboxes) == (1, [])
+
+
+def test_attach_refuses_what_it_cannot_apply_and_loses_nothing(cloud, repo, caplog):
+    limits = Limits(tool_calls=3)
+    interp = DaytonaInterpreter(limits=limits)
+    interp.execute("x = 1")
+    handle = interp.detach()
+    for name, value in {"limits": Limits(), "repo_url": repo, "context_paths": [repo], "volume_name": "v"}.items():
+        with pytest.raises(ConfigurationError, match=f"cannot apply {name}"):
+            DaytonaInterpreter.attach(handle, **{name: value})
+    with DaytonaInterpreter.attach(handle, limits=limits, sandbox_spec=SandboxSpec()) as again:
+        assert again.execute("x") == "1"
+    assert "does not apply sandbox_spec" in caplog.text
 
 
 def test_an_expired_session_says_so(cloud):

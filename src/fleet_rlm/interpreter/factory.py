@@ -19,6 +19,7 @@ class InterpreterFactory(Generic[T]):
         self.execution_instructions: str = self().execution_instructions  # type: ignore[attr-defined]
 
     def __call__(self) -> T:
+        """A new interpreter, not yet started."""
         return self._kind(**self._keywords)
 
     def __deepcopy__(self, memo: object) -> "InterpreterFactory[T]":
@@ -28,6 +29,7 @@ class InterpreterFactory(Generic[T]):
 def instructions(
     *, cell_seconds: float, checkpoints: bool = True, repo: bool = False, context: bool = False, volume: bool = False
 ) -> str:
+    """What the model is told about the sandbox: its limits, what it holds, and its helpers."""
     failure = (
         "If a cell times out or crashes, the error says which variables you still have."
         if checkpoints

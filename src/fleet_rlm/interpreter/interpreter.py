@@ -275,6 +275,7 @@ class DaytonaInterpreter:
 
     @classmethod
     async def aattach(cls, handle: str, **keywords: Any) -> Self:
+        """As `attach`, without blocking the event loop."""
         return await in_thread(lambda: cls.attach(handle, **keywords), to_the_end=True)
 
     def __enter__(self) -> Self:

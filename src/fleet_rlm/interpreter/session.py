@@ -56,10 +56,12 @@ class DaytonaSandboxSession(Files, Closing):
 
     @property
     def workspace_path(self) -> str:
+        """The working directory of cells and commands, as the sandbox sees it."""
         return f"{self.driver.greeting.root}/workspace"
 
     @property
     def context_paths(self) -> list[str]:
+        """Where the user's files and folders are in the sandbox."""
         return [f"{self.driver.greeting.root}/context/{name}" for name in self._context.names]
 
     @property
@@ -74,6 +76,7 @@ class DaytonaSandboxSession(Files, Closing):
 
     @property
     def volume(self) -> Files:
+        """The file methods, on the volume."""
         if not self.volume_path:
             raise ConfigurationError("This sandbox has no volume. Pass volume_name when it is made.")
         return Files(self.driver, "volume")
@@ -104,6 +107,7 @@ class DaytonaSandboxSession(Files, Closing):
             return self._context.sync(name_roots(paths))
 
     def prepare_volume(self) -> None:
+        """Make the volume's folders, and refuse one that a newer version has written."""
         try:
             path, stamp = self.driver.job("prepare_volume", stamp=json.dumps({"version": VOLUME_FORMAT_VERSION}) + "\n")
         except (OSError, TypeError, ValueError) as error:
@@ -133,6 +137,7 @@ class DaytonaSandboxSession(Files, Closing):
         return handle.model_dump_json()
 
     def recall(self, handle: Handle) -> None:
+        """Take back what the session knew when it was detached."""
         self.commit, self.volume_path, self._context.names = handle.commit, handle.volume_path, handle.context
 
     def abandon(self) -> None:
@@ -165,6 +170,7 @@ class DaytonaSandboxSession(Files, Closing):
     adelete = async_twin(delete, to_the_end=True)
 
     def share(self) -> None:
+        """Count one more user, which must call `release`."""
         with self._lock:
             self._users += 1
 

@@ -38,6 +38,8 @@ class Budget(Options):
 
 @dataclass(frozen=True)
 class Usage:
+    """What model calls have used. Two can be added."""
+
     calls: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
@@ -46,6 +48,7 @@ class Usage:
 
     @property
     def total_tokens(self) -> int:
+        """Input and output together."""
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
@@ -57,10 +60,13 @@ class Usage:
         )
 
     def to_dict(self) -> dict[str, Any]:
+        """Its fields and `total_tokens`, as JSON data."""
         return asdict(self) | {"total_tokens": self.total_tokens}
 
 
 class BudgetExceeded(dspy.LMError):
+    """There is no room for a call within the `Budget`. `limit` names the field."""
+
     def __init__(self, limit: Limit, message: str) -> None:
         super().__init__(message)
         self.limit = limit
@@ -99,18 +105,22 @@ class Meter:
 
     @property
     def seconds(self) -> float:
+        """Since the run began."""
         return monotonic() - self._started
 
     def seconds_left(self, role: Role = "planner") -> float | None:
+        """`None` with no limit. Only `wrap_up` may use the last part of the time."""
         if (limit := self.budget.max_seconds) is None:
             return None
         kept = 0 if role == "wrap_up" else min(limit * _WRAP_UP_SHARE, _WRAP_UP_SECONDS)
         return max(0, limit - kept - self.seconds)
 
     def out_of_time(self) -> BudgetExceeded:
+        """The error to raise when `seconds_left` is 0."""
         return self._refuse("max_seconds")
 
     def can_wrap_up(self) -> bool:
+        """Whether the last call still fits."""
         with self._changed:
             return not self._exceeded(Call("wrap_up", self._longest_plan))
 
@@ -165,6 +175,7 @@ class Meter:
             self.delegations += count
 
     def count_fallback(self) -> None:
+        """Note that the planner was asked in place of the delegate."""
         with self._changed:
             self.fallbacks += 1
 

@@ -24,6 +24,8 @@ EventKind = Literal[
 
 
 class StreamEvent(BaseModel):
+    """One thing that happened in a run. `kind` says what `text` and `payload` hold."""
+
     model_config = ConfigDict(frozen=True)
 
     kind: EventKind
@@ -37,4 +39,5 @@ class StreamEvent(BaseModel):
 
     @property
     def is_terminal(self) -> bool:
+        """Whether it is the run's last event."""
         return self.kind in ("final", "error", "cancelled")

@@ -89,15 +89,18 @@ class MeteredLM(BuildsRequests, dspy.BaseLM):
         return twin
 
     def copy(self, **options: Any) -> "MeteredLM":
+        """A copy of the model with these options, in the same run."""
         return MeteredLM(self._lm.copy(**options), self._run, self._role, fallback=self._fallback)
 
     def __deepcopy__(self, memo: object) -> "MeteredLM":
         return self
 
     def request_for(self, prompt: Any, options: dict[str, Any] | None) -> dspy.lm15.Request:
+        """As the model itself would build it."""
         return build_request(self._lm, prompt, options)
 
     def __call__(self, prompt: Any = None, **options: Any) -> Any:
+        """The model's reply, within the run's budget."""
         prompt = _encodable(options.pop("request", prompt))
         try:
             return self._await_reply(self._lm, prompt, options)
@@ -113,6 +116,7 @@ class MeteredLM(BuildsRequests, dspy.BaseLM):
         return self._await_reply(self._fallback, prompt, options)
 
     async def acall(self, prompt: Any = None, **options: Any) -> Any:
+        """As a call, without blocking the event loop."""
         return await in_thread(lambda: self(prompt, **options))
 
     def _await_reply(self, lm: Any, prompt: Any, options: dict[str, Any]) -> Any:

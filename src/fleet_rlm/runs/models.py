@@ -72,6 +72,7 @@ def cleaned(error: dspy.LMError, redactor: Redactor) -> dspy.LMError:
 
 
 def explain(error: dspy.LMError | AdapterParseError) -> ModelError:
+    """The error as the user should hear it, with what to do."""
     if isinstance(error, AdapterParseError):
         reply = " ".join(str(error.lm_response).split())
         if reply == vendors.CUT_OFF:
@@ -93,6 +94,7 @@ class MissingModel(BuildsRequests):
         self._error = error
 
     def __call__(self, *_: object, **__: object) -> NoReturn:
+        """Raise why there is no model."""
         raise self._error
 
     request_for = __call__

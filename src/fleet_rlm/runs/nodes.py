@@ -50,6 +50,7 @@ class Node:
         return self._id or (self.parent.id if self.parent else None)
 
     def open(self, text: str, /, **payload: Any) -> Self:
+        """Add its opening event, unless the node above it has ended."""
         assert self.kind
         with self._tree_lock:
             self._flush()

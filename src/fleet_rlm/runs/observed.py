@@ -47,6 +47,7 @@ def has_failed(output: str) -> bool:
 
 
 def stop_reason(error: Exception) -> str:
+    """The `stopped_by` for one of `STOPS`."""
     if isinstance(error, BudgetExceeded):
         return error.limit
     if isinstance(error, Refusal):
@@ -66,6 +67,7 @@ def ask_again(run: Run, error: AdapterParseError) -> str:
 
 
 def why_stopped(run: Run, reason: str, error: Exception | None) -> str:
+    """A `stopped_by`, as a sentence for the user."""
     if isinstance(error, Refusal):
         return f"The model refused. ({error.message})"
     refusal = run.meter.refusal
@@ -94,6 +96,7 @@ class ObservedRLM(HookedRLM):
         self._unreadable = 0
 
     def forward(self, **inputs: Any) -> dspy.Prediction:
+        """Run it as a node of the run."""
         run = self._run
         task = next((value for value in inputs.values() if isinstance(value, str)), self.signature.instructions)
         node = run.node("rlm_executing", depth=self._depth)
@@ -139,7 +142,8 @@ class ObservedRLM(HookedRLM):
                 blank = REPLVariable.from_value(name, "", self.signature.input_fields[name])
                 preview = clip(preview, _PREVIEW_CHARACTERS)
                 return blank.model_copy(update={"type_name": kind[:50], "total_length": length, "preview": preview})
-        raise SandboxError(f"The input {name} could not be loaded: {result.text.strip().rpartition(chr(10))[2][:500]}")
+        last_line = result.text.strip().rpartition("\n")[2]
+        raise SandboxError(f"The input {name} could not be loaded: {last_line[:500]}")
 
     def take_step(self, repl: Any, number: int, inputs: dict[str, Any], prompt: dict[str, Any]) -> Step:
         """As a node of the run. A reply that cannot be read costs the step, and the model is told why."""
@@ -183,7 +187,8 @@ class ObservedRLM(HookedRLM):
         outputs = {name: unfinished if field.annotation is str else None for name, field in fields.items()}
         shown = _SHORT_OUTPUT_CHARACTERS if reason == "context_window" else self.max_output_chars
         # With no step behind it, an answer could only be made up.
-        for characters in dict.fromkeys([shown, _SHORT_OUTPUT_CHARACTERS]) if self._entries else ():
+        lengths = dict.fromkeys([shown, _SHORT_OUTPUT_CHARACTERS]) if self._entries else {}
+        for characters in lengths:
             steps = REPLHistory(entries=self._entries, max_output_chars=characters)
             extract = partial(self.extract, variables_info=[v.format() for v in self._variables], repl_history=steps)
             try:

@@ -38,9 +38,11 @@ class ModelQueries:
         return getattr(self, name) if name in self.NAMES else None
 
     def llm_query(self, prompt: str) -> str:
+        """The delegate's reply to one prompt."""
         return self.llm_query_batched([prompt])[0]
 
     def llm_query_batched(self, prompts: list[str]) -> list[str]:
+        """Its replies, in the prompts' order. A batch that does not fit the budget is refused whole."""
         _check(prompts)
         with self._run() as run:
             run.meter.check_batch(len(prompts))

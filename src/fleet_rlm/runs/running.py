@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 
 class Outcome(Protocol):
+    """What a run's work returns."""
+
     @property
     def text(self) -> str:
         """The text of the `final` event."""
@@ -46,6 +48,7 @@ class Running(Closing, Generic[T]):
         return self._run.events.follow(after)
 
     def aevents(self, after: int = 0) -> AsyncIterator[StreamEvent]:
+        """As `events`, for `async for`."""
         return self._run.events.afollow(after)
 
     def resolve(self, request_id: str, approved: bool, answer: str = "") -> bool:
@@ -53,6 +56,7 @@ class Running(Closing, Generic[T]):
         return self._run.resolve(request_id, approved, answer)
 
     def cancel(self) -> None:
+        """Stop the run, from any thread. `close` also waits for its end."""
         self._run.cancel()
 
     def __iter__(self) -> Iterator[StreamEvent]:

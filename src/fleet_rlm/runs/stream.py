@@ -17,6 +17,8 @@ _ESSENTIAL = ("hitl_request", "hitl_resolved", "final", "error", "cancelled")
 
 
 class EventStream:
+    """All the events of one run. None is added after a terminal one."""
+
     def __init__(self, run_id: str, redactor: Redactor, log: RunLog | None) -> None:
         self.redactor = redactor
         self.run_id = run_id
@@ -53,6 +55,7 @@ class EventStream:
             after += len(events)
 
     async def afollow(self, after: int = 0) -> AsyncIterator[StreamEvent]:
+        """As `follow`, for `async for`."""
         while events := await in_thread(lambda: self._wait(after)):  # noqa: B023
             for event in events:
                 yield event

@@ -62,6 +62,7 @@ def _stop(response: lm15.Response) -> str:
 
 
 def is_cut_off(response: lm15.Response) -> bool:
+    """Whether the reply ended at a limit on its length."""
     return _stop(response) in _LENGTH_STOPS
 
 
@@ -101,6 +102,7 @@ def as_reported(error: dspy.LMError) -> tuple[type[dspy.LMError], str]:
 
 
 def seconds_to_wait(error: dspy.LMError) -> float | None:
+    """How long the vendor asks us to wait, if it says."""
     if error.retry_after is not None:
         return float(error.retry_after)
     wait = _WAIT.search(error_body(error) + error.message)

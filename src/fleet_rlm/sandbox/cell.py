@@ -23,6 +23,8 @@ _FIGURE_BYTES = 256 * 2**20
 
 
 class Cell:
+    """Collects what the driver says of one cell. With `invoke`, the cell may call host tools."""
+
     def __init__(
         self,
         timeout: float,
@@ -59,6 +61,7 @@ class Cell:
             return True
 
     def stop(self) -> None:
+        """Interrupt it, or keep it from being sent. Any thread may call this, more than once."""
         with self._lock:
             if self._send_stop and not self.stopped and not self.ending:
                 self._send_stop()
@@ -70,6 +73,7 @@ class Cell:
         self.stop()
 
     def on_message(self, kind: str, body: str) -> None:
+        """Take one of the driver's messages. A ValueError means that it broke the rules."""
         if self.ending:
             return
         if kind == "out":
@@ -89,6 +93,7 @@ class Cell:
             raise ValueError(f"it sent a message of the unknown kind {kind!r}")
 
     def end(self, ending: str, last_words: str = "") -> None:
+        """Wake the caller. Only the first ending counts."""
         if not self.ending:
             self._last_words, self.ending = last_words, ending
             self.events.put(("", ""))

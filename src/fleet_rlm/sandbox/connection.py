@@ -25,10 +25,13 @@ _INHERITED = (
 
 
 class Listener(Protocol):
+    """Receives the messages of one worker."""
+
     def on_message(self, kind: str, id: str, body: str) -> None:
         """Called on the thread that reads, so it must not wait. A ValueError means that the driver broke the rules."""
 
-    def on_end(self, error: SandboxError) -> None: ...
+    def on_end(self, error: SandboxError) -> None:
+        """No more messages will come."""
 
 
 class Connection:
@@ -52,23 +55,29 @@ class Connection:
         tell_of_forks(self)
 
     def bind(self, sandbox: Sandbox) -> None:
+        """Send through this sandbox from now on."""
         self._send_lines, self._reconnect = sandbox.send, sandbox.reconnect
 
     def listen(self, worker: str, listener: Listener) -> None:
+        """Route this worker's messages to `listener`."""
         self._listeners[worker] = listener
 
     def forget(self, worker: str) -> None:
+        """Drop this worker's messages from now on."""
         self._listeners.pop(worker, None)
 
     def check(self) -> None:
+        """Raise why the connection has ended, if it has."""
         if self.error:
             raise type(self.error)(str(self.error)) from self.error.__cause__
 
     def check_owner(self) -> None:
+        """Raise in a process that has only inherited it by a fork."""
         if self.is_inherited:
             self.check()
 
     def send(self, *messages: str) -> None:
+        """Send messages in one write. After the end, they are dropped."""
         if self.error:
             return
         with self._lock:
@@ -91,6 +100,7 @@ class Connection:
                     self._check_pulse()
 
     def feed(self, data: bytes) -> None:
+        """Take bytes from the sandbox, in pieces of any size."""
         if not data:  # A replay is under way. The answer is behind it, and a new stream would only begin it again.
             self._missed_beats = 0
         for line in self._lines.feed(data):
@@ -104,12 +114,14 @@ class Connection:
                 self._on_frame(*frame[1:])
 
     def resync(self) -> None:
+        """Tell the driver what has arrived, and repeat what it has not acknowledged."""
         with self._lock:
             lines = self._link.sync()
         if not self.error:
             self._send_lines(lines)
 
     def end(self, error: SandboxError) -> None:
+        """End the connection, and tell the listeners. Only the first error counts."""
         with self._lock:
             if self.error:
                 return

@@ -27,6 +27,8 @@ class Greeting:
 
 
 class Driver:
+    """Greets the driver, and then gives workers and runs jobs."""
+
     greeting: Greeting
 
     def __init__(self, sandbox: Sandbox, connection: Connection, limits: Limits, timeout: float) -> None:
@@ -45,6 +47,7 @@ class Driver:
         return self._transfer
 
     def greet(self, deadline: float) -> Greeting:
+        """Send the limits, and wait until the driver is ready."""
         self.connection.send(f"hello - - {self.limits.model_dump_json()}")
         self.connection.check()
         with cancellable(lambda: self._greetings.put(None)):
@@ -55,9 +58,11 @@ class Driver:
         return greeting
 
     def worker(self, name: str | None = None) -> Worker:
+        """A handle on a new worker, or on the one of this name."""
         return Worker(self.connection, self.transfer, self.limits, name)
 
     def unpack(self, archive: str, place: str, **options: Any) -> None:
+        """Unpack an archive that `transfer.put` has sent."""
         try:
             self.job("unpack", archive=archive, place=place, **options)
         except OSError as error:
@@ -90,6 +95,7 @@ class Driver:
         raise SandboxError(f"The sandbox failed at {name}: {cause}")
 
     def on_message(self, kind: str, id: str, body: str) -> None:
+        """Read the greeting, which is the driver's only message of its own."""
         self.connection.forget("-")
         if kind != "ready" or body.count("[") + body.count("{") > 50:
             raise ValueError("its first message is not a greeting")
@@ -100,7 +106,9 @@ class Driver:
                 raise ValueError("its greeting is malformed")
 
     def on_end(self, error: SandboxError) -> None:
+        """Wake `greet`."""
         self._greetings.put(None)
 
     def close(self, why: str) -> None:
+        """End the connection. Later calls raise `SandboxLost` with this reason."""
         self.connection.end(SandboxLost(why))

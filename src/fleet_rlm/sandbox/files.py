@@ -20,6 +20,8 @@ StrPath = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class FileEntry:
+    """One file, folder or link of a listing."""
+
     path: str
     kind: Literal["file", "folder", "link"]
     size_bytes: int
@@ -27,6 +29,8 @@ class FileEntry:
 
 @dataclass(frozen=True)
 class FileTree:
+    """A listing of a folder and those below it, sorted by path."""
+
     entries: list[FileEntry]
     truncated: bool
     """Whether `max_depth` or `max_entries` left anything out."""
@@ -34,11 +38,14 @@ class FileTree:
 
 @dataclass(frozen=True)
 class FileHead:
+    """The start of a file, and the size of all of it."""
+
     content: bytes
     size_bytes: int
 
     @property
     def truncated(self) -> bool:
+        """Whether the file goes on after `content`."""
         return len(self.content) < self.size_bytes
 
 
@@ -50,12 +57,14 @@ class Files:
         self._place = place
 
     def read_file(self, path: str, encoding: str = "utf-8-sig") -> str:
+        """A whole file, as text. By default it is UTF-8, and a byte-order mark is left out."""
         try:
             return self.read_bytes(path).decode(encoding)
         except UnicodeDecodeError:
             raise ValueError(f"{path} is not {encoding} text. Pass its encoding, or use read_bytes.") from None
 
     def read_bytes(self, path: str) -> bytes:
+        """A whole file, of at most `Limits.value_bytes`."""
         head = self.read_head(path)
         if head.size_bytes > (limit := self.driver.limits.value_bytes):
             raise SandboxError(f"{path} is larger than {limit:,} bytes (Limits.value_bytes). Use download.")
@@ -85,6 +94,7 @@ class Files:
         return self.tree(path, max_depth=1, max_entries=2**31).entries
 
     def tree(self, path: str = ".", max_depth: int = 8, max_entries: int = 2000) -> FileTree:
+        """All that is in a folder and below it, within these bounds."""
         _check_not_negative(max_depth=max_depth, max_entries=max_entries)
         match self._job("tree", path, max_depth=max_depth, max_entries=max_entries):
             case list(entries), bool(truncated):
@@ -92,6 +102,7 @@ class Files:
         raise _malformed()
 
     def remove(self, path: str, *, recursive: bool = False) -> None:
+        """Delete a file. With `recursive`, a folder and all that it holds."""
         self._job("remove", path, recursive=recursive)
 
     def upload(self, local_path: StrPath, path: str) -> None:

@@ -6,12 +6,15 @@ from time import perf_counter
 
 
 class Phases:
+    """`timings_ms` has the time of each phase, and `failed` names the first that raised."""
+
     def __init__(self) -> None:
         self.timings_ms: dict[str, float] = {}
         self.failed: str | None = None
 
     @contextmanager
     def __call__(self, name: str) -> Iterator[None]:
+        """Time the block, and add that to this phase."""
         started = perf_counter()
         try:
             yield

@@ -107,6 +107,7 @@ class ToolServer:
         self._threads = self._busy_threads = 0
 
     def submit(self, caller: Caller, id: str, wire: str) -> None:
+        """Start a call and return at once, or refuse it if too many are in flight."""
         with self._lock:
             has_room = len(self._in_flight) < self._max_calls
             if has_room:
@@ -121,6 +122,7 @@ class ToolServer:
             self.refuse(id, f"More than {self._max_calls} tool calls are in flight (Limits.tool_calls).")
 
     def refuse(self, id: str, reason: str) -> None:
+        """Have the call raise a RuntimeError in the sandbox."""
         self._reply(id, self._transfer.write(["RuntimeError", reason], trusted=True))
 
     def abandon(self) -> None:
@@ -131,6 +133,7 @@ class ToolServer:
             call.scope.cancel()
 
     def close(self) -> None:
+        """Cancel the calls in flight, refuse later ones, and let the threads end."""
         with self._lock:
             self._max_calls = 0
             for _ in range(self._threads):

@@ -9,6 +9,8 @@ import weakref
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import IO, Any
 
 from fleet_rlm.driver.values import INLINE_BYTES, Packed, TransferError, pack
@@ -21,15 +23,17 @@ _WORTH_COMPRESSING_BYTES = 1000
 _WRAPPING_DEPTH = 4
 
 
+@dataclass(eq=False)
 class Input:
     """A variable's value as the sandbox has it, with enough to recognise the same value at the next step."""
 
-    def __init__(self, fingerprint: list[object], wire: str) -> None:
-        self.fingerprint = fingerprint
-        self.wire = wire
+    fingerprint: list[object]
+    wire: str
 
 
 class Transfer:
+    """A value's wire form is one line of text: the value itself, or `@` and the name of a file."""
+
     def __init__(self, sandbox: Sandbox, limits: Limits, timeout: float) -> None:
         self._sandbox = sandbox
         self._limits = limits
@@ -42,6 +46,7 @@ class Transfer:
         return self._send(pack(value, 2**63 if trusted else self._limits.value_bytes, self._depth))
 
     def read(self, wire: str, *, max_bytes: int | None = None) -> Any:
+        """The value of a wire form that the sandbox sent."""
         if not wire.startswith("@"):
             return Packed.from_line(wire).unpack(self._depth)
         # A character is at most 4 bytes of UTF-8, and at most 12 of JSON.
@@ -57,6 +62,7 @@ class Transfer:
         return f"@{name}"
 
     def take(self, wire: object, max_bytes: int) -> IO[bytes]:
+        """Fetch a file that the sandbox names. It is removed there with the next message."""
         if not isinstance(wire, str) or not _FILE.fullmatch(wire):
             raise TransferError("The value is malformed.")
         try:
@@ -87,11 +93,9 @@ class Transfer:
     def removals(self) -> list[str]:
         """Messages that delete the files which are no longer needed, to go along with another message."""
         messages: list[str] = []
-        try:
+        with suppress(IndexError):  # Other threads take from it too.
             while len(messages) < 256:
                 messages.append(f"remove - - {self._used_files.popleft()}")
-        except IndexError:
-            pass
         return messages
 
     def _send(self, packed: Packed) -> str:

@@ -50,6 +50,7 @@ class Worker:
         before: tuple[str, ...] = (),
         exact_value: bool = False,
     ) -> CellResult:
+        """Run a cell to its end. `before` are messages that travel with it."""
         if self._cell and not self._cell.ending:
             self._follow(self._cell)  # Only a second Ctrl-C leaves one unfinished.
         self._check()
@@ -76,6 +77,7 @@ class Worker:
         return result
 
     def fork(self, cell: Cell) -> "Worker":
+        """A new worker with a copy of this one's variables."""
         copy = Worker(self._connection, self._transfer, self._limits)
         try:
             opening = copy.opening(checkpoints=False, forked=True)
@@ -88,6 +90,7 @@ class Worker:
         return copy
 
     def close(self, *, end_process: bool = True) -> None:
+        """End its cell and tool calls. `end_process` is not needed if the whole sandbox is about to go."""
         self.on_end(SandboxLost("The interpreter was shut down."))
         self._connection.forget(self.name)
         self._inputs = self._has_inputs = {}
@@ -95,6 +98,7 @@ class Worker:
             self._connection.send(f"close {self.name} - ", *self._transfer.removals())
 
     def on_message(self, kind: str, id: str, body: str) -> None:
+        """Hand a message to the cell, or a tool call to a thread."""
         cell = self._cell
         if kind != "call":
             if cell and id == cell.id:
@@ -110,6 +114,7 @@ class Worker:
             self._tools.refuse(id, "Host tools are not available now.")
 
     def on_end(self, error: SandboxError) -> None:
+        """End the cell and its tool calls. Later cells raise this error."""
         self._error = self._error or error
         self._tools.close()
         if self._cell:

@@ -53,6 +53,7 @@ class TurnLoop(HookedReAct):
         self._toolbox = toolbox
 
     def forward(self, turn: Turn, **inputs: Any) -> dspy.Prediction:  # type: ignore[override]
+        """Take steps until a reply is submitted, or a limit is reached."""
         history = dspy.History(messages=[])
         reason, cause = "max_iters", None
         try:

@@ -11,6 +11,7 @@ _FIELDS = ("<", "{", "[[")
 
 
 def as_meant(request: lm15.Request, response: lm15.Response) -> lm15.Response:
+    """The response, with a reply in plain text turned into a call of `submit`."""
     text = (response_text(response) or "").strip()
     if not request.tools or response.tool_calls or not text or text.startswith(_FIELDS):
         return response

@@ -23,10 +23,13 @@ class ReplayFailed(Exception):
 
 
 def statements(cells: Sequence[Cell]) -> list[ast.stmt]:
+    """The cells' statements that bear on the result, in order."""
     return [statement for body in live(cell.code for cell in cells) for statement in body]
 
 
 class ReplayRLM(ObservedRLM):
+    """An RLM whose steps are stored cells, with no planner."""
+
     def __init__(self, cells: list[Cell], signature: Any, run: Run, factory: Callable[[], Any], **more: Any) -> None:
         super().__init__(signature, run, factory, max_iters=len(cells), **more)
         self._cells = cells
@@ -67,16 +70,20 @@ class Replayer:
         longest = sorted(named, key=lambda word: (-len(word), word))[:_ANCHORS]
         spellings = [[word, word.upper(), word.title(), word.lower()] for word in longest]
         survey = self.survey(list({each for ways in spellings for each in ways}))
-        survey.found = [found[0] for ways in spellings if (found := [each for each in ways if each in survey.found])]
+        present = [[each for each in ways if each in survey.found] for ways in spellings]
+        survey.found = [ways[0] for ways in present if ways]
         return survey
 
     def survey(self, anchors: Sequence[str]) -> Survey:
+        """What the input looks like, and which of these words it holds."""
         return self.run.call(lambda: Survey.of(self.task.session, self.task.paths, anchors))
 
     def replay(self, recipe: Recipe, signature: Any, survey: Survey) -> dspy.Prediction:
+        """Run a recipe on the input that was surveyed. Raises `ReplayFailed` if it does not fit."""
         if change := recipe.layout.change_in(survey):
             raise ReplayFailed(change)
-        task, misfits = self.task, list[ReplayFailed]()
+        task = self.task
+        misfits: list[ReplayFailed] = []
         tools = [self.tool(recipe.parts, misfits)] if recipe.parts else []
         rlm = ReplayRLM(recipe.cells, signature, self.run, task.factory, depth=task.depth, tools=tools)
         prediction: dspy.Prediction = rlm(**task.inputs(recipe.question))
@@ -89,6 +96,8 @@ class Replayer:
     def tool(
         self, recipes: dict[str, Recipe], misfits: list[ReplayFailed], on_use: Callable[[str], None] = lambda _: None
     ) -> Callable[..., Any]:
+        """A tool that replays one of these recipes. Each failure is also added to `misfits`."""
+
         def use_skill(skill_id: str) -> Any:
             """Run a proven skill on these files, with no model. Returns its answer."""
             if not (recipe := recipes.get(skill_id)):
