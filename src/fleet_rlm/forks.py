@@ -1,30 +1,30 @@
 """Living in a program that forks, as a pool of worker processes does, while our threads are at work."""
 
-import concurrent.futures.thread  # noqa: F401  Its hook takes a lock, so it must be older than ours, which then runs first.
 import contextlib
 import functools
 import multiprocessing.util
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 T = TypeVar("T")
 
 
 class Inheritable(Protocol):
+    """An object that a forked child cannot use as it finds it."""
+
     def _leave_to_parent(self) -> None:
         """Called in a forked child, which has the parent's connections and held locks, but not its threads."""
 
 
 _inheritables: "weakref.WeakValueDictionary[int, Inheritable]" = weakref.WeakValueDictionary()
-_changed = threading.Condition()
-_holds: set[object] = set()
-_patience_seconds = 30
+_starting = threading.RLock()
 
 
 def tell_of_forks(inheritable: Inheritable) -> None:
+    """Have each forked child call the object's `_leave_to_parent`."""
     _inheritables[id(inheritable)] = inheritable
 
 
@@ -34,21 +34,13 @@ def finalize_here(owner: T, clean_up: Callable[[], object]) -> "weakref.finalize
     return weakref.finalize(owner, lambda: os.getpid() == pid and clean_up())
 
 
-@contextlib.contextmanager
-def hold_forks() -> Iterator[None]:
-    """A fork waits for this block. Its child would keep an import's lock, or a new subprocess's pipes, for ever."""
-    with _changed:
-        _holds.add(hold := object())
-    try:
-        yield
-    finally:
-        with _changed:
-            _holds.discard(hold)
-            _changed.notify_all()
+def hold_forks() -> contextlib.AbstractContextManager[object]:
+    """Wraps the start of a subprocess, and nothing longer. A fork waits, as its child would keep the new pipes open."""
+    return _starting
 
 
 def at_worker_exit(function: Callable[..., object], *arguments: object) -> None:
-    """A forked worker ends without running `atexit`."""
+    """Call the function when this worker process ends, which it does without running `atexit`."""
     if multiprocessing.parent_process():
         _finalize_once(function, arguments, os.getpid())
 
@@ -58,19 +50,13 @@ def _finalize_once(function: Callable[..., object], arguments: tuple[object, ...
     multiprocessing.util.Finalize(None, function, arguments, exitpriority=0)
 
 
-def _wait_for_holds() -> None:
-    global _patience_seconds
-    _changed.acquire()
-    if not _changed.wait_for(lambda: not _holds, _patience_seconds):
-        _patience_seconds = 1  # A service that hangs must not cost that much at every fork.
-
-
 def _start_child() -> None:
-    global _changed
-    _changed = threading.Condition()
-    _holds.clear()
+    global _starting
+    _starting = threading.RLock()
     for inheritable in list(_inheritables.values()):
         inheritable._leave_to_parent()
 
 
-os.register_at_fork(before=_wait_for_holds, after_in_parent=lambda: _changed.release(), after_in_child=_start_child)
+os.register_at_fork(
+    before=lambda: _starting.acquire(), after_in_parent=lambda: _starting.release(), after_in_child=_start_child
+)

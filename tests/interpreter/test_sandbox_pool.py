@@ -120,21 +120,20 @@ def test_a_worker_process_has_one_pool_for_all_its_tasks_and_closes_it(emulator)
         assert len(emulator.sandboxes) == 1
 
 
-FORK_DURING_AN_IMPORT = """
+FORK_WHILE_WARMING = """
 import faulthandler, os, sys, threading, time
 from fleet_rlm import SandboxPool
 
-importing = threading.Event()
-def linger(event, arguments):
-    if event == "exec" and threading.current_thread() is not threading.main_thread() and not importing.is_set():
-        if "fleet_rlm/providers" in getattr(arguments[0], "co_filename", ""):
-            importing.set()
-            time.sleep(0.3)
-sys.addaudithook(linger)
+def tell(event, arguments):
+    if event == "exec" and threading.current_thread() is not threading.main_thread():
+        if arguments[0].co_filename.endswith(".py"):
+            print("imported in the background:", arguments[0].co_filename, flush=True)
+sys.addaudithook(tell)
 
-with SandboxPool(1) as pool:
-    assert importing.wait(30)
+with SandboxPool(1, context_paths=sys.argv[1:]) as pool:
     if os.fork():
+        while not pool.ready:
+            time.sleep(0.01)
         sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
     faulthandler.dump_traceback_later(30, exit=True)
     with pool() as interp:
@@ -144,8 +143,9 @@ with SandboxPool(1) as pool:
 
 @pytest.mark.slow
 @pytest.mark.contract
-def test_a_process_that_forks_while_its_pool_warms_up_leaves_no_lock_held(provider):
-    result = subprocess.run([sys.executable, "-c", FORK_DURING_AN_IMPORT], capture_output=True, text=True)
+def test_a_process_that_forks_while_its_pool_warms_up_leaves_no_lock_held(provider, tmp_path):
+    (page := tmp_path / "page.html").write_text("<p>Text</p>")
+    result = subprocess.run([sys.executable, "-c", FORK_WHILE_WARMING, page], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, "42\n"), result.stderr
 
 

@@ -5,7 +5,9 @@ import subprocess
 import sys
 
 import pytest
+from support import eventually
 
+from fleet_rlm.observability import mlflow_tracing
 from fleet_rlm.observability.mlflow_feedback import find_trace
 from fleet_rlm.observability.mlflow_tracing import flush
 from fleet_rlm.testing.scripted import ScriptedServer, say
@@ -68,7 +70,7 @@ def test_a_store_that_cannot_be_used_costs_one_warning(traced, make_agent, monke
     assert "hunter2" not in warning
 
 
-def test_turns_end_while_both_services_hang(traced, collector, make_agent, monkeypatch, eventually, caplog):
+def test_turns_end_while_both_services_hang(traced, collector, make_agent, monkeypatch, caplog):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", collector.url)
     collector.answering.clear()
     agent = make_agent(say("a"), say("b"))
@@ -77,3 +79,40 @@ def test_turns_end_while_both_services_hang(traced, collector, make_agent, monke
     assert agent.chat_turn("?").reply == "b"
     flush(seconds=0)
     assert "MLflow has not taken every trace" in caplog.text
+
+
+FORK_WHILE_A_TRACE_HANGS = """
+import os, signal, sys
+from fleet_rlm import ask
+from fleet_rlm.testing import ScriptedLM
+
+ask("?", lm=ScriptedLM.cells("SUBMIT(answer='a')"))
+input()
+signal.alarm(20)
+if not os.fork():
+    os._exit(0)
+print(os.wait()[1], "mlflow" in sys.modules, flush=True)
+signal.alarm(0)
+"""
+
+
+def test_a_fork_neither_waits_for_a_trace_nor_inherits_mlflow(traced, collector, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", collector.url)
+    collector.answering.clear()
+    command = [sys.executable, "-c", FORK_WHILE_A_TRACE_HANGS]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as program:
+        try:
+            eventually(lambda: ("/health", None) in collector.requests)
+            print(file=program.stdin, flush=True)
+            assert program.stdout.readline() == "0 False\n"
+        finally:
+            collector.answering.set()
+
+
+def test_a_writer_that_was_killed_is_replaced(traced, make_agent):
+    agent = make_agent(say("a"), say("b"))
+    agent.chat_turn("?")
+    flush()
+    mlflow_tracing._writers[os.getpid()].stop()
+    (running := agent.start_turn("?")).result()
+    assert find_trace(running.id).info.response_preview == "b"

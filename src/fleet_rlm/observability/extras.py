@@ -20,11 +20,13 @@ QUIET_MLFLOW = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": 
 
 
 def require(extra: str) -> None:
+    """Raise `ConfigurationError` unless the package of this extra is installed."""
     if not find_spec(extra):
         raise ConfigurationError(f'{extra} is not installed. In a clone, run: pip install ".[{extra}]"')
 
 
 def load_mlflow() -> Any:
+    """Import MLflow, with its own reporting turned off."""
     require("mlflow")
     for name, value in QUIET_MLFLOW.items():
         os.environ.setdefault(name, value)
@@ -54,4 +56,5 @@ def attempt(function: Callable[[], T]) -> T | None:
 
 @functools.lru_cache(maxsize=32)
 def warn_once(message: str) -> None:
+    """Log a warning, unless it was logged lately."""
     logger.warning("%s", message)

@@ -28,11 +28,13 @@ class InterpreterSpans(BaseCallback):
         self._open: dict[str, tuple[Any, Any]] = {}
 
     def on_interpreter_execute_start(self, call_id: str, instance: Any, inputs: dict[str, Any]) -> None:
+        """Open a cell's span."""
         variables = inputs.get("variables")
         names = list(variables) if isinstance(variables, Mapping) else []
         self._start(call_id, "cell", {"code": inputs.get("code"), "variables": names})
 
     def on_interpreter_tool_call_start(self, call_id: str, instance: Any, inputs: dict[str, Any]) -> None:
+        """Open a host tool's span, unless it has one or is our own plumbing."""
         name = inputs["tool_name"]
         # `dspy.RLM` gives a user's tool a signature and calls it as a `dspy.Tool`, which has a span already.
         is_traced = {"__signature__", "__wrapped__"} <= getattr(instance.tools.get(name), "__dict__", {}).keys()
@@ -40,6 +42,7 @@ class InterpreterSpans(BaseCallback):
             self._start(call_id, name, {"args": inputs.get("args"), "kwargs": inputs.get("kwargs")})
 
     def on_interpreter_execute_end(self, call_id: str, outputs: Any, exception: BaseException | None = None) -> None:
+        """Close the span, with its output or error."""
         if call_id in self._open:
             block, span = self._open.pop(call_id)
             try:

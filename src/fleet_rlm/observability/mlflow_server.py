@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 from fleet_rlm.config.services import MlflowSettings
 from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.forks import hold_forks
 from fleet_rlm.observability import mlflow_tracing
 from fleet_rlm.observability.extras import require, warn_once
 from fleet_rlm.observability.mlflow_store import local_folder, local_uri
@@ -37,7 +38,7 @@ def local_server(settings: MlflowSettings) -> Iterator[subprocess.Popen[bytes] |
     secrets = settings.secrets()
     environment = {name: value for name, value in os.environ.items() if value not in secrets}
     environment |= {"MLFLOW_TRACKING_URI": local_uri(settings), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    with open(log := folder / "server.log", "wb") as output:
+    with open(log := folder / "server.log", "wb") as output, hold_forks():
         process = subprocess.Popen(
             command,
             stdin=subprocess.PIPE,

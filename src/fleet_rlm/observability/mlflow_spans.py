@@ -2,17 +2,21 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from fleet_rlm.observability.model_calls import ModelCall
 from fleet_rlm.runs.events import StreamEvent
 from fleet_rlm.runs.redaction import Redactor
+
+if TYPE_CHECKING:  # It imports DSPy, which the process that writes traces does without.
+    from fleet_rlm.observability.model_calls import ModelCall
 
 TOKEN_COUNTS = ("input_tokens", "output_tokens", "total_tokens")
 
 
 @dataclass
 class Span:
+    """A stretch of a run, with those that happened inside it."""
+
     name: str
     type: str
     start: float
@@ -27,16 +31,18 @@ class Span:
     """Of an RLM's step: the child in which all happens once the step has a plan."""
 
     def adopt(self, child: "Span") -> "Span":
+        """Put `child` under this span, or under its cell if that had begun."""
         (self.cell if self.cell and child.start >= self.cell.start else self).children.append(child)
         return child
 
     def walk(self, parent: "Span | None" = None) -> Iterator[tuple["Span", "Span | None"]]:
+        """This span and all below it, each with its parent."""
         yield self, parent
         for child in self.children:
             yield from child.walk(self)
 
 
-def grow(root: Span, events: Sequence[StreamEvent], calls: Sequence[ModelCall], redactor: Redactor) -> None:
+def grow(root: Span, events: Sequence[StreamEvent], calls: Sequence["ModelCall"], redactor: Redactor) -> None:
     """Fill in `root` from all the events of a run that has ended."""
     *steps, last = events
     root.end = last.timestamp.timestamp()
@@ -88,7 +94,7 @@ def _close(node: Span, event: StreamEvent) -> None:
     node.outputs |= {name: value for name in ("result", "stopped_by") if (value := event.payload.get(name)) is not None}
 
 
-def _model(call: ModelCall, redactor: Redactor) -> Span:
+def _model(call: "ModelCall", redactor: Redactor) -> Span:
     span = Span(call.lm.model, "CHAT_MODEL", call.started, {"messages": call.messages(redactor)}, call.ended or 0)
     span.outputs = {"choices": [{"message": message} for message in call.choices(redactor)]}
     span.error = call.failure(redactor) if call.ended else "The run ended before the reply came."

@@ -4,13 +4,14 @@ import hashlib
 import json
 import logging
 import re
-import sqlite3
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from filelock import BaseFileLock, FileLock
 
 from fleet_rlm.config.services import MlflowSettings
 from fleet_rlm.errors import ConfigurationError
@@ -30,16 +31,18 @@ def trace_id(run_id: str) -> str:
 
 
 def local_folder(settings: MlflowSettings) -> Path:
+    """MLflow's place in the data folder, made if need be."""
     (folder := settings.home / "mlflow").mkdir(mode=0o700, parents=True, exist_ok=True)
     return folder
 
 
 def local_uri(settings: MlflowSettings) -> str:
+    """The store that is used when the settings name none."""
     return f"sqlite:///{settings.home / 'mlflow' / 'mlflow.db'}"
 
 
 def make_local_store(folder: Path) -> None:
-    """Aside, and then moved: MLflow never recovers if it is stopped while it makes its tables."""
+    """Make it aside, and then move it: MLflow never recovers if it is stopped while it makes its tables."""
     from mlflow.tracing.client import TracingClient
 
     with _locked(folder):
@@ -49,16 +52,15 @@ def make_local_store(folder: Path) -> None:
                 Path(aside, store.name).rename(store)
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def _locked(folder: Path) -> BaseFileLock:
     """Two processes that make the tables at once spoil them."""
-    with closing(sqlite3.connect(folder / "lock", _LOCK_SECONDS)) as lock:
-        lock.execute("BEGIN EXCLUSIVE")
-        yield
+    return FileLock(folder / "store.lock", _LOCK_SECONDS)
 
 
 @dataclass(frozen=True)
 class Experiment:
+    """An open experiment."""
+
     uri: str
     """What `mlflow.MlflowClient` takes."""
     id: str
@@ -66,6 +68,7 @@ class Experiment:
     """MLflow's `TracingClient`."""
 
     def write(self, run_id: str, request: str, root: Span) -> None:
+        """Save the tree of spans as the run's trace."""
         from mlflow.entities import TraceInfo, TraceLocation, TraceState
 
         tree = list(root.walk())
@@ -94,7 +97,7 @@ class Experiment:
 
 @contextmanager
 def experiment(settings: MlflowSettings | None = None) -> Iterator[Experiment]:
-    """It is made if need be. A failure of MLflow, also in the block, becomes a `ConfigurationError`."""
+    """Open it, or make it. A failure of MLflow, also in the block, becomes a `ConfigurationError`."""
     settings = settings or MlflowSettings.load()
     load_mlflow()
     try:

@@ -38,14 +38,18 @@ class ModelCall:
         return system + [_message(message.role, message.parts, redactor) for message in request.messages[-_MESSAGES:]]
 
     def choices(self, redactor: Redactor) -> list[dict[str, str]]:
+        """The replies, as messages."""
         replies = [self.reply.message.parts] if isinstance(self.reply, lm15.Response) else self.reply or []
         return [_message("assistant", reply, redactor) for reply in replies[:_MESSAGES]]
 
     def failure(self, redactor: Redactor) -> str | None:
+        """The error as text, if there was one."""
         return redactor.text(f"{type(self.error).__name__}: {self.error}", TEXT_CHARACTERS) if self.error else None
 
 
 class ModelCallback(BaseCallback):
+    """Pairs the start and end of each model call. A subclass gets the pair in `on_call`."""
+
     def __init__(self) -> None:
         self.in_flight: dict[str | None, ModelCall] = {}
 
@@ -54,11 +58,13 @@ class ModelCallback(BaseCallback):
         raise NotImplementedError
 
     def on_lm_start(self, call_id: str, instance: Any, inputs: dict[str, Any]) -> None:
+        """Note the call as in flight."""
         self.in_flight.pop(ACTIVE_CALL_ID.get(), None)  # A model that calls another only wraps it.
         prompt = inputs.get("prompt") or inputs.get("options", {}).get("request")
         self.in_flight[call_id] = ModelCall(call_id, instance, prompt, current_node.get(), time.time())
 
     def on_lm_end(self, call_id: str, outputs: Any, exception: BaseException | None = None) -> None:
+        """Complete the call's record, and pass it to `on_call`."""
         if call := self.in_flight.pop(call_id, None):
             call.ended, call.reply, call.error = time.time(), outputs, exception
             call.usage = None if exception else _usage(call.lm, outputs)

@@ -14,7 +14,6 @@ from fleet_rlm.driver.helpers.lines import with_lf
 logger = logging.getLogger(__name__)
 
 SUFFIXES = (*copies.BINARY_DOCUMENTS, ".html", ".htm")
-TEXT_SUFFIX = copies.TEXT_SUFFIX
 _STAMP_CHARACTERS = 200  # A scan may carry a little real text: a page number, or the scanner's name.
 _OFFICE_PARTS = {
     "pictures": r"\w+/media/.+",
@@ -32,12 +31,12 @@ _OFFICE_TEXTS = {
 
 def copy_name(name: str, taken: Container[str]) -> str:
     """What a document's text copy is called, among the user's own files."""
-    return name + (copies.SPARE_SUFFIX if name + TEXT_SUFFIX in taken else TEXT_SUFFIX)
+    return name + (copies.SPARE_SUFFIX if name + copies.TEXT_SUFFIX in taken else copies.TEXT_SUFFIX)
 
 
 def to_text(path: Path) -> str | None:
     """None, with a warning, if the file's text cannot be had. If a part cannot, the first line says which."""
-    if (converter := _converter()) is None:
+    if (converter := load_converter()) is None:
         return None
     try:
         text: str = converter.convert_local(path).markdown
@@ -97,7 +96,8 @@ def _missing_from_pdf(path: Path) -> str:
 
 
 @functools.cache
-def _converter() -> Any:
+def load_converter() -> Any:
+    """MarkItDown, or `None` with a warning if it is not installed."""
     try:
         from markitdown import MarkItDown
     except ImportError:
