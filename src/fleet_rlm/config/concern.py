@@ -39,6 +39,7 @@ Key = Annotated[SecretStr, AfterValidator(_header_safe)]
 
 
 def variable(*names: str, **default: Any) -> Any:
+    """A field that is read from the first of these variables that is set."""
     return Field(validation_alias=AliasChoices(*names), **(default or {"default": None}))
 
 

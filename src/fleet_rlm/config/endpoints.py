@@ -23,6 +23,8 @@ _MAYBE_NO_SUCH_PATH = (400, 401, 403, 422, 500, *_NO_SUCH_PATH)  # Gateways diff
 
 
 class Endpoint(NamedTuple):
+    """An API, and the path to add to the address for it."""
+
     model_type: Literal["auto", "chat", "responses"]
     """`auto` is the vendor's own API, which for OpenAI is Responses."""
     added_path: str = ""

@@ -21,6 +21,7 @@ _SLIPS = {
 
 
 def file_variables(text: str) -> dict[str, str]:
+    """The variables that this text sets, with `${NAME}` filled in. Empty ones count as unset."""
     written = [(line.key, line.value) for line in _lines(text) if line.key]
     values = resolve_variables(written, override=True) if "${" in text else dict(written)  # It is slow.
     return {name: value for name, value in values.items() if value}
@@ -35,6 +36,7 @@ def find_env_file() -> Path | None:
 
 
 def read_env_file(path: Path | None) -> str:
+    """The file's text, which is empty if there is no file."""
     if path is None:
         return ""
     try:

@@ -20,6 +20,7 @@ PLACEHOLDER_KEY = "no-key"
 
 
 def vendor_of(model: str) -> str:
+    """The part of a model's name before the slash, if it has one."""
     return model.partition("/")[0] if "/" in model else ""
 
 
@@ -43,6 +44,7 @@ def build_lm(
     variables: Mapping[str, str] | None,
     **options: Any,
 ) -> dspy.LM:
+    """The model, with its vendor's variables filling what is not given. Errors name variables by `prefix`."""
     if variables is None:  # DSPy looks for a vendor's own in the process environment only, and not in `.env`.
         variables = file_variables(read_env_file(find_env_file())) | {
             name: value for name, value in os.environ.items() if value

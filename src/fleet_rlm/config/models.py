@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 
 class PlannerSettings(Concern):
+    """The model that plans and writes code."""
+
     lm_model: str | None = variable("DSPY_LM_MODEL")
     lm_api_key: Key | None = variable("DSPY_LLM_API_KEY", "DSPY_LM_API_KEY")
     lm_api_base: Url | None = variable("DSPY_LM_API_BASE")
@@ -34,6 +36,8 @@ class PlannerSettings(Concern):
 
 
 class ModelSettings(PlannerSettings):
+    """The planner, and the delegate that answers sub-queries."""
+
     delegate_lm_model: str | None = variable("DSPY_DELEGATE_LM_MODEL")
     delegate_lm_api_key: Key | None = variable("DSPY_DELEGATE_LM_API_KEY")
     delegate_lm_api_base: Url | None = variable("DSPY_DELEGATE_LM_API_BASE")

@@ -20,18 +20,26 @@ def _registered(name: str) -> str:
 
 
 class DeploymentSettings(Concern):
+    """Whether this is production, where the defaults are stricter."""
+
     app_env: Annotated[str, StringConstraints(to_lower=True)] = variable("APP_ENV", default="local")
 
 
 class ProviderSettings(Concern):
+    """The provider that is asked for."""
+
     provider: Annotated[str, AfterValidator(_registered)] = variable("FLEET_RLM_PROVIDER", default="auto")
 
 
 class OfflineSettings(HomeSettings):
+    """What the offline provider needs."""
+
     allow_unconfined: bool = variable("FLEET_RLM_ALLOW_UNCONFINED", default=False)
 
 
 class DaytonaSettings(DeploymentSettings, ProviderSettings):
+    """What the Daytona providers need. These also decide what `auto` means."""
+
     daytona_api_key: Key | None = variable("DAYTONA_API_KEY")
     daytona_api_url: Url | None = variable("DAYTONA_API_URL")
     daytona_v2_api_url: Url | None = variable("DAYTONA_V2_API_URL")

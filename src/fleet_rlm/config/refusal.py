@@ -2,6 +2,7 @@
 
 
 def refusal(message: str) -> Exception:
+    """A `ConfigurationError` to raise."""
     from fleet_rlm.errors import ConfigurationError
 
     return ConfigurationError(message)

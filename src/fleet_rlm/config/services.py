@@ -8,6 +8,8 @@ from fleet_rlm.config.storage import HomeSettings, StorageSettings
 
 
 class ServerSettings(StorageSettings, DeploymentSettings):
+    """Who may use the server, and where it keeps its data."""
+
     token: Key | None = variable("FLEET_RLM_TOKEN")
     jwt_secret: SecretStr | None = variable("FLEET_RLM_JWT_SECRET")
     jwks_url: Url | None = variable("FLEET_RLM_JWKS_URL")
@@ -19,6 +21,8 @@ class ServerSettings(StorageSettings, DeploymentSettings):
 
 
 class MlflowSettings(HomeSettings):
+    """Whether runs are traced in MLflow, and where."""
+
     mlflow_enabled: bool = variable("MLFLOW_ENABLED", default=False)
     mlflow_tracking_uri: str | None = variable("MLFLOW_TRACKING_URI")
     mlflow_experiment: str = variable("MLFLOW_EXPERIMENT", default="fleet-rlm")
@@ -26,6 +30,8 @@ class MlflowSettings(HomeSettings):
 
 
 class PostHogSettings(Concern):
+    """Whether model calls are reported to PostHog, and where."""
+
     posthog_enabled: bool = variable("POSTHOG_ENABLED", default=False)
     posthog_api_key: Key | None = variable("POSTHOG_API_KEY")
     posthog_host: Url | None = variable("POSTHOG_HOST")

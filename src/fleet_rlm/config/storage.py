@@ -9,6 +9,8 @@ from fleet_rlm.config.concern import Concern, variable
 
 
 class HomeSettings(Concern):
+    """The data folder."""
+
     home: Path = variable("FLEET_RLM_HOME", default_factory=lambda: user_data_path("fleet-rlm"))
 
     @field_validator("home")
@@ -21,4 +23,6 @@ class HomeSettings(Concern):
 
 
 class StorageSettings(HomeSettings):
+    """The data folder and the server's database."""
+
     database_url: str | None = variable("DATABASE_URL")

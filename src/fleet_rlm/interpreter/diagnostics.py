@@ -44,6 +44,8 @@ _EXTRAS = {
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check, and what to do about it."""
+
     subject: str
     status: Literal["ok", "missing", "failed"]
     """What is `missing` is optional; what has `failed` keeps code from running."""
@@ -52,6 +54,7 @@ class Finding:
 
 
 def diagnose(provider: str = "auto", lm: Any = None, *, call_models: bool = False) -> list[Finding]:
+    """Check the provider, confinement, model, git, extras and settings. Models are called only if asked."""
     findings = _what_runs_need(provider, lm, call_models=call_models)
     try:
         load_settings()

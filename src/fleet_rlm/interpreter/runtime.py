@@ -36,6 +36,7 @@ class DaytonaSandboxRuntime:
 
     @property
     def provider(self) -> Provider:
+        """The provider, which is chosen at first use."""
         self._provider = self._provider or choose_provider(self._choice, allow_unconfined=self._allow_unconfined)
         return self._provider
 
@@ -106,12 +107,15 @@ class DaytonaSandboxRuntime:
         return session
 
     def list_sandboxes(self) -> list[SandboxInfo]:
+        """The provider's sandboxes that fleet-rlm made, in any process."""
         return self.provider.list_sandboxes()
 
     def list_volumes(self) -> list[str]:
+        """The names of the provider's volumes, sorted."""
         return sorted(with_volumes(self.provider).list_volumes())
 
     def delete_volume(self, name: str) -> None:
+        """Destroy a volume and its files. Raises `SandboxError` if there is none of that name."""
         check_workspace(volume_name=name)
         with_volumes(self.provider).delete_volume(name)
 
@@ -123,6 +127,7 @@ class DaytonaSandboxRuntime:
 
 
 def check_type(name: str, value: object, kind: Any, wanted: str) -> None:
+    """Refuse an argument that is neither None nor of this kind, which `wanted` puts in words."""
     if value is not None and not isinstance(value, kind):
         raise ConfigurationError(f"{name} must be {wanted}, not {type(value).__name__}.")
 
@@ -133,6 +138,7 @@ def check_workspace(
     context_paths: Sequence[StrPath] = (),
     volume_name: str | None = None,
 ) -> None:
+    """Refuse arguments that could make no workspace, before any sandbox is made."""
     if repo_ref and not repo_url:
         raise ConfigurationError("repo_ref needs repo_url.")
     if isinstance(context_paths, str) or not isinstance(context_paths, Sequence):

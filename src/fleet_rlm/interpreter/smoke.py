@@ -26,6 +26,8 @@ _SUBMIT = "SUBMIT(file_count=file_count, commit=commit, signed=sign(file_count))
 
 @dataclass
 class SmokeReport:
+    """What `run_smoke` saw. `termination_phase` is `completed`, or the phase that failed."""
+
     repo: str
     ref: str | None
     provider: str | None = None
@@ -40,6 +42,7 @@ class SmokeReport:
 
 
 def run_smoke(repo: str, ref: str | None = None, provider: str = "auto") -> SmokeReport:
+    """Check out a repo in a sandbox, run two cells and a tool call, and delete it. A failure is in the report."""
     secret = secrets.token_hex(8)
     report = SmokeReport(without_credentials(repo), ref)
     interpreter = DaytonaInterpreter(

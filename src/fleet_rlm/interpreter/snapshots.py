@@ -11,6 +11,7 @@ from fleet_rlm.threads import async_twin
 
 
 def list_snapshots(*, provider: str = "auto") -> list[SnapshotInfo]:
+    """The provider's snapshots, in whatever state, sorted by name."""
     return sorted(with_snapshots(choose_provider(provider)).list_snapshots(), key=lambda snapshot: snapshot.name)
 
 
@@ -61,6 +62,7 @@ def build_snapshot(
 
 
 def delete_snapshot(name: str, *, provider: str = "auto") -> None:
+    """Remove a snapshot. Raises `ImageError` if there is none of that name."""
     with_snapshots(choose_provider(provider)).delete_snapshot(_checked(name))
 
 

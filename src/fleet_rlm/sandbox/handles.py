@@ -13,6 +13,8 @@ FORMAT_VERSION = 1
 
 
 class Handle(BaseModel):
+    """Where a detached sandbox is, and what its session knew."""
+
     version: PositiveInt = FORMAT_VERSION
     provider: str
     address: dict[str, Any]
@@ -24,6 +26,7 @@ class Handle(BaseModel):
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        """Raises `ConfigurationError` for other text, and for a newer version's handle."""
         try:
             stored = json.loads(text)
         except (TypeError, ValueError, RecursionError):

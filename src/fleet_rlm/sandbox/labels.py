@@ -12,6 +12,7 @@ _PID = "fleet-rlm-pid"
 
 
 def owner_labels() -> dict[str, str]:
+    """Those of a sandbox that this process owns."""
     return {**OURS, _HOST: socket.gethostname(), _PID: str(os.getpid())}
 
 
@@ -21,6 +22,7 @@ def detached_labels() -> dict[str, str]:
 
 
 def is_ours(labels: Mapping[str, str] | None) -> bool:
+    """Whether fleet-rlm made the sandbox."""
     return OURS.items() <= (labels or {}).items()
 
 
@@ -31,6 +33,7 @@ def require_ours(sandbox_id: str, labels: Mapping[str, str] | None) -> None:
 
 
 def owner(labels: Mapping[str, str]) -> str:
+    """The owner as `host:pid`."""
     return f"{labels.get(_HOST, '?')}:{labels.get(_PID, '?')}"
 
 

@@ -13,12 +13,16 @@ DEFAULT_BASE_IMAGE = "python:3.12"
 
 @dataclass(frozen=True)
 class SnapshotInfo:
+    """A snapshot's name and state. Sandboxes start only from one that is `ready`."""
+
     name: str
     state: Literal["ready", "building", "inactive", "failed"]
 
 
 @dataclass(frozen=True)
 class SnapshotRecipe:
+    """What to build, and under which name."""
+
     name: str
     packages: tuple[str, ...]
     base_image: str | None = None
@@ -26,6 +30,7 @@ class SnapshotRecipe:
 
 
 def content_name(packages: tuple[str, ...], base_image: str | None) -> str:
+    """A name that is the same wherever the content is."""
     content = json.dumps([sorted(packages), base_image])
     return f"fleet-rlm-{hashlib.sha256(content.encode()).hexdigest()[:16]}"
 

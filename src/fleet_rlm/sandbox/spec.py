@@ -17,6 +17,8 @@ from fleet_rlm.errors import ConfigurationError
 
 
 class Options(BaseModel):
+    """Frozen options, for which a bad value is a `ConfigurationError`."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     def __init__(self, **options: Any) -> None:

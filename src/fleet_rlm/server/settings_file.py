@@ -16,6 +16,7 @@ from fleet_rlm.config.env_file import broken_lines, file_variables, find_env_fil
 from fleet_rlm.config.models import ModelSettings
 from fleet_rlm.config.providers import DaytonaSettings
 from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.providers.registry import provider_choices
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.key_flows import refuse_new_flows
 from fleet_rlm.stored import write_whole
@@ -28,13 +29,17 @@ _lock = threading.Lock()
 
 
 class Setting(BaseModel):
+    """One setting and where its value comes from. A secret's value is masked."""
+
     name: str
     value: str | None
     secret: bool
     source: Literal["environment", "file", "default"]
+    choices: list[str] | None = None
 
 
 def show() -> list[Setting]:
+    """Each setting that can be changed here."""
     file = file_variables(read_env_file(find_env_file()))
     return [_shown(name, _find(os.environ, name), _find(file, name)) for name in WRITABLE]
 
@@ -73,6 +78,7 @@ def _shown(name: str, exported: str, saved: str) -> Setting:
         value=None if value is None else str(value),
         secret=name.endswith("_KEY"),
         source="environment" if exported else "file" if saved else "default",
+        choices=provider_choices() if name == "FLEET_RLM_PROVIDER" else None,
     )
 
 

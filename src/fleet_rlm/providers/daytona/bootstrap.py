@@ -29,6 +29,7 @@ def read_sources(size: int) -> "dict[str, str]":
 
 
 def main() -> None:
+    """Write the driver's files, and run it in this process."""
     if sys.version_info < OLDEST_PYTHON:
         sys.exit("python3 is version " + sys.version.split()[0] + ", which is too old")
     os.write(1, ALIVE)

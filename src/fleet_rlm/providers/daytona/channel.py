@@ -38,10 +38,13 @@ class Writer:
         self._planned: asyncio.TimerHandle | None = None
 
     def add(self, lines: bytes) -> None:
+        """Queue whole lines. One that is already waiting is not queued twice."""
         self._waiting.update(dict.fromkeys(lines.splitlines(keepends=True)))
         self._plan_write()
 
     async def write(self, lines: bytes) -> None:
+        """Write now, and try again through an outage."""
+
         async def attempt() -> None:
             try:
                 await self._machine.write(b"\n" + lines)  # the newline ends what a write cut short left behind
@@ -98,10 +101,12 @@ class Reader:
         return f":\n{text}" if text else "."
 
     async def follow(self) -> NoReturn:
+        """Read for as long as the driver lives, through any number of streams."""
         while True:
             await self._patience.retry(self._read_stream, limited=False)
 
     def reopen(self) -> None:
+        """Give up the current stream, so that `follow` opens another."""
         if self._stream_limit and not self._stream_limit.expired():
             self._stream_limit.reschedule(0)
 

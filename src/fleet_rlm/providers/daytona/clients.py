@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 
 class Closable(Protocol):
+    """The client of either API."""
+
     async def close(self) -> None: ...
 
 
@@ -63,6 +65,7 @@ class SharedClient(Generic[Sdk]):
         return len(self._users) < USERS_PER_CLIENT
 
     async def open(self) -> Sdk:
+        """The client, which is built if nobody has it open."""
         async with self._opening:
             if self._sdk is None:
                 _survive_exit(asyncio.get_running_loop())
@@ -76,6 +79,7 @@ class SharedClient(Generic[Sdk]):
         self._last_used = time.monotonic()
 
     def leave(self, user: object) -> None:
+        """The client closes a while after its last user has left."""
         self._users.pop(user, None)
         self._last_used = time.monotonic()
 

@@ -17,6 +17,8 @@ _LATE_REPLY_SECONDS = 5
 
 @dataclass(frozen=True)
 class Output:
+    """Bytes that the process wrote."""
+
     data: bytes
     """Empty for output that is skipped because an earlier stream gave it: the stream is alive."""
     is_stderr: bool
@@ -29,6 +31,8 @@ class Gap:
 
 @dataclass(frozen=True)
 class Exit:
+    """The process has ended."""
+
     status: str
 
 

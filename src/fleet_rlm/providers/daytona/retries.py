@@ -27,11 +27,14 @@ class Unavailable(SandboxError):
 
     @property
     def may_have_acted(self) -> bool:
+        """Whether Daytona may have carried out the request all the same."""
         return self.failure not in ("unsent", "throttled")
 
 
 @dataclass(frozen=True)
 class Patience:
+    """How long a request is tried for."""
+
     outage_seconds: float
     """How long to go on after a first failure. Being throttled is no outage."""
     deadline: float = math.inf

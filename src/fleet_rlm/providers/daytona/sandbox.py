@@ -31,6 +31,8 @@ _log = logging.getLogger(__name__)
 
 
 class DaytonaSandbox:
+    """A `Sandbox` on a `Machine`. Its methods block, and its work runs on the shared loop."""
+
     isolation = "daytona"
     remote = True
 

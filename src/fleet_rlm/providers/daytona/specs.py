@@ -9,6 +9,7 @@ from fleet_rlm.sandbox.snapshots import DEFAULT_BASE_IMAGE, SnapshotRecipe
 
 
 def ranges_and_domains(allowed: tuple[str, ...]) -> tuple[list[str], list[str]]:
+    """Split an allow-list into CIDR ranges and domains."""
     ranges, domains = [], []
     for entry in allowed:
         try:

@@ -83,6 +83,7 @@ def startup_environment() -> dict[str, str]:
 
 
 def clean_environment(python: Python, folder: str) -> dict[str, str]:
+    """The environment of a sandbox in this folder, with none of the host's secrets."""
     return {
         **startup_environment(),
         "PATH": f"{folder}/bin:{os.path.dirname(python.executable)}:/usr/local/bin:/usr/bin:/bin",

@@ -73,6 +73,7 @@ class Jailed:
 
 
 def require_supported_system() -> None:
+    """Raise `ConfinementError` on a system for which there is no jail."""
     if sys.platform not in ("linux", "darwin"):
         raise ConfinementError(
             f"The offline provider needs Linux or macOS, and this is {sys.platform}. "

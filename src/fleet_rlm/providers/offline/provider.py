@@ -43,6 +43,8 @@ _CANNOT_HONOUR = {
 
 
 class OfflineProvider(Provider):
+    """Confined processes on this machine. It has volumes and snapshots, and its sandboxes end with their host."""
+
     name = "offline"
 
     def __init__(self, *, home: Path, allow_unconfined: bool) -> None:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 
 class Python(NamedTuple):
+    """The paths that a sandbox needs of a Python."""
+
     executable: str
     prefix: str
     base_prefix: str
@@ -18,6 +20,7 @@ class Python(NamedTuple):
 
 
 def host_python() -> Python:
+    """The one that runs this program, with the packages that are on its path now."""
     return _host_python(tuple(sys.path))
 
 
@@ -37,4 +40,5 @@ def python_in(environment: Path) -> Python:
 
 
 def is_site_packages(path: str) -> bool:
+    """Whether this is a folder of installed packages, going by its name."""
     return os.path.basename(path.rstrip("/")) in ("site-packages", "dist-packages")

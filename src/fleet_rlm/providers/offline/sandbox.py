@@ -27,6 +27,8 @@ _IDENTITY = {
 
 
 class OfflineSandbox:
+    """A `Sandbox` in a jail, which is started as this is made."""
+
     remote = False
 
     def __init__(

@@ -10,6 +10,8 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:+-]{0,127}")
 
 
 class Shelf:
+    """Holds volumes or snapshots. A name can never lead out of its folder."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 

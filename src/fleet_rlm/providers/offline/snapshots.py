@@ -24,6 +24,8 @@ _VERSION = 1
 
 
 class Snapshots(Shelf):
+    """The snapshots in the user's data folder."""
+
     def python_for(self, name: str | None) -> Python:
         """With no name: the default snapshot's if that is ready, or else the host's."""
         if not name:

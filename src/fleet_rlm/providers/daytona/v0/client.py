@@ -30,6 +30,8 @@ Reply = TypeVar("Reply", bound=BaseModel)
 
 
 class Client:
+    """Its methods take a `Request`, and raise only our errors."""
+
     def __init__(self, api_key: str, api_url: str | None) -> None:
         self._api_key = api_key.strip()
         url = self._api_url = (api_url or _CLOUD_URL).rstrip("/")
@@ -66,6 +68,7 @@ class Client:
 
     @contextlib.asynccontextmanager
     async def stream(self, request: Request) -> AsyncIterator[aiohttp.StreamReader]:
+        """The reply's body as it arrives."""
         self._api.rest_client.pool_manager = self.http
         with translated():
             async with await request as response:
@@ -75,10 +78,12 @@ class Client:
                 yield response.content
 
     async def send(self, request: Request) -> bytes:
+        """The reply's whole body, up to a limit."""
         async with self.stream(request) as content:
             return await _read(content)
 
     async def fetch(self, model: type[Reply], request: Request) -> Reply:
+        """The reply as this model."""
         try:
             return model.model_validate_json(await self.send(request))
         except ValidationError as error:

@@ -33,6 +33,8 @@ _REPLAYS_WITHOUT_NEWS = 3
 
 
 class SessionCommand:
+    """Does for `V0Machine` what concerns the process."""
+
     def __init__(self, client: Client, toolbox_url: str, session_id: str = "", command_id: str = "") -> None:
         self.session_id = session_id
         self.command_id = command_id

@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
+import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from pathlib import Path
 from typing import Any, Self
 
+import aiohttp
 from daytona_api_client_async import CreateSandbox, SandboxLabels, SandboxVolume
+from daytona_toolbox_api_client_async import FileSystemApi
 from pydantic import BaseModel, PositiveInt, ValidationError
 
 from fleet_rlm.errors import AuthenticationError, ConfigurationError, ImageError, SandboxError, SandboxLost
@@ -16,12 +19,12 @@ from fleet_rlm.providers.daytona.retries import Patience, Unavailable
 from fleet_rlm.providers.daytona.v0 import replies, sandboxes, volumes
 from fleet_rlm.providers.daytona.v0.client import Client
 from fleet_rlm.providers.daytona.v0.command import SessionCommand
-from fleet_rlm.providers.daytona.v0.files import Files
 from fleet_rlm.providers.daytona.v0.specs import creation, minutes, require_network_policy
-from fleet_rlm.providers.daytona.v0.translation import FAILED_TO_START, Refused, gone, lost_if_absent
+from fleet_rlm.providers.daytona.v0.translation import FAILED_TO_START, Refused, gone, ignoring, lost_if_absent
 from fleet_rlm.sandbox.labels import detached_labels, owner_labels
 from fleet_rlm.sandbox.spec import SandboxSpec
 
+_CHUNK_BYTES = 2**18
 _SECOND_OPINION_SECONDS = 5
 _DOWN = ("stopping", "stopped", "archiving", "archived")
 _PROXY_REFUSALS = (307, 400)
@@ -44,7 +47,8 @@ class V0Machine(Machine[Client]):
     _address: Address
     _sandbox: replies.Sandbox
     _command: SessionCommand
-    _files: Files
+    _files: FileSystemApi
+    _toolbox_url: str
 
     @classmethod
     def at(cls, account: Account[Client], address: dict[str, Any]) -> Self:
@@ -136,12 +140,31 @@ class V0Machine(Machine[Client]):
         await patience.retry(lambda: self._set_labels(owner_labels()))
 
     async def upload(self, source: Path, path: str, on_progress: Callable[[int], None]) -> None:
+        """Uploads write in place, and one that was given up may still be writing. So each try has its own draft."""
+
+        async def chunks() -> AsyncIterator[bytes]:
+            while chunk := file.read(_CHUNK_BYTES):
+                yield chunk
+                on_progress(file.tell())
+
+        draft = f"{path}.{secrets.token_hex(4)}"
         async with self._through_proxy():
-            await self._files.upload(source, path, on_progress)
+            with source.open("rb") as file:
+                form = aiohttp.FormData({"files[0].path": draft})
+                form.add_field("files[0].file", chunks(), filename="file")
+                await self._client.send(self._client.http.post(f"{self._toolbox_url}/files/bulk-upload", data=form))
+            with ignoring(409):  # an earlier try got this far
+                await self._client.send(self._files.move_file_without_preload_content(draft, path))
 
     async def download(self, path: str, target: Path, max_bytes: int, on_progress: Callable[[], None]) -> None:
-        async with self._through_proxy():
-            await self._files.download(path, target, max_bytes, on_progress)
+        request = self._files.download_file_without_preload_content(path)
+        async with self._through_proxy(), self._client.stream(request) as content:
+            with target.open("wb") as file:
+                async for chunk in content.iter_any():
+                    if file.tell() + len(chunk) > max_bytes:
+                        raise SandboxError(f"The sandbox sent a file of more than {max_bytes:,} bytes.")
+                    file.write(chunk)
+                    on_progress()
 
     async def _delete(self, patience: Patience) -> None:
         if self.id or self._may_exist:
@@ -183,9 +206,9 @@ class V0Machine(Machine[Client]):
         return None
 
     def _open_toolbox(self, session_id: str = "", command_id: str = "") -> None:
-        url = f"{self._sandbox.toolbox_proxy_url.rstrip('/')}/{self.id}"
+        url = self._toolbox_url = f"{self._sandbox.toolbox_proxy_url.rstrip('/')}/{self.id}"
         self._command = SessionCommand(self._client, url, session_id, command_id)
-        self._files = Files(self._client, url)
+        self._files = FileSystemApi(self._client.at(url))
 
     async def _set_lease(self, seconds: int) -> None:
         """A sandbox stops, and so is deleted, this long after its last activity. Work inside it does not count."""

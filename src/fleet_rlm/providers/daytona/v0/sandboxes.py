@@ -11,10 +11,13 @@ from fleet_rlm.sandbox.provider import SandboxInfo
 
 
 async def get(client: Client, id_or_name: str) -> replies.Sandbox:
+    """Raises `Refused` with 404 if there is none."""
     return await client.fetch(replies.Sandbox, client.sandboxes.get_sandbox_without_preload_content(id_or_name))
 
 
 async def list_ours(client: Client, patience: Patience) -> list[SandboxInfo]:
+    """Those with our labels that are not being deleted."""
+
     async def read_page(cursor: str | None) -> replies.SandboxPage:
         search = client.sandboxes.list_sandboxes_without_preload_content
         return await client.fetch(replies.SandboxPage, search(labels=json.dumps(OURS), limit=100, cursor=cursor))
@@ -24,6 +27,7 @@ async def list_ours(client: Client, patience: Patience) -> list[SandboxInfo]:
 
 
 async def delete_if_ours(client: Client, patience: Patience, sandbox_id: str) -> None:
+    """One that is already gone is no error."""
     with ignoring(404):
         require_ours(sandbox_id, (await patience.retry(lambda: get(client, sandbox_id))).labels)
         await delete(client, patience, sandbox_id)

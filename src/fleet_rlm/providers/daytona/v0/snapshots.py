@@ -27,6 +27,8 @@ _LAST_LINES_SECONDS = 2
 
 
 async def list_own(client: Client, patience: Patience) -> list[SnapshotInfo]:
+    """The account's, without the platform's."""
+
     async def read_page(number: int) -> replies.SnapshotPage:
         request = client.snapshots.get_all_snapshots_without_preload_content(page=number, limit=100)
         return await client.fetch(replies.SnapshotPage, request)
@@ -41,11 +43,13 @@ async def list_own(client: Client, patience: Patience) -> list[SnapshotInfo]:
 
 
 async def find(client: Client, patience: Patience, name: str) -> SnapshotInfo | None:
+    """One that is being removed counts as gone."""
     snapshot = await patience.retry(lambda: _get(client, name))
     return _info(snapshot) if snapshot and snapshot.state != "removing" else None
 
 
 async def delete(client: Client, patience: Patience, name: str) -> None:
+    """Only the account's own can be deleted."""
     snapshot = await patience.retry(lambda: _get(client, name))
     if snapshot is None or snapshot.general or snapshot.state == "removing":
         raise ImageError(f"This account has no snapshot {name!r}.")

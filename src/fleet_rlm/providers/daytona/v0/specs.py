@@ -22,6 +22,7 @@ def minutes(seconds: int) -> int:
 
 
 def creation(spec: SandboxSpec, target: str | None) -> CreateSandbox:
+    """The request's body, under a new name."""
     resources = _resources(spec)
     image = spec.image or (DEFAULT_BASE_IMAGE if resources else None)
     return CreateSandbox(

@@ -24,6 +24,7 @@ class Refused(SandboxError):
 
 
 def refusal(status: int, body: str, headers: Mapping[str, str]) -> SandboxError:
+    """Our error for a reply with this status."""
     with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
         body = str(json.loads(body)["message"])
     said = f"{body[:_MESSAGE_CHARACTERS]} ({status})"
@@ -47,6 +48,7 @@ def refusal(status: int, body: str, headers: Mapping[str, str]) -> SandboxError:
 
 @contextlib.contextmanager
 def translated() -> Iterator[None]:
+    """Translate what aiohttp raises."""
     try:
         yield
     except (SandboxError, ConfigurationError, TimeoutError):
@@ -65,6 +67,7 @@ def translated() -> Iterator[None]:
 
 @contextlib.contextmanager
 def ignoring(*statuses: int) -> Iterator[None]:
+    """Suppress a `Refused` with one of these statuses."""
     try:
         yield
     except Refused as error:
@@ -84,6 +87,7 @@ def lost_if_absent(sandbox_id: str) -> Iterator[None]:
 
 
 def gone(sandbox_id: str, said: str) -> SandboxLost:
+    """The error for a sandbox that no longer runs."""
     return SandboxLost(f"The sandbox is gone: {sandbox_id} was stopped or deleted, or its lease expired. {said}")
 
 

@@ -24,12 +24,14 @@ async def prepare(client: Client, patience: Patience, name: str) -> str:
 
 
 async def names(client: Client, patience: Patience) -> list[str]:
+    """Of those that are not being deleted."""
     search = client.volumes.list_volumes_without_preload_content
     volumes = await patience.retry(lambda: client.fetch(replies.Volumes, search()))
     return [volume.name for volume in volumes.root if volume.state not in _LEAVING]
 
 
 async def delete(client: Client, patience: Patience, name: str) -> None:
+    """Raises `SandboxError` if there is none of that name."""
     volume = await patience.retry(lambda: _find(client, name))
     if volume is None or volume.state in _LEAVING:
         raise SandboxError(f"There is no volume named {name!r}.")

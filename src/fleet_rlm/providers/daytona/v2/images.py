@@ -18,15 +18,18 @@ _FAILED = ("failed", "error")
 
 
 def registered_name(reference: str) -> str:
+    """The name of the image that stands for a registry reference."""
     readable = re.sub(r"[^a-z0-9]+", "-", reference.lower())[-32:].strip("-")
     return f"fleet-rlm-{readable}-{hashlib.sha256(reference.encode()).hexdigest()[:12]}"
 
 
 async def list_all(client: Client, patience: Patience) -> list[SnapshotInfo]:
+    """Every image that the account can start from."""
     return [_describe(image) for image in await client.all_pages(client.api.images.list, patience)]
 
 
 async def find(client: Client, patience: Patience, name: str) -> SnapshotInfo | None:
+    """The image of that name, in whatever state."""
     image = await client.call(lambda: _get(client, name), patience)
     return _describe(image) if image else None
 
@@ -56,6 +59,7 @@ async def build(
 
 
 async def delete(client: Client, patience: Patience, name: str) -> None:
+    """Only the account's own can be deleted."""
     image = await client.call(lambda: _get(client, name), patience)
     if image is None or image.platform:
         raise ImageError(f"This account has no snapshot {name!r}.")

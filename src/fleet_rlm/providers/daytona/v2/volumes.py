@@ -30,11 +30,13 @@ async def prepare(client: Client, patience: Patience, name: str) -> Volume:
 
 
 async def names(client: Client, patience: Patience) -> list[str]:
+    """Of those that are not being deleted."""
     volumes = await client.all_pages(client.api.volumes.list, patience)
     return [volume.name for volume in volumes if volume.status not in _GOING]
 
 
 async def delete(client: Client, patience: Patience, name: str) -> None:
+    """Raises `SandboxError` if there is none of that name."""
     volume = await client.call(lambda: _get(client, name), patience)
     if volume is None:
         raise SandboxError(f"There is no volume {name!r}.")

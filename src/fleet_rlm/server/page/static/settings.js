@@ -24,7 +24,6 @@ const MORE = {
   DAYTONA_API_URL: ["Self-hosted Daytona", "For daytona-v0"],
   DAYTONA_V2_API_URL: ["Other Daytona address", "For daytona"],
 };
-const PROVIDERS = ["auto", "offline", "daytona", "daytona-v0"];
 
 export function settings({ setTitle }) {
   setTitle("Settings");
@@ -32,24 +31,23 @@ export function settings({ setTitle }) {
   const updates = {};
   const fail = (where) => (error) => fill(where, notice("bad", error.message));
 
-  function field({ name, value, secret, source }, editable, [label, hint] = []) {
+  function field({ name, value, secret, source, choices }, editable, [label, hint] = []) {
     const fixed = !editable || source === "environment";
     const shared = { id: name, disabled: fixed, oninput: () => (updates[name] = input.value.trim() || null) };
     const placeholder = secret ? (value ? "Set. Type to replace it." : "Not set") : hint;
-    const input =
-      name === "FLEET_RLM_PROVIDER"
-        ? h(
-            "select",
-            shared,
-            PROVIDERS.map((provider) => h("option", provider)),
-          )
-        : h("input", {
-            ...shared,
-            type: secret ? "password" : "text",
-            placeholder,
-            autocomplete: secret ? "new-password" : "off",
-            spellcheck: "false",
-          });
+    const input = choices
+      ? h(
+          "select",
+          shared,
+          choices.map((provider) => h("option", provider)),
+        )
+      : h("input", {
+          ...shared,
+          type: secret ? "password" : "text",
+          placeholder,
+          autocomplete: secret ? "new-password" : "off",
+          spellcheck: "false",
+        });
     if (!secret) input.value = value ?? "";
     const forget = () =>
       Object.assign(input, { value: "", placeholder: "Removed when you save" }).dispatchEvent(new Event("input"));
