@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleet_rlm.driver.helpers import citations
-from fleet_rlm.driver.helpers.files import search_files
+from fleet_rlm.driver import citations
+from fleet_rlm.driver.helpers.search import search_files
+from fleet_rlm.runtime.evaluation.matching import matches
 
 NAMES = [
     "app.log",
@@ -205,3 +206,10 @@ def test_a_huge_line_or_range_costs_little_memory(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 15e6 and line["text"] == "x" * 1000 + "..." and span["text"] == "line\n" * 40 + "..."
+
+
+@pytest.mark.parametrize("lines", [":3-5", ":3..5", ":3 to 5", "#L3-L5", "#L3C1-L5C9", "\uff1a3-5"])
+def test_what_is_read_as_a_citation_is_no_number_of_a_scored_answer(lines):
+    answer = f"42 (app.log{lines})"
+    assert [(found["line"], found["end_line"]) for found in citations.check(answer, [], [])] == [(3, 5)]
+    assert matches(answer, "42")

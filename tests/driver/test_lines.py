@@ -7,9 +7,9 @@ import subprocess
 import pytest
 
 from fleet_rlm import ask, chunk_by_headers
-from fleet_rlm.driver import folders
-from fleet_rlm.driver.helpers import agent_tools, citations, files
-from fleet_rlm.driver.helpers.text import grep
+from fleet_rlm.driver import agent_tools, citations, folders
+from fleet_rlm.driver.helpers import files, search
+from fleet_rlm.driver.helpers.search import grep
 from fleet_rlm.testing import ScriptedLM
 
 
@@ -28,10 +28,10 @@ def test_every_reader_agrees_with_grep(tmp_path, monkeypatch):
         printed = subprocess.run(["grep", "-an", "hit", path], capture_output=True, env=os.environ | {"LC_ALL": "C"})
         rows = [row.partition(":") for row in printed.stdout.decode().split("\n")[:-1]]
         expected = {int(number): line.removeprefix("\ufeff").removesuffix("\r") for number, _, line in rows}
-        for module in files, citations:
+        for module in search, citations:
             monkeypatch.setattr(module, "_BLOCK_CHARACTERS", dice.randint(1, 9))
 
-        assert {hit["line"]: hit["text"] for hit in files.search_files("hit", path)} == expected
+        assert {hit["line"]: hit["text"] for hit in search.search_files("hit", path)} == expected
         assert grep(text, "hit") == grep(path, "hit") == list(expected.values())
         assert grep(text, "hit", context=2) == grep(path, "hit", context=2)
         starts = [chunk["start_pos"] for chunk in chunk_by_headers(text, "hit") if chunk["header"]]
@@ -49,7 +49,7 @@ def test_every_reader_agrees_with_grep(tmp_path, monkeypatch):
 )
 def test_a_cr_ends_a_line_only_where_nothing_else_does(tmp_path, content):
     (path := tmp_path / "ci.log").write_bytes(content)
-    assert [hit["line"] for hit in files.search_files("ERROR", path)] == [4]
+    assert [hit["line"] for hit in search.search_files("ERROR", path)] == [4]
     assert files.read_file(path, 4) == "ERROR boom\n"
     assert grep(content.decode(), "ERROR") == ["ERROR boom"]
     assert chunk_by_headers(content.decode(), "ERROR")[1]["start_pos"] == content.index(b"ERROR")
@@ -101,3 +101,12 @@ def test_a_model_is_told_where_python_would_miscount_lines(tmp_path):
     first, second = lm.requests
     assert "ERROR boom" in first and first.count("inside lines") == 1
     assert "[ci.log has" in second and "[dos.log has" not in second
+
+
+def test_only_bytes_that_are_not_utf_8_are_reported_as_such(tmp_path, capsys):
+    (path := tmp_path / "a.log").write_bytes("hit \ufffd\n".encode())
+    assert grep(path, "hit") == ["hit \ufffd"]
+    assert capsys.readouterr().err == ""
+    path.write_bytes(b"hit \xff\n")
+    assert grep(path, "hit") == ["hit \ufffd"]
+    assert "left out the bytes that are not UTF-8" in capsys.readouterr().err

@@ -4,7 +4,7 @@ import pytest
 from support import eventually
 
 from fleet_rlm import DaytonaInterpreter, ExecutionTimeout, Limits, ask
-from fleet_rlm.driver.redraws import without_redraws
+from fleet_rlm.driver.output import without_redraws
 from fleet_rlm.testing import ScriptedLM
 
 HABITS = [
@@ -173,3 +173,10 @@ def test_the_agents_command_leaves_nothing_after_a_time_out_and_shows_a_hidden_f
     assert command("timeout 6 sh -c 'sleep 1; echo x > f' | tail", timeout=0.5)["exit_code"] == 124
     assert command("sleep 1; test -e f")["exit_code"] == 1
     assert command("sh -c 'exit 3' | tail")["failed_inside"] == {"sh -c exit 3": 3}
+
+
+def test_the_source_of_a_cell_is_found_however_late_it_is_asked_for():
+    with DaytonaInterpreter() as interp:
+        interp.execute("def early(): pass")
+        assert interp.execute("import inspect\ninspect.getsource(early)") == "def early(): pass\n"
+        assert interp.execute("def late(): pass\ninspect.getsource(late)") == "def late(): pass\n"

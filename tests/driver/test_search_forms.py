@@ -9,8 +9,9 @@ import pytest
 
 from fleet_rlm import DaytonaInterpreter, chunk_by_size
 from fleet_rlm.driver.helpers import text
-from fleet_rlm.driver.helpers.files import find_files, list_files, read_file, search_files
-from fleet_rlm.driver.helpers.text import grep, peek, regex_extract
+from fleet_rlm.driver.helpers.files import find_files, list_files, read_file
+from fleet_rlm.driver.helpers.search import grep, search_files
+from fleet_rlm.driver.helpers.text import peek, regex_extract
 
 NAMES = ["a.log", "app/[id]/page.tsx", "logs/b.log", "logs/old/c.log", "src/m.py", "src/m.ts", "src/tests/t.py"]
 

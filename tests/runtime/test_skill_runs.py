@@ -15,7 +15,7 @@ import pytest
 
 from fleet_rlm import Skills
 from fleet_rlm.driver.helpers import HELPERS
-from fleet_rlm.driver.helpers.survey import survey
+from fleet_rlm.driver.survey import survey
 from fleet_rlm.runtime.ask import Ask
 from fleet_rlm.runtime.skills import solver
 from fleet_rlm.runtime.skills.replay import ReplayFailed

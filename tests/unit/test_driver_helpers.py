@@ -7,7 +7,8 @@ import pytest
 
 import fleet_rlm
 from fleet_rlm.driver.helpers import HELPERS
-from fleet_rlm.driver.helpers.text import add_buffer, clear_buffer, get_buffer, grep, peek, regex_extract
+from fleet_rlm.driver.helpers.search import grep
+from fleet_rlm.driver.helpers.text import add_buffer, clear_buffer, get_buffer, peek, regex_extract
 
 LOG = "start\nERROR a.b\nok\nerror axb\nend\n"
 
@@ -68,12 +69,12 @@ def test_every_helper_is_documented():
     assert [name for name, helper in public.items() if not helper.__doc__ or f"`{name}(" not in page] == []
 
 
-def test_loading_the_helpers_imports_nothing_slow_and_compiles_no_pattern():
+def test_a_start_imports_nothing_slow_and_compiles_no_pattern():
     probe = (
-        "import os, sys, re, json, time, __future__\n"
+        "import __future__, _ast, binascii, contextlib, ctypes, fcntl, json, re, select, signal, sys, threading\n"
         "sys.path.append(sys.argv[1])\n"
         "before, re.compile = set(sys.modules), None\n"
-        "import driver.helpers\n"
+        "import driver.supervisor\n"
         "print([name for name in set(sys.modules) - before if not name.startswith('driver')])"
     )
     package = Path(fleet_rlm.__file__).parent

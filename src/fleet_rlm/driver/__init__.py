@@ -1,1 +1,14 @@
-"""The half that runs in the sandbox: standard library only, Python 3.10 or later."""
+"""The half that runs in the sandbox: standard library only, Python 3.10 or later.
+
+    supervisor, slot, poller, protocol, output    the process that keeps the connection
+    worker, mailbox, interrupts, libc             the process that holds the variables
+    checkpoint, open_file, recovery, heap         its copies, for rollback and forks
+    runner, cells, notebook, host, media          running a cell
+    imports, reloading                            what a cell's `import` gives
+    values, arrays, transfer                      values on their way to and from the host
+    helpers/                                      what a cell can call
+    jobs, citations, survey, folders              the host's other work here, and where things are
+    agent_tools, statuses                         the agent's tools
+
+The host names `supervisor`, `jobs` and `agent_tools` in sandboxes that an older release started, so those stay here.
+"""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import _ast
 import builtins
-import linecache
 import os
 import sys
 from contextlib import suppress
@@ -18,6 +17,8 @@ _DRIVER_FOLDER = os.path.dirname(__file__) + os.sep
 _TRACEBACK_CHARS = 20_000
 FUTURE_ANNOTATIONS = 0x1000000
 
+_sources_before_linecache: dict[str, object] = {}
+
 
 def new_namespace() -> dict[str, Any]:
     """A real `__main__`, where pickle, dataclasses and multiprocessing can find what cells define."""
@@ -29,8 +30,13 @@ def new_namespace() -> dict[str, Any]:
 def register_source(source: str, name: str) -> list[str]:
     """Let tracebacks and `inspect` find it. Returns its lines."""
     lines = source.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    linecache.cache[name] = (len(source), None, [f"{line}\n" for line in lines], name)
+    cache = getattr(sys.modules.get("linecache"), "cache", _sources_before_linecache)
+    cache[name] = (len(source), None, [f"{line}\n" for line in lines], name)
     return lines
+
+
+def share_sources(linecache: Any) -> None:
+    linecache.cache.update(_sources_before_linecache)
 
 
 def compile_cell(source: str, name: str, futures: int = 0) -> tuple[CodeType, CodeType | None]:
@@ -47,7 +53,7 @@ def compile_cell(source: str, name: str, futures: int = 0) -> tuple[CodeType, Co
         return compile_cell(flush, name, futures)
     if "import " in source or "pytest" in source:
         with suppress(OSError):  # No descriptor may be left to read it with.
-            from .imports import with_refreshes
+            from .reloading import with_refreshes
 
             tree.body = with_refreshes(tree.body, source)
     end = tree.body[-1] if tree.body else None

@@ -4,6 +4,8 @@ import os
 
 # Read once: a cell may change the environment.
 _ROOT = os.environ.get("FLEET_RLM_ROOT", "")
+INSTALLED = ("site-packages", "dist-packages")
+_LIBRARIES = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
 
 
 def folder(name: str) -> str:
@@ -17,3 +19,16 @@ def pipe_paths(worker: str) -> list[str]:
     """A worker's messages in, messages out, stdout and stderr. They have names so that a forked copy can open them."""
     run = folder("run")
     return [f"{run}/{worker}.{end}" for end in ("in", "out", "stdout", "stderr")]
+
+
+def is_library(path: str) -> bool:
+    return (path + os.sep).startswith(_LIBRARIES) or any(part in path for part in INSTALLED)
+
+
+def files_under(path: str) -> list[str]:
+    """The files of a folder, outside `.git`. A file stands for itself."""
+    found = [] if os.path.isdir(path) else [path]
+    for parent, inner, names in os.walk(path):
+        inner[:] = [name for name in inner if name != ".git"]
+        found += [os.path.join(parent, name) for name in names]
+    return found

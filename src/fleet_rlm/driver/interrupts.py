@@ -81,10 +81,8 @@ class Interrupts:
             if not self._reporting:  # A fast timer fires again during the report.
                 self._reporting = True
                 with suppress(Exception):
-                    notice = (
-                        f"[A signal handler raised between cells, which stopped nothing:\n{describe_error(error)}]\n"
-                    )
-                    os.write(self._mailbox.descriptors[3], notice.encode(errors="backslashreplace"))
+                    traceback = describe_error(error)
+                    self._mailbox.notify(f"A signal handler raised between cells, which stopped nothing:\n{traceback}")
                 self._reporting = False
 
     def _on_signal(self, *_: object) -> None:

@@ -10,7 +10,7 @@ import os
 import stat
 from contextlib import suppress
 
-from .folders import folder
+from .folders import files_under, folder
 from .helpers import volume
 from .helpers.processes import run as run
 from .transfer import discard
@@ -147,12 +147,12 @@ def unpack(archive: str, place: str, path: str = "", stale: list[str] | None = N
 
 
 def citations(text: str, roots: list[str]) -> list[dict[str, Any]]:
-    from .helpers.citations import check, files_under
+    from .citations import check
 
-    return check(text, files_under([folder("workspace"), folder("context")]), roots)
+    return check(text, files_under(folder("workspace")) + files_under(folder("context")), roots)
 
 
 def survey(paths: list[str], words: list[str]) -> dict[str, object]:
-    from .helpers.survey import survey
+    from .survey import survey
 
     return survey(paths, words)

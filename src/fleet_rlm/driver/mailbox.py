@@ -38,6 +38,10 @@ class Mailbox:
             while data:
                 data = data[os.write(self.descriptors[1], data) :]
 
+    def notify(self, notice: str) -> None:
+        """Add to the cell's stderr, wherever the cell has redirected its own."""
+        os.write(self.descriptors[3], f"[{notice}]\n".encode(errors="backslashreplace"))
+
     def next_request(self) -> str:
         """Wait for the next cell, which becomes `cell`, and return its body."""
         self.cell, body = self._wait(_REQUEST).split(" ", 1)

@@ -45,8 +45,8 @@ class Poller:
                     if self._read(descriptor) < _READ_BYTES:
                         break
 
-    def wait(self, seconds: float | None) -> None:
-        for descriptor, _ in self._poll.poll(None if seconds is None else min(max(seconds, 0), 3600) * 1000):
+    def wait(self, seconds: float) -> None:
+        for descriptor, _ in self._poll.poll(min(max(seconds, 0), 3600) * 1000):
             if unwritten := self._unwritten.get(descriptor):
                 del unwritten[: _write(descriptor, unwritten)]
                 if not unwritten:

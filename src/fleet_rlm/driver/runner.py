@@ -13,19 +13,17 @@ from .cells import FUTURE_ANNOTATIONS, clip, compile_cell, describe_error, exit_
 from .folders import folder
 from .helpers import HELPERS
 from .host import Host, Submitted
-from .import_path import prefer_workspace
-from .notebook import Notebook
-from .values import TransferError
+from .imports import prefer_workspace
+from .interrupts import Interrupts
+from .mailbox import Mailbox
+from .notebook import Notebook, advice_for
+from .transfer import Transfer
+from .values import Packed, TransferError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
-
-    from .interrupts import Interrupts
-    from .mailbox import Mailbox
-    from .transfer import Transfer
-    from .values import Packed
 
 OUT_OF_MEMORY = 212
 _HEADROOM_BYTES = 16 * 2**20
@@ -81,12 +79,7 @@ class Runner:
         try:
             statements, last = compile_cell(request["code"], f"<cell {self._cell_count}>", self._futures)
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-            text = describe_error(error)
-            with suppress(OSError):  # No descriptor may be left to read it with.
-                from .magics import advice_for
-
-                text += advice_for(getattr(error, "text", None) or "")
-            return {"error": text, "syntax": ""}
+            return {"error": describe_error(error) + advice_for(getattr(error, "text", None) or ""), "syntax": ""}
         self._futures = statements.co_flags & FUTURE_ANNOTATIONS
         self._host.begin_cell()
         try:
@@ -101,8 +94,8 @@ class Runner:
                 self._interrupts.allowed = False
                 if os.getpid() != self._mailbox.pid:  # The cell forked, and this is its child.
                     exit_with(sys.exc_info()[1])
-                if imports := sys.modules.get(f"{__package__}.imports"):
-                    imports.report(self._workspace)
+                if reloading := sys.modules.get(f"{__package__}.reloading"):
+                    reloading.report(self._workspace)
         except Submitted:
             return {"text": ""}
         except BaseException as error:
@@ -111,9 +104,7 @@ class Runner:
             if has_standby:
                 self._prefer_standby(error)
             if isinstance(error, KeyboardInterrupt) and (names := [t.name for t in threading.enumerate()[1:21]]):
-                os.write(
-                    self._mailbox.descriptors[3], f"[Threads that are still running: {', '.join(names)}]\n".encode()
-                )
+                self._mailbox.notify(f"Threads that are still running: {', '.join(names)}")
             return {"error": describe_error(error)}
 
     def _prefer_standby(self, error: BaseException) -> None:
@@ -133,13 +124,9 @@ class Runner:
 
     def _present(self, value: object, request: dict[str, Any]) -> dict[str, Any]:
         self._value = value
-        text = (
-            ""
-            if value is None or not request.get("want_text", True)
-            else value
-            if isinstance(value, str)
-            else repr(value)
-        )
+        text = ""
+        if value is not None and request.get("want_text", True):
+            text = value if isinstance(value, str) else repr(value)
         outcome: dict[str, Any] = {"text": clip(text, self._limits["output_bytes"])}
         if request.get("want_value"):
             try:

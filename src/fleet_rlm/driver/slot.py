@@ -19,6 +19,7 @@ from time import monotonic
 
 from .folders import pipe_paths
 from .output import Output
+from .poller import Poller
 from .protocol import Lines
 from .runner import OUT_OF_MEMORY
 from .worker import WAKE
@@ -26,8 +27,6 @@ from .worker import WAKE
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-
-    from .poller import Poller
 
 _GRACE_SECONDS = 1.0
 _OUTPUT_DELAY_SECONDS = 0.02  # Joins quick prints into one frame.

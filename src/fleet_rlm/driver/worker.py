@@ -11,13 +11,14 @@ import signal
 import sys
 from contextlib import suppress
 
+from .cells import share_sources
 from .checkpoint import Checkpoint
 from .folders import folder, pipe_paths
+from .imports import when_imported
 from .interrupts import Interrupts
 from .libc import flush_c_streams
 from .mailbox import Mailbox
 from .runner import Runner
-from .start_method import default_to_fork
 from .transfer import Transfer
 
 TYPE_CHECKING = False
@@ -40,7 +41,8 @@ class Worker:
         self._runner = Runner(self._mailbox, self._transfer, self._interrupts, limits)
         os.chdir(folder("workspace"))
         folder("artifacts")
-        default_to_fork()
+        when_imported("linecache", share_sources)
+        when_imported("multiprocessing.context", _default_to_fork)
         self._watch_flock()
 
     def serve(self, name: str) -> NoReturn:
@@ -160,6 +162,12 @@ class Worker:
     def _reset_descriptors(self) -> None:
         os.dup2(self._mailbox.descriptors[2], 1)
         os.dup2(self._mailbox.descriptors[3], 2)
+
+
+def _default_to_fork(context: Any) -> None:
+    """Python 3.14 defaults to `forkserver`, and macOS to `spawn`. Neither can find the functions that cells define."""
+    # Not `set_start_method`, which can be called only once: that is left to the cells.
+    context._default_context._default_context = context._concrete_contexts["fork"]
 
 
 def _end_child(pid: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 from dspy.primitives.code_interpreter import CodeExecutionError, FinalOutput
 
-from fleet_rlm.driver.redraws import without_redraws
+from fleet_rlm.driver.output import without_redraws
 from fleet_rlm.driver.values import Packed, pack
 from fleet_rlm.errors import ExecutionCrashed, ExecutionInterrupted, ExecutionTimeout
 from fleet_rlm.stored import refuse_newer

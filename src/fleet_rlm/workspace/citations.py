@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from fleet_rlm.driver.helpers import citations
+from fleet_rlm.driver import citations
 from fleet_rlm.errors import SandboxError
 from fleet_rlm.sandbox.driver import Driver
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
-from fleet_rlm.driver.helpers import citations
+from fleet_rlm.driver import citations
 from fleet_rlm.errors import WorkspaceError
 from fleet_rlm.sandbox.archives import everything_in
 from fleet_rlm.sandbox.files import StrPath

@@ -1,14 +1,18 @@
-"""The functions that every cell can call. The model is shown each one's signature and first docstring line."""
+"""The functions that every cell can call. The model is shown each one's signature and first docstring line.
+
+To add one, write it in the module of its kind, and list it in `HELPERS` and in docs/helpers.md. The host imports this
+package too, on any system.
+"""
 
 from __future__ import annotations
 
 from .chunking import chunk_by_headers, chunk_by_json_keys, chunk_by_size, chunk_by_timestamps
-from .files import find_files, list_files, read_file, search_files
-from .previews import _enter_files, _preview, _preview_files
+from .files import find_files, list_files, read_file
+from .host_cells import _enter_files, _preview, _preview_files, _run_script
 from .processes import kill_process, read_process_logs, run, start_background_process
 from .recursion import _load_context, sub_rlm, sub_rlm_batched
-from .scripts import _run_script
-from .text import add_buffer, clear_buffer, get_buffer, grep, peek, regex_extract
+from .search import grep, search_files
+from .text import add_buffer, clear_buffer, get_buffer, peek, regex_extract
 from .volume import load_from_volume, save_to_volume
 
 TYPE_CHECKING = False

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import json
 import re
+from itertools import accumulate, pairwise
 
 from .text import plain, split_lines, text_of
-from .timestamps import entry_pattern
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -42,6 +42,8 @@ def chunk_by_headers(text: Path, pattern: str | None = None) -> list[dict[str, A
 
 def chunk_by_timestamps(text: Path, pattern: str | None = None) -> list[dict[str, Any]]:
     """Return {timestamp, content, start_pos} for each whole log entry. Common stamps need no `pattern`."""
+    from .timestamps import entry_pattern
+
     lines = split_lines(text := text_of(text, "chunk_by_timestamps"))
     matches = enumerate(map(entry_pattern(lines).match if pattern is None else re.compile(pattern).search, lines))
     stamps = ((number, match[(pattern is None and match.lastindex) or 0]) for number, match in matches if match)
@@ -71,8 +73,6 @@ def chunk_by_json_keys(text: Path) -> list[dict[str, str]]:
 
 def _cut(text: str, lines: list[str], label: str, starts: Iterable[tuple[int, str]]) -> list[dict[str, Any]]:
     """One chunk from each labelled line to the next, after one for any text before the first."""
-    from itertools import accumulate, pairwise
-
     as_given = text.split("\n" if "\n" in text else "\r")
     offsets = [int(text.startswith("\ufeff")), *accumulate(len(line) + 1 for line in as_given)]
     chunks = []

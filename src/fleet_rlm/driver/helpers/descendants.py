@@ -6,10 +6,11 @@ it, and it can be read where confinement hides a process's parent and environmen
 Run as a script, this kills what bears the mark in its argument.
 """
 
-from __future__ import annotations
-
 import os
+import resource
+import signal
 import sys
+from contextlib import suppress
 
 _RLIMIT_LOCKS = 10
 
@@ -20,8 +21,6 @@ def new_mark() -> int:
 
 def put_mark(pid: int, mark: int) -> None:
     """On a process that has not started any other yet."""
-    import resource
-    from contextlib import suppress
 
     if sys.platform == "linux":
         with suppress(OSError, ValueError):
@@ -29,8 +28,6 @@ def put_mark(pid: int, mark: int) -> None:
 
 
 def marked(mark: int) -> set[int]:
-    import resource
-    from contextlib import suppress
 
     found: set[int] = set()
     if sys.platform == "linux":
@@ -43,8 +40,6 @@ def marked(mark: int) -> set[int]:
 
 def kill_marked(mark: int) -> None:
     """Until a search finds no new one: a process can fork between being found and being killed."""
-    import signal
-    from contextlib import suppress
 
     seen = {os.getpid()}
     while found := marked(mark) - seen:

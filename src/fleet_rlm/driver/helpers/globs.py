@@ -1,16 +1,16 @@
-"""Globs as `rg -g` and the shell read them: `*`, `?`, `[a-z]`, `**`, `{a,b}`, and `!` to leave out."""
+"""Which files a path or a glob means. This is loaded on first use.
 
-from __future__ import annotations
+Globs are as `rg -g` and the shell read them: `*`, `?`, `[a-z]`, `**`, `{a,b}`, and `!` to leave out.
+"""
 
+import os
 import re
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+from unicodedata import normalize
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-
-
-def is_glob(path: str) -> bool:
-    return any(sign in path for sign in "*?[{")
+LeftOut = dict[str, set[str]]
+"""The names of what a search passed over, by the reason."""
 
 
 def without_braces(glob: str) -> list[str]:
@@ -21,14 +21,10 @@ def without_braces(glob: str) -> list[str]:
 
 
 def parts_of(path: str) -> list[str]:
-    from unicodedata import normalize
-
     return [part for part in normalize("NFC", path).split("/") if part not in ("", ".")]
 
 
 def matches(glob: list[str], parts: list[str]) -> bool:
-    from fnmatch import fnmatchcase
-
     if not glob:
         return not parts
     if glob[0] == "**":
@@ -65,3 +61,67 @@ class Globs:
             if any(matches(glob, folder[at:] + inside) for at in (len(folder), *starts)):
                 return wanted
         return self._otherwise
+
+
+def select(globs: list[str], paths: Iterable[str], left_out: LeftOut) -> list[str]:
+    """The files under these paths that the globs want."""
+    want = Globs(globs).want
+    found: dict[str, None] = {}
+    passed_over = False
+    for name in paths:
+        under = []
+        for root, inside, shown, trouble in _entries(name, left_out):
+            if not want(root, inside):
+                passed_over = True
+            elif trouble:
+                left_out[trouble].add(shown)
+            else:
+                under.append(shown)
+        found |= dict.fromkeys(sorted(under))
+    if passed_over and not found:
+        left_out["every file, as none matches"] = set(globs)
+    return list(found)
+
+
+def _entries(path: str, left_out: LeftOut) -> list[tuple[list[str], list[str], str, str]]:
+    """Of each file that a path means: the parts of the folder and of the rest, its name, and why it is unreadable."""
+    if os.path.isfile(path):
+        *parents, name = parts_of(path)
+        return [(parents, [name], path, "")]
+    if os.path.isdir(path):
+        return list(_walk(path, left_out))
+    found = []
+    for choice in without_braces(path):
+        root, rest = choice, list[str]()
+        while root and not os.path.exists(root):
+            root, last = os.path.split(root)
+            rest = parts_of(last) + rest
+        if not rest:
+            found += _entries(root or ".", left_out)
+        elif os.path.isdir(root or "."):
+            found += [entry for entry in _walk(root or ".", left_out) if matches([*rest, "**"], entry[1])]
+    if not found:
+        raise FileNotFoundError(f"No file matches {path!r}. As in the shell, only ** looks into folders.")
+    return found
+
+
+def _walk(root: str, left_out: LeftOut) -> Iterator[tuple[list[str], list[str], str, str]]:
+    folders, root_parts = [root], parts_of(root)
+    for parent in folders:
+        try:
+            entries = list(os.scandir(parent))
+        except OSError:
+            if parent is root:
+                raise
+            left_out["what cannot be read"].add(parent.removeprefix("./"))
+            continue
+        for entry in entries:
+            shown = entry.path.removeprefix("./")
+            if entry.is_dir(follow_symlinks=False):
+                if entry.name != ".git":
+                    folders.append(entry.path)
+            elif os.path.isdir(entry):
+                left_out["links to folders"].add(shown)
+            else:
+                trouble = "" if os.path.isfile(entry) else "broken links and special files"
+                yield root_parts, parts_of(entry.path[len(root) :]), shown, trouble

@@ -7,10 +7,13 @@ known of one is in a folder: `command`, `pid`, `mark`, `log` and `exit_code`.
 from __future__ import annotations
 
 import os
+import signal
 import sys
 import time
+from contextlib import suppress
 
 from ..folders import folder
+from ..output import bytes_without_redraws, without_redraws
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,18 +38,14 @@ class _Finished(dict[str, "Any"]):
     """Code gets the output as it was written. A model that prints all this is spared the redraws."""
 
     def __repr__(self) -> str:
-        from ..redraws import without_redraws
 
         return repr({key: without_redraws(value) if isinstance(value, str) else value for key, value in self.items()})
 
 
 def run(command: str, timeout: float | None = None, *, cwd: str | None = None) -> dict[str, Any]:
     """Run a shell command and return {exit_code, stdout, stderr, ok}. Raises TimeoutError after `timeout` seconds."""
-    import signal
-    from contextlib import suppress
     from subprocess import PIPE, Popen
 
-    from ..redraws import without_redraws
     from . import descendants
 
     stdout, stderr = _Capture(), _Capture()
@@ -103,7 +102,6 @@ def start_background_process(command: str, *, cwd: str | None = None) -> str:
 
 def read_process_logs(process_id: str, max_bytes: int | None = 20_000) -> dict[str, Any]:
     """Return {output, omitted_bytes, running, exit_code}: the last max_bytes of a background process's output."""
-    from ..redraws import bytes_without_redraws
 
     home = _home(process_id)
     running = _is_running(home)  # asked first, so that the output of a process that has ended is complete
@@ -123,8 +121,6 @@ def read_process_logs(process_id: str, max_bytes: int | None = 20_000) -> dict[s
 
 def kill_process(process_id: str, grace_seconds: float = 2) -> dict[str, Any]:
     """Stop a background process and its children (SIGTERM, then SIGKILL). Returns what read_process_logs does."""
-    import signal
-    from contextlib import suppress
 
     from . import descendants
 
@@ -214,7 +210,6 @@ def shell() -> str:
 
 
 def _signal_group(group: int, number: int) -> None:
-    from contextlib import suppress
 
     with suppress(ProcessLookupError):
         os.killpg(group, number)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import builtins
 import os
 
+from ..cells import clip
 from ..folders import folder
+from ..values import Packed, pack
 from .text import add_buffer, clear_buffer
 
 TYPE_CHECKING = False
@@ -41,8 +43,6 @@ def sub_rlm_batched(prompts: Sequence[str] | str, context: Any = "", *, contexts
         raise ValueError(f"There are {len(prompts)} prompts for {len(contexts)} contexts.")
     results = _delegate(prompts, contexts)
     if failed := [position for position, (answered, _) in enumerate(results) if not answered]:
-        from ..cells import clip
-
         clear_buffer(_BUFFER)
         for answered, text in results:
             add_buffer(_BUFFER, text if answered else None)
@@ -60,8 +60,6 @@ def sub_rlm_batched(prompts: Sequence[str] | str, context: Any = "", *, contexts
 def _delegate(prompts: Sequence[str], contexts: list[Any]) -> list[tuple[bool, str]]:
     from tempfile import TemporaryDirectory
 
-    from ..values import pack
-
     with TemporaryDirectory(dir=folder("delegated")) as place:
         for context in {id(context): context for context in contexts}.values():
             with open(f"{place}/{id(context)}", "wb") as file:
@@ -72,8 +70,6 @@ def _delegate(prompts: Sequence[str], contexts: list[Any]) -> list[tuple[bool, s
 
 def _load_context(path: str) -> Any:
     """In the child, which also takes over its parent's working directory, so that paths mean the same."""
-    from ..values import Packed
-
     with open(path, "rb") as file:
         directory, context = Packed.from_file(file, 2**63).unpack(_MAX_DEPTH)
     os.chdir(directory)

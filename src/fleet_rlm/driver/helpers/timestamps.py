@@ -4,9 +4,8 @@ A stamp starts an entry when nothing but the usual fields (level, thread, client
 quoted in a traceback does not. Looser layouts would split such entries, and count only in a log that is mostly theirs.
 """
 
-from __future__ import annotations
-
 import re
+from itertools import islice
 
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
 _WEEKDAY = r"(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]{0,6},? "
@@ -66,8 +65,6 @@ _SAMPLE_LINES = 1000
 
 def entry_pattern(log: list[str]) -> re.Pattern[str]:
     """For a log's lines: matches from the start of an entry to its stamp, which is the last group that took part."""
-    from itertools import islice
-
     lines = list(islice((line for line in log if line[:1].strip()), _SAMPLE_LINES))
     layouts = list(_USUAL)
     found = _matching("|".join(layouts), lines)

@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any
 from unicodedata import normalize
 
-from fleet_rlm.driver.helpers.citations import CITED_LINES
+from fleet_rlm.driver.citations import CITED_LINES
 
 # Digits that are part of a name, such as u17, job-17, 17f3 or 1.2.3, are no number.
 _NUMBER = re.compile(
@@ -56,7 +56,7 @@ def without_signs(text: str) -> str:
 def without_citations(text: str, paths: Sequence[str]) -> str:
     """A name with a space or no extension is known for a file's only if it is among `paths`."""
     names = [re.escape(name) for path in paths for name in (path, path.rpartition("/")[2]) if name]
-    lines = rf"(?:{CITED_LINES.pattern}(?::\d+)?|#L\d+(?:-L?\d+)?)"
+    lines = rf"{CITED_LINES.pattern}(?::\d+)?"
     bare = re.sub(rf"(?i)(?<!\w){_LEAD_IN}(?:{'|'.join([*names, _FILE])})[`*]*{lines}[`*]*", "", text)
     return bare if bare == text else re.sub(r" ?[(\[][ ,;]*[)\]]", "", bare)
 

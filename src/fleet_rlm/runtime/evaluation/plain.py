@@ -6,7 +6,7 @@ from typing import Any
 
 import dspy
 
-from fleet_rlm.driver.helpers.citations import BINARY_DOCUMENTS
+from fleet_rlm.driver.helpers.copies import BINARY_DOCUMENTS
 from fleet_rlm.errors import ConfigurationError, WorkspaceError
 from fleet_rlm.runs.budget import TOKENS_PER_BYTE, Budget
 from fleet_rlm.runs.dspy_private import model_info

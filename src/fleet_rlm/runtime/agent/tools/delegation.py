@@ -5,8 +5,8 @@ from typing import Any
 
 import dspy
 
+from fleet_rlm.driver.agent_tools import PAGE_CHARACTERS
 from fleet_rlm.driver.cells import clip
-from fleet_rlm.driver.helpers.agent_tools import PAGE_CHARACTERS
 from fleet_rlm.runs.delegation import run_children
 from fleet_rlm.runtime.agent.tools.base import agent_tool, this_run
 from fleet_rlm.runtime.agent.tools.remote import SandboxTools

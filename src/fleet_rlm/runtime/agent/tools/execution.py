@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from fleet_rlm.driver.agent_tools import PAGE_CHARACTERS
 from fleet_rlm.driver.cells import clip
-from fleet_rlm.driver.helpers.agent_tools import PAGE_CHARACTERS
 from fleet_rlm.errors import SandboxError
 from fleet_rlm.runtime.agent.tools.base import agent_tool, this_run
 from fleet_rlm.runtime.agent.tools.remote import SandboxTools

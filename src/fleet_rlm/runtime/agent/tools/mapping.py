@@ -7,8 +7,8 @@ import dspy
 from dspy.utils.exceptions import AdapterParseError
 from pydantic import BaseModel
 
+from fleet_rlm.driver.agent_tools import PAGE_CHARACTERS, fitting
 from fleet_rlm.driver.cells import clip
-from fleet_rlm.driver.helpers.agent_tools import PAGE_CHARACTERS, fitting
 from fleet_rlm.runs.budget import BudgetExceeded
 from fleet_rlm.runs.delegation import CONCURRENCY, concurrently
 from fleet_rlm.runs.models import explain

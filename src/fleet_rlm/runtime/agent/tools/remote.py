@@ -42,7 +42,7 @@ class SandboxTools:
             raise ValueError("offset must not be negative.")
         request = json.dumps([function, arguments])
         text = interpreter.execute(
-            f"__import__('_fleet_rlm.helpers.agent_tools').helpers.agent_tools.perform({request!r})"
+            f"__import__('_fleet_rlm.agent_tools').agent_tools.perform({request!r})"
         )
         try:
             reply = _Reply.model_validate_json(str(text).rpartition("\n")[2])

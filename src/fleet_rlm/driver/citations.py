@@ -8,9 +8,8 @@ from bisect import bisect_left, bisect_right
 from unicodedata import normalize
 from urllib.parse import unquote
 
-from .copies import BINARY_DOCUMENTS as BINARY_DOCUMENTS
-from .copies import text_copy
-from .lines import open_lines
+from .helpers.copies import BINARY_DOCUMENTS, text_copy
+from .helpers.lines import open_lines
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,11 +22,9 @@ LINE_CHARACTERS = 1000
 _BLOCK_CHARACTERS = 2**20
 _PATH_CHARACTERS = 500
 
-_SPAN = r"L?([0-9]{1,12})(?:[-\u2013]L?([0-9]{1,12}))?(?![0-9A-Za-z]|[-.][0-9])"
-# In "a.log:3, 5 times" the 5 is no line.
-CITED_LINES = re.compile(rf":{_SPAN}(?:,{_SPAN}|(?:, |,? and ){_SPAN}(?![:%]\w|[%/]|\.\w| (?!and )\w))*")
 _NUMBER = r"L?[0-9]{1,12}"
 _ENDED = r"(?![0-9A-Za-z]|[-.][0-9])"
+# In "a.log:3, 5 times" the 5 is no line.
 _NO_COUNT = r"(?![:%]\w|[%/]|\.\w| (?!and |or )\w)"
 _DASH = r"(?:[-\u2010-\u2013\u2212]|\.\.\.?)"
 _LOOSE_DASH = r"(?: ?[-\u2010-\u2014\u2212~] ?| to | through )"
@@ -42,7 +39,9 @@ _WORDED = (
     rf"|[Ll]ine:? [*`#]*(?P<one>{_LIST}))"
 )
 _COLON = r"[:\uff1a](?:\*\*|`|\[(?=[0-9L, \u2013-]+\]))?"
-_MENTION = re.compile(rf"(?:{_COLON}|(?:#|[,:]? \(?)(?=L[0-9]))(?P<marked>{_LIST})|{_WORDED}")
+_MARK = rf"(?:{_COLON}|(?:#|[,:]? \(?)(?=L[0-9]))"
+CITED_LINES = re.compile(_MARK + _LIST)
+_MENTION = re.compile(rf"{_MARK}(?P<marked>{_LIST})|{_WORDED}")
 _NAME_FOLLOWS = re.compile(r"[*`)]* (?:of|in|from) (?:the )?(?:file )?[`*\"'\u201c\[]*|\]\(<?")
 _NAME_CAME = re.compile(r"(?:[,:][*`]*| [-\u2013\u2014])? ?[(\[]?(?:\b(?:at|on|in|see) )?[*_]*\Z")
 _STARTS = re.compile(r"(?<![\w./\\-])(?=\S)|(?<=[\u2e80-\ud7ff])")  # Chinese and Japanese have no spaces.
@@ -55,13 +54,6 @@ def open_text(path: str | os.PathLike[str]) -> IO[str]:
     if not os.path.isfile(path):
         raise OSError("It is not a regular file")
     return open_lines(path)
-
-
-def files_under(folders: Iterable[str]) -> Iterator[str]:
-    for top in folders:
-        for parent, inner, names in os.walk(top):
-            inner[:] = [name for name in inner if name != ".git"]
-            yield from (os.path.join(parent, name) for name in names)
 
 
 def check(

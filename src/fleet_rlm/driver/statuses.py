@@ -4,15 +4,13 @@
 bash function of its name, which runs it, notes how it ended, and passes that on.
 """
 
-from __future__ import annotations
-
 import re
 import shlex
 import signal
 import tempfile
 from typing import Any
 
-from . import processes
+from .helpers import processes
 
 # Neither `set -e` nor `set -x` sees the inside. A builtin is left alone, as it may act on the shell itself.
 _WATCH = """enable {name} 2>/dev/null || function {name} {{

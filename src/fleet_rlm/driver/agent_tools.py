@@ -8,17 +8,16 @@ import json
 import os
 import re
 import stat
-import sys
 from contextlib import redirect_stderr
 from itertools import islice
 
-from .. import jobs
-from ..cells import clip
-from ..folders import folder
-from . import HELPERS, files, processes, text, volume
-from .copies import NOTICE
-from .lines import line_end, with_ends_of, with_lf
-from .patterns import line_pattern, why_no_match
+from . import jobs
+from .cells import clip
+from .folders import folder
+from .helpers import HELPERS, files, processes, text, volume
+from .helpers.lines import with_lf
+from .helpers.search import hits, line_pattern
+from .output import without_redraws
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -78,19 +77,12 @@ def list_paths(path: str, glob: str | list[str], offset: int) -> dict[str, Any]:
 
 def search(pattern: str, paths: list[str], glob: str | list[str], ignore_case: bool, offset: int) -> dict[str, Any]:
     regex = line_pattern(pattern, ignore_case, False)
-    find = regex.search
-    left_out: dict[str, list[str]] = {}
-    names = files.text_files(glob, paths, left_out)
-    matches = (match for name in names for match in files.matching_lines(name, find, left_out))
-    found = []
-    for match in islice(matches, offset, offset + _PAGE_LINES + 1):
-        line, hit = match["text"], find(match["text"])
+    found = hits(regex, paths, glob, offset, offset + _PAGE_LINES + 1)
+    for match in found:
+        line, hit = match["text"], regex.search(match["text"])
         start = max(0, hit.start() - _MATCH_CHARACTERS // 2) if hit and len(line) > _MATCH_CHARACTERS else 0
         end = start + _MATCH_CHARACTERS
-        found.append(match | {"text": "[...]" * bool(start) + line[start:end] + "[...]" * (len(line) > end)})
-    if not found and (why := why_no_match(regex, False)):
-        print(f"[search_files found nothing: {why}]", file=sys.stderr)
-    files.report_left_out("search_files", left_out)
+        match["text"] = "[...]" * bool(start) + line[start:end] + "[...]" * (len(line) > end)
     return _page("matches", found, offset)
 
 
@@ -113,7 +105,7 @@ def edit(path: str, old: str, new: str) -> dict[str, Any]:
     if len(starts) > 1:
         where = ", ".join(map(str, lines[:5])) + " and more" * (len(lines) > 5)
         raise ValueError(f"`old` is in {path} more than once, at lines {where}. Add the text around it.")
-    edited = with_ends_of(original, content.replace(old, text.plain(new)))
+    edited = _with_ends_of(original, content.replace(old, text.plain(new)))
     return _store(path, mark + edited.encode(_MARKS[mark])) | {"line": lines[0]}
 
 
@@ -125,11 +117,37 @@ def write(path: str, content: str) -> dict[str, Any]:
     mark, original = _load(path)
     if "\0" in original or (_NOT_UTF_8.search(original) and not content.isascii()):
         raise ValueError(f"{path} is not UTF-8 text. Change it with run_python, or delete it first to replace it.")
-    kept = content if "\r\n" in content else with_ends_of(original, content)
+    kept = content if "\r\n" in content else _with_ends_of(original, content)
     data = mark + kept.removeprefix("\ufeff" if mark else "").encode(_MARKS[mark])
     if data != content.encode():
         return _store(path, data) | {"kept": "the file's own line ends, encoding and byte-order mark"}
     return _store(path, data)
+
+
+def _with_ends_of(original: str, text: str) -> str:
+    """`text`, which has LFs, with each line ending as it does in `original`, or as the one that it replaces."""
+    from difflib import SequenceMatcher
+
+    if "\n" not in original and "\r" in original:
+        return text.replace("\n", "\r")
+    ends = ["\r\n" if line.endswith("\r") else "\n" for line in original.split("\n")[:-1]]
+    if len(set(ends)) < 2:
+        return text.replace("\n", ends[0]) if ends else text
+    old, (*new, unended) = with_lf(original).split("\n")[:-1], text.split("\n")
+    # Matching is slow, so it gets only what lies between the first change and the last.
+    head = _alike_at_start(old, new)
+    tail = _alike_at_start(old[head:][::-1], new[head:][::-1])
+    changes = SequenceMatcher(None, old[head : len(old) - tail], new[head : len(new) - tail]).get_opcodes()
+    kept = ends[:head]
+    for _, start, stop, new_start, new_stop in changes:
+        kept += [ends[max(0, head + min(start + step, stop - 1))] for step in range(new_stop - new_start)]
+    kept += ends[len(ends) - tail :]
+    return "".join(line + end for line, end in zip(new, kept, strict=True)) + unended
+
+
+def _alike_at_start(old: list[str], new: list[str]) -> int:
+    shorter = min(len(old), len(new))
+    return next((at for at in range(shorter) if old[at] != new[at]), shorter)
 
 
 def _load(path: str) -> tuple[bytes, str]:
@@ -149,7 +167,6 @@ def _store(path: str, data: bytes) -> dict[str, Any]:
 
 
 def run_command(command: str, timeout: float, watch: list[str]) -> dict[str, Any]:
-    from ..redraws import without_redraws
     from .statuses import run_watching
 
     try:
@@ -218,7 +235,6 @@ def next_chunk(path: str, size: int, start: int) -> dict[str, Any] | None:
 @functools.cache
 def _chunks(path: str, size: int, start: int) -> Iterator[dict[str, Any]]:
     """Of numbered lines, which are whole unless one is longer than a chunk. Small files share a chunk."""
-    left_out: dict[str, list[str]] = {}
     context = folder("context") + "/"
     rows: list[str] = []
     number, room, size_bytes, first, last, current = 1, size, 0, "", "", ""
@@ -227,7 +243,7 @@ def _chunks(path: str, size: int, start: int) -> Iterator[dict[str, Any]]:
         chunk = {"number": number, "where": f"{first} to {last}", "size_bytes": size_bytes, "text": "\n".join(rows)}
         return [chunk] if rows and number >= start else []
 
-    for name, line_number, data in _lines(path, size, left_out):
+    for name, line_number, data in _lines(path, size):
         row = f"{line_number}: " + data.decode("utf-8-sig", "replace").rstrip("\r\n")
         if rows and len(row) >= room:
             yield from finished()
@@ -238,25 +254,11 @@ def _chunks(path: str, size: int, start: int) -> Iterator[dict[str, Any]]:
             row, current = f"==> {name.removeprefix(context)} <==\n{row}", name
         rows.append(row)
         room, size_bytes = room - len(row) - 1, size_bytes + len(data)
-    files.report_left_out("map_chunks", left_out)
     yield from finished()
 
 
-def _lines(path: str, longest: int, left_out: dict[str, list[str]]) -> Iterator[tuple[str, int, bytes]]:
-    for name in files.matching_files("*", path, left_out):
-        try:
-            end = line_end(name)
-            with open(name, encoding="utf-8", errors="surrogateescape", newline=end) as file:
-                if b"\0" in os.pread(file.fileno(), 1024, 0):
-                    left_out.setdefault("binary or UTF-16 files", []).append(name)
-                    continue
-                number, damaged = 1, False
-                while line := file.readline(longest):
-                    if not damaged and (damaged := bool(_NOT_UTF_8.search(line))):
-                        left_out.setdefault("the bytes that are not UTF-8 in", []).append(name)
-                    if number == 1 and line.startswith(NOTICE):
-                        left_out.setdefault(files.NOT_IN_A_COPY, []).append(name)
-                    yield name, number, line.encode(errors="surrogateescape")
-                    number += line.endswith(end)
-        except OSError:
-            left_out.setdefault("what cannot be read", []).append(name)
+def _lines(path: str, longest: int) -> Iterator[tuple[str, int, bytes]]:
+    with files.noting_left_out("map_chunks") as left_out:
+        for name in files.matching_files("*", path, left_out):
+            for number, data in files.numbered_pieces(name, lambda file: file.readline(longest), left_out):
+                yield name, number, data

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 
-from .citations import files_under
+from .folders import files_under
 
 _BLOCK_BYTES = 2**16
 _OVERLAP_BYTES = 400
@@ -16,7 +16,7 @@ _MARKS = {"BOM": b"\xef\xbb\xbf", "CRLF": b"\r\n"}
 
 def survey(paths: list[str], words: list[str]) -> dict[str, object]:
     """The digest is of content alone, so a renamed copy is the same input."""
-    files = [file for path in paths for file in (files_under([path]) if os.path.isdir(path) else [path])]
+    files = [file for path in paths for file in files_under(path)]
     files = sorted(file for file in files if os.path.isfile(file) and "/__pycache__/" not in file)
     missing = {word.encode() for word in words}
     digests = []

@@ -1,10 +1,15 @@
-"""What a model is shown of an input that stays in the sandbox: its type, its length and a preview."""
+"""What only the host's own cells call: to show a model an input that stays in the sandbox, and to run a script."""
 
 from __future__ import annotations
 
 import os
+import reprlib
+import sys
+import threading
 
-from ..folders import folder
+from ..cells import register_source
+from ..folders import files_under, folder
+from ..output import without_redraws
 from .files import as_text
 from .lines import FALSE_ENDS, has_false_ends, open_lines
 
@@ -18,8 +23,7 @@ _LISTED = 30
 
 
 def _preview(value: Any) -> tuple[str, int, str]:
-    import reprlib
-
+    """Its type, its length and a preview."""
     if isinstance(value, str):
         half = _PREVIEW_CHARACTERS // 2
         return "str", len(value), value if len(value) <= 2 * half else f"{value[:half]}...{value[-half:]}"
@@ -57,8 +61,6 @@ def _preview_files(paths: list[str]) -> tuple[str, int, str]:
 
 
 def _file(path: str, room: int) -> tuple[int, str]:
-    from ..redraws import without_redraws
-
     size = os.path.getsize(path)
     if (copy := as_text(path)) != path:
         return size, f"{path}: {size:,} bytes. Its text is in {_file(copy, room)[1]}"
@@ -82,8 +84,20 @@ def _folder(path: str, room: int) -> tuple[int, str]:
 
 
 def _sizes(path: str) -> list[int]:
-    sizes = [] if os.path.isdir(path) else [os.path.getsize(path)]
-    for parent, folders, files in os.walk(path):
-        folders[:] = [name for name in folders if name != ".git"]
-        sizes += [os.lstat(os.path.join(parent, name)).st_size for name in files]
-    return sizes
+    return [os.lstat(file).st_size for file in files_under(os.path.realpath(path))]
+
+
+def _run_script(source: str, name: str) -> None:
+    """Run a file as `python FILE` does."""
+    import atexit
+
+    namespace = vars(sys.modules["__main__"])
+    namespace["__file__"], sys.argv = name, [name]
+    try:
+        register_source(source, name)
+        exec(compile(source, name, "exec", dont_inherit=True), namespace)
+    finally:
+        if not isinstance(sys.exc_info()[1], KeyboardInterrupt):
+            # Python's own two last steps. Joining threads by hand would wait for ever for an idle executor.
+            threading._shutdown()  # type: ignore[attr-defined]
+            atexit._run_exitfuncs()
