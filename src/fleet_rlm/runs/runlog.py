@@ -21,10 +21,12 @@ FORMAT_VERSION = 1
 
 
 def default_folder() -> Path:
+    """Where runs are saved, unless `runs_folder` says otherwise."""
     return HomeSettings.load().home / "runs"
 
 
 def new_run_id() -> str:
+    """The time in UTC, so that ids sort by age, and a random part."""
     return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(4)}"
 
 
@@ -38,6 +40,7 @@ class RunLog:
         self._failed = False
 
     def write(self, row: Mapping[str, Any]) -> None:
+        """Add a line. Only the first failure gives a warning."""
         try:
             append_row(self.path, {"version": FORMAT_VERSION, **row})
         except OSError as error:
@@ -48,6 +51,8 @@ class RunLog:
 
 @dataclass(frozen=True)
 class SavedRun:
+    """A run as it is read back from its log."""
+
     id: str
     header: dict[str, Any]
     """The first line; empty if that is damaged."""
@@ -68,6 +73,7 @@ class SavedRun:
 
 
 def read_run(path: Path) -> SavedRun:
+    """The run in this file. An event that cannot be read is skipped, with a warning."""
     header: dict[str, Any] = {}
     events = []
     for row in read_rows(path):

@@ -19,4 +19,5 @@ def stopped_before_a_step(run: Run, signature: Any, error: BudgetExceeded) -> ds
 
 
 def is_no_answer(answer: object) -> bool:
+    """Whether it is such a stand-in, of an RLM or of a turn."""
     return answer is None or (isinstance(answer, str) and answer.startswith((NO_ANSWER, NO_REPLY)))

@@ -45,6 +45,8 @@ class Ask(dspy.Signature):
 
 @dataclass(frozen=True)
 class AskResult:
+    """The answer of `ask`, with its checked citations, the steps that led to it, and what it cost."""
+
     answer: Any
     """Text. With `output` it is a dict, or `None` if the run was stopped before it had one."""
     citations: list[Citation]
@@ -59,9 +61,11 @@ class AskResult:
 
     @property
     def text(self) -> str:
+        """The answer as text; a typed one as JSON."""
         return self.answer if isinstance(self.answer, str) else json.dumps(self.answer, indent=2, ensure_ascii=False)
 
     def to_dict(self) -> dict[str, Any]:
+        """As JSON data, which is also the payload of the `final` event."""
         return {
             "run_id": self.run_id,
             "stopped_by": self.stopped_by,

@@ -11,6 +11,8 @@ BLOCK_CHARACTERS = 2000
 
 
 class CoreMemory(BaseModel):
+    """Notes on the assistant's manner, on the user, and on the task. The model can rewrite each."""
+
     model_config = ConfigDict(extra="forbid")
 
     persona: str = Field(
@@ -20,6 +22,7 @@ class CoreMemory(BaseModel):
     scratchpad: str = Field("", max_length=BLOCK_CHARACTERS)
 
     def write(self, block: Block, text: str) -> None:
+        """Replace a block. Text that does not fit is refused, not cut."""
         if block not in BLOCKS:
             raise ValueError(f"The blocks are {', '.join(BLOCKS)}, not {block!r}.")
         if len(text) > BLOCK_CHARACTERS:

@@ -67,8 +67,10 @@ class Journal:
             path.unlink(missing_ok=True)
 
     def record(self, index: int, result: object) -> None:
+        """Keep a finished run. A result that cannot be stored costs a warning, not the batch."""
         try:
-            self._rebuild(data := flatten(result))  # Better to be told now than when resuming.
+            data = flatten(result)
+            self._rebuild(data)  # Better to be told now than when resuming.
             if self._is_v1:
                 self._upgrade()
             append_row(self._path, {"key": self._keys[index], "result": packed(data).to_line()})
@@ -99,13 +101,15 @@ class Journal:
         try:
             return self._rebuild(unpacked(row["result"])) if "result" in row else self._revive_v1(row)
         except Exception as error:
-            self._warn_once(message := f"A result in {self._path} cannot be rebuilt, and was not run again. {error}")
+            message = f"A result in {self._path} cannot be rebuilt, and was not run again. {error}"
+            self._warn_once(message)
             return ConfigurationError(message)
 
     def _revive_v1(self, row: dict[str, Any]) -> Any:
         """It has models, dataclasses and enums as plain data, so only an annotation can say what they were."""
         if "value" in row:
-            return self._as_declared(unpacked(row["value"]), self._returns, warn=_has_dict(unpacked(row["value"])))
+            value = unpacked(row["value"])
+            return self._as_declared(value, self._returns, warn=_has_dict(value))
         fields = {name: unpacked(line) for name, line in row["fields"].items()}
         for name in row["typed"]:
             fields[name] = self._as_declared(fields[name], self._outputs.get(name), warn=True)

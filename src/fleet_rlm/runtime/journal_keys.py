@@ -15,6 +15,7 @@ from fleet_rlm.runtime.journal_values import packed
 
 
 def keys_of(inputs: Iterable[Mapping[str, Any]], normal_form: Callable[[Any], Any]) -> list[str]:
+    """The key of each run, in order."""
     keys, repeats = [], Counter[str]()
     for item in inputs:
         try:
@@ -52,6 +53,7 @@ def normal_form(value: Any) -> Any:
 
 
 def normal_form_v1(value: Any) -> Any:
+    """What version 1 made its keys from, and so what finds its rows."""
     if isinstance(value, set | frozenset):
         return ("set", sorted(map(repr, value)))
     if isinstance(value, dict):

@@ -46,6 +46,8 @@ class _Checkout(NamedTuple):
 
 
 class Workspace:
+    """A repo, context paths and documents. As a context manager, it gives its sandbox back at the end."""
+
     def __init__(
         self,
         *,
@@ -106,10 +108,12 @@ class Workspace:
 
     @property
     def is_started(self) -> bool:
+        """Whether it has a sandbox now."""
         return self._session is not None
 
     @property
     def session(self) -> DaytonaSandboxSession:
+        """The sandbox, which this starts if need be, with the documents up to date."""
         with self._lock:
             self._session = self._session or self._start()
             if self._synced != self.documents:
@@ -131,7 +135,7 @@ class Workspace:
     def paths(self) -> list[str]:
         """In the sandbox, all that the user has given: the repo, the context and the documents."""
         session = self.session
-        return [session.workspace_path] * bool(session.commit) + session.context_paths
+        return [session.workspace_path, *session.context_paths] if session.commit else [*session.context_paths]
 
     def cite(self, answer: Any, *, mark_changes: bool = False) -> tuple[Any, list[Citation]]:
         """Text or JSON data with files under the user's names, and its citations, checked against the user's files."""
@@ -184,6 +188,7 @@ class Workspace:
         return alias
 
     def drop_missing_context(self) -> None:
+        """Forget, with a warning, each context path that no longer exists."""
         for path in [path for path in self.context_paths if not os.path.exists(path)]:
             self.context_paths = [other for other in self.context_paths if other != path]
             self._inputs = None
@@ -200,7 +205,8 @@ class Workspace:
         lines += [f"{label}: {', '.join(names)}" for label, names in named.items() if names]
         if any(named.values()):
             lines.append("Tools take these names as paths. Code finds them in CONTEXT_PATHS, commands in ../context/.")
-        if proven := self.skills and [skill.recipe.question[:300] for skill in self.skills.trusted()[-10:]]:
+        proven = [skill.recipe.question[:300] for skill in self.skills.trusted()[-10:]] if self.skills else []
+        if proven:
             lines.append(f"rlm_query answers these prompts, word for word, at no cost: {proven}")
         return "\n".join(lines) or "Nothing is loaded."
 
@@ -262,7 +268,8 @@ class Workspace:
     def _originals(self) -> Inputs:
         with self._lock:
             if self._inputs is None:
-                paths = [path for path in (*self.context_paths, *self._sent_documents) if os.path.exists(path)]
+                given: list[StrPath] = [*self.context_paths, *self._sent_documents]
+                paths = [path for path in given if os.path.exists(path)]
                 self._inputs = Inputs(paths, self._checkout.folder if self._checkout else None)
             return self._inputs
 
@@ -278,7 +285,8 @@ class Workspace:
             except (OSError, ValueError) as error:
                 del self.documents[alias]
                 _warn(f"The document {alias} could not be loaded again, and is left out. {error}")
-        if (documents := list(stand_ins.values())) or self._sent_documents:
+        documents = list(stand_ins.values())
+        if documents or self._sent_documents:
             self._sent_documents, self._inputs = documents, None
         session.update_context([*self.context_paths, *documents])
         places, start = session.context_paths, f"{session.driver.greeting.root}/context/"

@@ -44,10 +44,12 @@ class Submission(FinalOutput):
         return f"Submission({self.output!r})"
 
     def to_json(self) -> str:
+        """As text for `from_json`, which keeps types that JSON lacks, such as dates and bytes."""
         return _to_json(self.output)
 
     @classmethod
     def from_json(cls, text: str) -> Self:
+        """The submission that `to_json` wrote. Nothing in the text is run."""
         return cls(_from_json(text))
 
 
@@ -86,14 +88,17 @@ class CellResult:
         return "".join(texts + images)
 
     def raise_for_error(self) -> None:
+        """If the cell failed, raise what `execute` would have."""
         if self.error_kind:
             raise _ERRORS[self.error_kind](self.text)
 
     def to_json(self) -> str:
+        """As text for `from_json`, with the figures and artifacts."""
         return _to_json({item.name: getattr(self, item.name) for item in fields(self)})
 
     @classmethod
     def from_json(cls, text: str) -> Self:
+        """The result that `to_json` wrote. Nothing in the text is run."""
         return cls(**_from_json(text))
 
 
@@ -121,7 +126,8 @@ def _to_json(value: object) -> str:
 
 
 def _from_json(text: str) -> Any:
-    refuse_newer(stored := json.loads(text), FORMAT_VERSION, "This result")
+    stored = json.loads(text)
+    refuse_newer(stored, FORMAT_VERSION, "This result")
     if not isinstance(stored, dict) or stored.get("version") != FORMAT_VERSION:
         raise ValueError("This is not a result from to_json().")
     return Packed.from_line(f"{json.dumps(stored['value'])}\t{json.dumps(stored['leaves'])}").unpack(_MAX_DEPTH)

@@ -1,6 +1,5 @@
 """The `path:line` citations of an answer, each with what is really there."""
 
-import functools
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -13,6 +12,8 @@ from fleet_rlm.sandbox.driver import Driver
 
 @dataclass(frozen=True)
 class Citation:
+    """Lines that an answer cites, with the text that is there and the lines around it."""
+
     path: str
     line: int
     end_line: int
@@ -28,6 +29,7 @@ class Citation:
     """The lines are the agent's own: its copy has `text` there, and the user's file does not."""
 
     def to_dict(self) -> dict[str, Any]:
+        """As JSON data."""
         return asdict(self) | {"before": list(self.before), "after": list(self.after)}
 
 
@@ -71,11 +73,11 @@ def prose(answer: object) -> str:
 
 def without_sandbox_paths(roots: list[str], answer: Any) -> Any:
     """Text or JSON data, with each file under the name that the user knows."""
-    rename = functools.partial(without_sandbox_paths, roots)
     if isinstance(answer, dict):
-        return {rename(key): rename(item) for key, item in answer.items()}
+        return {without_sandbox_paths(roots, key): without_sandbox_paths(roots, item) for key, item in answer.items()}
     if isinstance(answer, list):
-        return list(map(rename, answer))
-    for root in roots if isinstance(answer, str) else ():
-        answer = answer.replace(root, "")
+        return [without_sandbox_paths(roots, item) for item in answer]
+    if isinstance(answer, str):
+        for root in roots:
+            answer = answer.replace(root, "")
     return answer

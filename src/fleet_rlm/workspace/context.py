@@ -21,6 +21,8 @@ _MAX_NAME_BYTES = 255
 
 
 class Context:
+    """Remembers what one sandbox was sent, so that only changes travel."""
+
     def __init__(self, driver: Driver) -> None:
         self.names: list[str] = []
         self._driver = driver
@@ -93,4 +95,5 @@ def _counted(chunks: Iterable[bytes], show: Callable[[str, float], None]) -> Ite
     done = 0
     for chunk in chunks:
         yield chunk
-        show("Packing files", done := done + len(chunk))
+        done += len(chunk)
+        show("Packing files", done)

@@ -18,6 +18,7 @@ _BLOCK_BYTES = 4096
 
 
 def refuse_unreadable(paths: Sequence[StrPath]) -> None:
+    """Raise for a named path that is missing, closed to us or binary, before it costs a sandbox."""
     for path, name in name_roots(paths):
         try:
             if path.is_dir():

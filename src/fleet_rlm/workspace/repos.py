@@ -29,6 +29,7 @@ remote_guards: list[Callable[[str], dict[str, str]]] = []
 
 
 def without_credentials(text: str) -> str:
+    """A URL, or text that quotes one, without its password and query."""
     return _QUERY.sub(r"\1", _CREDENTIALS.sub("", text))
 
 

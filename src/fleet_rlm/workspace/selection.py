@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
@@ -53,7 +54,7 @@ def select(root: Path, name: str, left_out: _LeftOut = lambda path, why: None) -
 
 
 def _walk(root: Path, folder: Path, name: str, rules: _Rules, left_out: _LeftOut) -> Iterator[Entry]:
-    rules = _read_rules(folder, ".gitignore") + _read_rules(folder, ".git/info/exclude") + rules
+    rules = _rules_in(folder) + rules
     try:
         with os.scandir(folder) as listing:
             items = sorted(listing, key=lambda item: item.name)
@@ -77,23 +78,25 @@ def _walk(root: Path, folder: Path, name: str, rules: _Rules, left_out: _LeftOut
 
 def _inherited_rules(folder: Path) -> _Rules:
     """Those of the repo that the folder lies in, unless they ignore the folder itself, which the user asked for."""
-
+    if (folder / ".git").exists():
+        return []
     rules: _Rules = []
-    for parent in () if (folder / ".git").exists() else folder.parents:
-        rules += _read_rules(parent, ".gitignore") + _read_rules(parent, ".git/info/exclude")
+    for parent in folder.parents:
+        rules += _rules_in(parent)
         if (parent / ".git").exists():
             return [] if _is_ignored(f"{folder}/", rules) else rules
     return []
 
 
-def _read_rules(folder: Path, name: str) -> _Rules:
-    try:
-        lines = (folder / name).read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines()
-    except OSError:
-        return []
-    if any("\0" in line for line in lines):
-        raise WorkspaceError(f"{folder / name} is not UTF-8, so what it keeps private is unknown. Save it as UTF-8.")
-    return [(os.path.join(folder, ""), GitIgnoreSpec.from_lines(filter(_is_pattern, lines)))]
+def _rules_in(folder: Path) -> _Rules:
+    rules = []
+    for path in folder / ".gitignore", folder / ".git/info/exclude":
+        with suppress(OSError):
+            lines = path.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines()
+            if any("\0" in line for line in lines):
+                raise WorkspaceError(f"{path} is not UTF-8, so what it keeps private is unknown. Save it as UTF-8.")
+            rules.append((os.path.join(folder, ""), GitIgnoreSpec.from_lines(filter(_is_pattern, lines))))
+    return rules
 
 
 def _is_pattern(line: str) -> bool:

@@ -41,6 +41,7 @@ def _is_private(name: str) -> bool:
 
 
 def default_alias(source: str) -> str:
+    """The last part of its path; of a URL with none, the host."""
     if not web.is_url(source):
         return os.path.basename(os.path.abspath(os.path.expanduser(source)))
     parts = urlsplit(source)
@@ -48,6 +49,7 @@ def default_alias(source: str) -> str:
 
 
 def check_alias(alias: str) -> None:
+    """Raise `ValueError` unless it can be a file's name."""
     if not alias.isprintable() or "/" in alias or not alias.strip(". ") or len(alias.encode()) > _ALIAS_BYTES:
         raise ValueError(f"An alias is a short name without '/', not {alias!r:.100}.")
 

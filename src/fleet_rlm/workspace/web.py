@@ -23,15 +23,19 @@ _GLOBAL_UNICAST = ipaddress.ip_network("2000::/3")
 
 @dataclass(frozen=True)
 class Download:
+    """A URL's content, decompressed."""
+
     content: bytes
     media_type: str
 
 
 def is_url(source: str) -> bool:
+    """Whether a source is to be fetched, not read from this machine."""
     return "://" in source
 
 
 def is_public(address: str) -> bool:
+    """Whether this IP address is on the internet, not on this machine or a private network."""
     ip = ipaddress.ip_address(address)
     # The other kinds of IPv6 address can stand for an IPv4 one, which may be private.
     native = isinstance(ip, ipaddress.IPv4Address) or (ip in _GLOBAL_UNICAST and not ip.sixtofour and not ip.teredo)
@@ -39,11 +43,13 @@ def is_public(address: str) -> bool:
 
 
 async def resolve(host: str) -> list[str]:
+    """Each address of the host, once."""
     found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
     return list(dict.fromkeys(str(address[0]) for *_, address in found))
 
 
 def fetch(url: str) -> Download:
+    """Download it, within the limits. An address that is not public, even after a redirect, is refused."""
     shown = without_credentials(url)
     try:
         headers, content = wait_for(_follow(httpx.URL(url), httpx.create_ssl_context()))
@@ -64,13 +70,13 @@ def fetch(url: str) -> Download:
 async def _follow(url: httpx.URL, tls: ssl.SSLContext) -> tuple[httpx.Headers, bytes]:
     async with asyncio.timeout(MAX_SECONDS):
         for _ in range(MAX_REDIRECTS + 1):
-            *others, last = await _addresses(url)
-            for address in (*others, last):
+            addresses = await _addresses(url)
+            for address in addresses:
                 try:
                     response, content = await _get(url, address, tls)
                     break
                 except (httpx.ConnectError, httpx.ConnectTimeout):
-                    if address == last:
+                    if address == addresses[-1]:
                         raise
             if response.is_success:
                 return response.headers, content

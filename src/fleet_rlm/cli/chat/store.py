@@ -21,6 +21,8 @@ FORMAT_VERSION = 1
 
 
 class Saved(BaseModel):
+    """What a conversation's file holds. `agent` is from `export_state`."""
+
     version: PositiveInt
     title: str
     volume: str | None
@@ -28,6 +30,7 @@ class Saved(BaseModel):
 
 
 def folder() -> Path:
+    """Where conversations are saved."""
     return HomeSettings.load().home / "chats"
 
 
@@ -43,11 +46,13 @@ def find(start: str) -> Path:
 
 
 def summaries() -> list[dict[str, object]]:
+    """A row for each conversation, newest first. One that cannot be read has a row too."""
     rows = []
     for path in _newest_first():
         row: dict[str, object] = {"id": path.stem, "saved": f"{datetime.fromtimestamp(path.stat().st_mtime):%F %R}"}
         try:
-            history = (saved := _read(path)).agent["history"]
+            saved = _read(path)
+            history = saved.agent["history"]
             rows.append(row | {"turns": len(history["turns"]) + history["forgotten_turns"], "title": saved.title})
         except (ConfigurationError, OSError):
             rows.append(row | {"turns": None, "title": "(cannot be read)"})
@@ -62,8 +67,8 @@ class Conversation:
         self.saved: Saved | None = None
         self._lock: BaseFileLock | None = None
         if path:
+            self._claim()
             try:
-                self._claim()
                 self.saved = _read(path)
             except BaseException:
                 self.close()
@@ -71,9 +76,11 @@ class Conversation:
 
     @property
     def id(self) -> str:
+        """What the user resumes it by."""
         return self.path.stem
 
     def save(self, agent: dict[str, Any], volume: str | None) -> None:
+        """Write it whole. Its title is its first message, even once that turn is forgotten."""
         first = "".join(turn["message"] for turn in agent["history"]["turns"][:1])
         title = (self.saved and self.saved.title) or brief(first, 60)
         saved = Saved(version=FORMAT_VERSION, title=title, volume=volume, agent=agent)
@@ -84,6 +91,7 @@ class Conversation:
         self.saved = saved
 
     def close(self) -> None:
+        """Let another chat open it."""
         if self._lock:
             self._lock.release()
 
@@ -101,7 +109,8 @@ def _read(path: Path) -> Saved:
     try:
         stored = json.loads(path.read_bytes())
         refuse_newer(stored, FORMAT_VERSION, "It")
-        AgentState.read((saved := Saved.model_validate(stored)).agent)
+        saved = Saved.model_validate(stored)
+        AgentState.read(saved.agent)
         return saved
     except ConfigurationError as error:
         problem = str(error)

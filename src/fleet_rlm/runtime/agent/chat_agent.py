@@ -120,9 +120,11 @@ class RLMReActChatAgent(dspy.Module):
 
     @property
     def tools(self) -> dict[str, dspy.Tool]:
+        """Each tool by its name, the built-in ones and the user's."""
         return dict(self._toolbox.tools)
 
     def forward(self, message: str, **options: Any) -> dspy.Prediction:
+        """`chat_turn`, with the fields of its result as a prediction."""
         return dspy.Prediction(**vars(self.chat_turn(message, **options)))
 
     def chat_turn(
@@ -137,6 +139,7 @@ class RLMReActChatAgent(dspy.Module):
             yield from running
 
     async def aiter_chat_turn_stream(self, message: str, **options: Any) -> AsyncIterator[StreamEvent]:
+        """The events of a turn, for `async for`. Closing the iterator early cancels the turn."""
         async with self.start_turn(message, **options) as running:
             async for event in running:
                 yield event
@@ -152,11 +155,12 @@ class RLMReActChatAgent(dspy.Module):
         return self.start_command(name, args).result().value
 
     def start_command(self, name: str, args: Mapping[str, Any] | None = None) -> Running[CommandResult]:
+        """Start `execute_command` as a run, whose events can be followed. A turn may be running meanwhile."""
         self._toolbox.find(name)
         try:
             models = choose_models(self.lm, self.sub_lm)
         except ConfigurationError as error:  # Most tools need no model.
-            models = (MissingModel(error),) * 2
+            models = MissingModel(error), MissingModel(error)
 
         def work(run: Run) -> CommandResult:
             return CommandResult(name, self._toolbox.call(run, name, args or {}, by_user=True))
@@ -261,7 +265,7 @@ class RLMReActChatAgent(dspy.Module):
         mode, budget = _checked(mode or self.mode), budget or self.budget
         if mode == "tools_only":  # Code could start a child RLM too.
             budget = budget.model_copy(update={"max_depth": 0})
-        models, reply_seconds = choose_models(self.lm, self.sub_lm), self._approval_seconds * watched
+        models = choose_models(self.lm, self.sub_lm)
 
         def work(run: Run) -> TurnResult:
             turn = Turn(run, self.workspace, streams=watched, has_gate=self._has_gate, converges=self._converges)
@@ -298,7 +302,7 @@ class RLMReActChatAgent(dspy.Module):
                 inputs=asked,
                 models=models,
                 budget=budget,
-                reply_seconds=reply_seconds,
+                reply_seconds=self._approval_seconds if watched else 0,
             )
         except Exception:
             self._busy.release()
@@ -363,6 +367,8 @@ class DaytonaWorkbenchChatAgent(RLMReActChatAgent):
         repo_ref: str | None = None,
         context_paths: Sequence[StrPath] | None = None,
     ) -> Running[TurnResult]:
+        """Start a turn, which first changes the repo and context as `configure_workspace` does."""
+
         def send() -> None:
             self.configure_workspace(repo_url, repo_ref, context_paths)
             if self.workspace.repo_url or self.workspace.context_paths:

@@ -22,6 +22,7 @@ class DirectAnswer(dspy.Signature):
 def answer_directly(
     turn: Turn, toolbox: Toolbox, max_iters: int, *, message: str, core_memory: str, conversation: History
 ) -> TurnResult:
+    """It needs the same approval as a call of `rlm_query`, since its RLM runs whatever code it likes."""
     run, workspace = turn.run, turn.workspace
     try:
         toolbox.permit(run, "rlm_query", {"prompt": message})

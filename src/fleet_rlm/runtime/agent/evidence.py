@@ -16,6 +16,8 @@ _READS_BEFORE_CONVERGENCE = 3
 
 @dataclass(frozen=True)
 class Execution:
+    """A command that ran after the last edit."""
+
     command: str
     exit_code: int
     script: str | None
@@ -23,6 +25,8 @@ class Execution:
 
 
 class Evidence:
+    """Follows a turn's tool calls. `shell` runs a command in the working directory, to ask git what changed."""
+
     def __init__(self, shell: Callable[[str], Mapping[str, Any]]) -> None:
         self.edits = 0
         self._shell = shell
@@ -33,6 +37,7 @@ class Evidence:
         self._untracked: set[str] = set()
 
     def before(self, effect: Effect) -> None:
+        """Note how the files stand, ahead of the first tool call that could change them."""
         if effect in ("edit", "execute") and self._diff is None:
             self._diff, self._untracked = self._survey()
 

@@ -8,6 +8,8 @@ _CHALLENGES_PER_TURN = 2
 
 
 class EvidenceGate:
+    """It speaks up at most twice in a turn, and never twice about the same failing run."""
+
     def __init__(self, run: Run, evidence: Evidence) -> None:
         self.detections = 0
         self._run, self._evidence = run, evidence
@@ -15,6 +17,7 @@ class EvidenceGate:
 
     @property
     def challenges(self) -> int:
+        """How often the model was told to look again."""
         return len(self._challenged)
 
     def challenge(self) -> str | None:
@@ -26,7 +29,8 @@ class EvidenceGate:
         state = (self._evidence.edits, failure.script or failure.command, failure.exit_code)
         is_new = state not in self._challenged and self.challenges < _CHALLENGES_PER_TURN
         injected = is_new and self._run.meter.can_wrap_up()
-        facts = {"reason": reason, "command": (command := clip(failure.command, 1000)), "exit_code": failure.exit_code}
+        command = clip(failure.command, 1000)
+        facts = {"reason": reason, "command": command, "exit_code": failure.exit_code}
         self._run.record(name="finalize_evidence_gate.challenge", injected_to_model=injected, **facts)
         if not injected:
             return None

@@ -18,15 +18,20 @@ _HISTORY_CHARACTERS = 60_000
 
 
 class Exchange(BaseModel):
+    """What the user said in a turn, and the reply."""
+
     message: str
     reply: str
 
 
 class History(BaseModel):
+    """The latest turns, and how many came before them."""
+
     turns: list[Exchange]
     forgotten_turns: NonNegativeInt
 
     def adding(self, message: str, reply: str, max_turns: int) -> "History":
+        """A copy with one more turn, and without the oldest ones that no longer fit."""
         turns = [*self.turns, Exchange(message=clip(message, _TEXT_CHARACTERS), reply=clip(reply, _TEXT_CHARACTERS))]
         while len(turns) > max_turns or sum(len(turn.message + turn.reply) for turn in turns) > _HISTORY_CHARACTERS:
             del turns[0]
@@ -34,6 +39,8 @@ class History(BaseModel):
 
 
 class AgentState(BaseModel):
+    """What `export_state` gives and `import_state` takes."""
+
     model_config = ConfigDict(extra="forbid")
 
     version: PositiveInt
@@ -55,6 +62,7 @@ class AgentState(BaseModel):
 
     @classmethod
     def read(cls, stored: object) -> Self:
+        """State that is damaged, or from a newer release, raises `ConfigurationError`."""
         refuse_newer(stored, FORMAT_VERSION, "This conversation")
         try:
             return cls.model_validate(stored)

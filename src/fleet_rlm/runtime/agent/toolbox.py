@@ -29,6 +29,8 @@ def _get_approval(run: Run, name: str, args: Mapping[str, Any]) -> None:
 
 
 class Toolbox:
+    """One agent's tools, with `ask_user` added, and the rules for calling them."""
+
     def __init__(
         self, tools: Iterable[dspy.Tool], workspace: Workspace, approvals: Approvals, policy: Policy | None
     ) -> None:
@@ -36,19 +38,23 @@ class Toolbox:
             raise ConfigurationError(f"approvals must be one of {', '.join(get_args(Approvals))}, not {approvals!r}.")
         self.tools: dict[str, dspy.Tool] = {}
         for tool in (*tools, dspy.Tool(ask_user)):
-            if (name := str(tool.name)) in self.tools or name == "submit":
+            name = str(tool.name)
+            if name in self.tools or name == "submit":
                 raise ConfigurationError(f"The agent has a tool named {name} already. Give yours another name.")
             self.tools[name] = tool
         self._workspace, self._approvals, self._policy = workspace, approvals, policy
 
     def find(self, name: str, among: Iterable[str] | None = None) -> dspy.Tool:
-        if name not in (names := list(self.tools if among is None else among)):
+        """The tool of this name. If there is none, the error suggests one."""
+        names = list(self.tools if among is None else among)
+        if name not in names:
             close = difflib.get_close_matches(name[:100], names, 1)
             hint = f"Did you mean {close[0]}?" if close else f"The tools are {', '.join(names)}."
             raise ConfigurationError(f"There is no tool named {name[:100]!r}. {hint}")
         return self.tools[name]
 
     def call(self, run: Run, name: str, args: Mapping[str, Any], *, by_user: bool = False) -> Any:
+        """Run a tool as a step of the run, if it is permitted. A call `by_user` needs no approval."""
         tool = self.find(name)
         with run.node("tool_call").open(name, args=args) as node, dspy.context(allow_tool_async_sync_conversion=True):
             token = guard.set(self.permit(run, name, args, by_user=by_user))
@@ -62,7 +68,8 @@ class Toolbox:
 
     def permit(self, run: Run, name: str, args: Mapping[str, Any], *, by_user: bool = False) -> Guard | None:
         """Raise `PermissionError` if the policy or the user is against this call. Returns its guard, if any."""
-        traits = traits_of(tool := self.find(name))
+        tool = self.find(name)
+        traits = traits_of(tool)
         if self._policy and not self._policy(name, args):
             raise PermissionError(f"Policy does not allow this call of {name}, so it was not run.")
         if by_user or self._approvals == "never" or tool.func is ask_user:

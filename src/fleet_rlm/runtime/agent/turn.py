@@ -14,6 +14,8 @@ from fleet_rlm.workspace.citations import Citation, unchecked
 
 @dataclass(frozen=True)
 class TurnResult:
+    """The reply of a turn, with its checked citations and what it cost. `docs/agent.md` describes each field."""
+
     reply: str
     citations: list[Citation]
     trajectory: list[dict[str, Any]] = field(repr=False)
@@ -32,6 +34,7 @@ class TurnResult:
 
     @property
     def text(self) -> str:
+        """The reply, under the name that every run's result has."""
         return self.reply
 
     def to_dict(self) -> dict[str, Any]:
@@ -42,15 +45,20 @@ class TurnResult:
 
 @dataclass(frozen=True)
 class CommandResult:
+    """What a tool gave when the user called it."""
+
     text: str
     """The tool's name."""
     value: Any
 
     def to_dict(self) -> dict[str, Any]:
+        """The payload of the `final` event."""
         return {"result": self.value}
 
 
 class Turn:
+    """What a turn gathers while it runs."""
+
     def __init__(self, run: Run, workspace: Workspace, *, streams: bool, has_gate: bool, converges: bool) -> None:
         self.run, self.streams, self.converges = run, streams, converges
         self.evidence = Evidence(self._shell) if has_gate or converges else None
@@ -61,6 +69,7 @@ class Turn:
         self.workspace = workspace
 
     def result(self, reply: str, stopped_by: str | None) -> TurnResult:
+        """End with this reply, and check its citations."""
         reply, citations = self._cite(reply.encode(errors="replace").decode())
         return TurnResult(
             reply=reply,

@@ -33,6 +33,8 @@ Row = tuple[str, dict[str, Any]]
 
 @dataclass(frozen=True)
 class Question:
+    """One checked row. Its `paths` are absolute."""
+
     id: str
     question: str
     paths: list[str]
@@ -42,16 +44,20 @@ class Question:
 
 @dataclass
 class Dataset:
+    """The questions of an evaluation."""
+
     name: str
     questions: list[Question] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     """What was left out, and why."""
 
     def skip(self, why: str) -> None:
+        """Warn that something was left out, and keep the reason for the report."""
         logger.warning("%s", why)
         self.skipped.append(why)
 
     def extend(self, rows: Iterable[Row], folder: Path) -> None:
+        """Check and add these rows, whose paths are relative to `folder`."""
         places: dict[str, str] = {}
         for place, fields in rows:
             with _at(self.name, place):
@@ -64,6 +70,7 @@ class Dataset:
 
 
 def read_dataset(path: Path, encoding: str = "utf-8-sig") -> Dataset:
+    """Read JSON lines or CSV. An error names the row that is wrong."""
     if path.suffix.lower() in (".xlsx", ".xlsm", ".xls", ".ods", ".numbers"):
         raise ConfigurationError(f"{path.name} is a workbook. Save the sheet as CSV.")
     try:

@@ -29,6 +29,7 @@ class AskModule(dspy.Module):
         self.options = options
 
     def forward(self, question: str, paths: StrPath | Sequence[StrPath] = ()) -> dspy.Prediction:
+        """Ask the question of these files. The prediction has the fields of an `AskResult`."""
         files = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
         lm, sub_lm = uncached_models(self.planner.lm, self.options.get("sub_lm"))
         options: dict[str, Any] = self.options | {"lm": lm, "sub_lm": sub_lm, "instructions": self._instructions()}
@@ -41,6 +42,7 @@ class AskModule(dspy.Module):
         return dspy.Prediction(**vars(result))
 
     async def aforward(self, question: str, paths: StrPath | Sequence[StrPath] = ()) -> dspy.Prediction:
+        """`forward`, without blocking the event loop."""
         return await in_thread(lambda: type(self).forward(self, question, paths))
 
     def _instructions(self) -> str:

@@ -9,6 +9,8 @@ from fleet_rlm.runs.budget import Usage
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
+    """How one question went, in one mode. `score` and `citations` are from 0 to 1."""
+
     id: str
     mode: str
     """`rlm` or `plain`."""
@@ -26,6 +28,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """What `evaluate` gives: an outcome for each question and mode, and why any row was left out."""
+
     dataset: str
     model: str
     outcomes: list[Outcome]
@@ -38,6 +42,7 @@ class Evaluation:
         return {mode: _total([each for each in self.outcomes if each.mode == mode]) for mode in modes}
 
     def to_dict(self) -> dict[str, Any]:
+        """As JSON data, with the totals."""
         outcomes = [asdict(each) | {"usage": each.usage.to_dict()} for each in self.outcomes]
         return vars(self) | {"outcomes": outcomes, "totals": self.totals}
 

@@ -14,6 +14,8 @@ from fleet_rlm.workspace.citations import CITATIONS, Citation
 
 
 class Reward(ABC):
+    """The base of the rewards. A subclass defines `judge`."""
+
     def __call__(
         self, example: Any, prediction: Any, trace: Any = None, pred_name: str | None = None, pred_trace: Any = None
     ) -> Any:
@@ -30,6 +32,7 @@ class CitationReward(Reward):
     """The share of the answer's path:line citations that point at real lines. With no citation, 0."""
 
     def judge(self, example: Any, prediction: Any) -> tuple[float, str]:
+        """The score, and what is wrong with each citation that is not verified."""
         if is_no_answer(getattr(prediction, "answer", "")):  # What its last step printed may look like citations.
             return 0, "There is no answer."
         if not (citations := _citations(prediction)):
@@ -52,6 +55,7 @@ class MatchReward(Reward):
             raise ConfigurationError(f"tolerance must be at least 0 and below 1, not {self.tolerance!r}.")
 
     def judge(self, example: Any, prediction: Any) -> tuple[float, str]:
+        """The score and, for a wrong answer, what was expected."""
         if (expected := example.get("answer") if self.expected is None else self.expected) is None:
             raise ConfigurationError("The example has no answer. dspy.Refine has none: use MatchReward(expected=...).")
         answer = getattr(prediction, "answer", None)
@@ -77,6 +81,7 @@ class CostReward(Reward):
             raise ConfigurationError("CostReward takes either max_cost or max_tokens, above 0.")
 
     def judge(self, example: Any, prediction: Any) -> tuple[float, str]:
+        """The score, and what the run used."""
         usage = getattr(prediction, "usage", None)
         if isinstance(usage, Usage) and self.max_tokens:
             return max(0, 1 - usage.total_tokens / self.max_tokens), f"It used {usage.total_tokens:,} tokens."

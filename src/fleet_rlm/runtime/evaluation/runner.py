@@ -101,9 +101,10 @@ class _Files(list[tuple[str, bytes]]):
 
     def __init__(self, *paths: str, by_content: bool) -> None:
         self.paths = paths
-        for path, name in files_in(paths) if by_content else ():
-            with path.open("rb") as file:
-                self.append((name, hashlib.file_digest(file, "sha256").digest()))
+        if by_content:
+            for path, name in files_in(paths):
+                with path.open("rb") as file:
+                    self.append((name, hashlib.file_digest(file, "sha256").digest()))
 
 
 def _score(question: Question, mode: str, record: Any, reward: MatchReward) -> Outcome:

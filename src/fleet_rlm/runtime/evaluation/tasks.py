@@ -52,7 +52,8 @@ def _pairs(size: int, draw: Draw, write: Write) -> tuple[str, int]:
         step for step in itertools.count(count // 3 + draw("step") % (count // 3)) if math.gcd(step, count) == 1
     )
     for position in range(count):
-        value = draw(number := (position + 1) * step % count)
+        number = (position + 1) * step % count
+        value = draw(number)
         sign = {0: -1, 1: 1}.get(value // 7000 % 10, 0)
         short += sign < 0
         write(f"payment i{number:08d} amount {2000 + value % 7000 + sign * (1 + value // 70000 % 900)}\n")
@@ -67,7 +68,8 @@ def generate_tasks(folder: str | Path, sizes: Iterable[int] = (100_000,), seed: 
     sizes = list(dict.fromkeys(sizes))
     if not sizes or not all(isinstance(size, int) and SMALLEST <= size <= LARGEST for size in sizes):
         raise ValueError("Each size must be from 1 KB to 1 GB.")
-    (folder := Path(folder).expanduser()).mkdir(parents=True, exist_ok=True)
+    folder = Path(folder).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
     rows = []
     for size, (kind, task) in itertools.product(sizes, KINDS.items()):
         name = f"{kind}-{size}"
@@ -75,7 +77,8 @@ def generate_tasks(folder: str | Path, sizes: Iterable[int] = (100_000,), seed: 
             question, answer = task(size, _draws(f"{seed} {name}"), file.write)
         question += " Give that number and no other."
         rows.append({"id": name, "question": question, "paths": [f"{name}.txt"], "answer": answer})
-    (dataset := folder / "tasks.jsonl").write_bytes("".join(f"{json.dumps(row)}\n" for row in rows).encode())
+    dataset = folder / "tasks.jsonl"
+    dataset.write_bytes("".join(f"{json.dumps(row)}\n" for row in rows).encode())
     return dataset
 
 

@@ -15,14 +15,18 @@ from fleet_rlm.runtime.modules import signatures
 
 @dataclass(frozen=True)
 class ReadyModule:
+    """A signature for a common job."""
+
     signature: type[dspy.Signature]
 
     @property
     def name(self) -> str:
+        """What its tool and `run_module` call it."""
         return to_snake(self.signature.__name__)
 
     @property
     def description(self) -> str:
+        """The first line of its instructions."""
         return str(self.signature.instructions).partition("\n")[0]
 
     @property

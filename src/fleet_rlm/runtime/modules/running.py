@@ -27,6 +27,8 @@ from fleet_rlm.workspace.citations import Citation
 
 @dataclass(frozen=True)
 class ModuleResult:
+    """The outputs of a ready-made module, with their checked citations and what they cost."""
+
     outputs: dict[str, Any]
     """The signature's output fields, as JSON data. After a limit, one that is not text may be `None`."""
     citations: list[Citation]
@@ -37,9 +39,11 @@ class ModuleResult:
 
     @property
     def text(self) -> str:
+        """The outputs as JSON."""
         return json.dumps(self.outputs, ensure_ascii=False)
 
     def to_dict(self) -> dict[str, Any]:
+        """As JSON data, which is also the payload of the `final` event."""
         citations = [citation.to_dict() for citation in self.citations]
         return vars(self) | {"usage": self.usage.to_dict(), "citations": citations}
 

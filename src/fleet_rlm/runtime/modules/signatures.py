@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from fleet_rlm.runtime.core_memory import Block
 
 
+# These two have no docstring, as it would go into the schema that the model is shown.
 class Record(BaseModel):
     path: str
     line: int

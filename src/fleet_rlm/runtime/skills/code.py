@@ -100,14 +100,17 @@ def cuts(body: list[ast.stmt]) -> Iterator[str]:
 
 
 def names(body: Iterable[ast.AST]) -> set[str]:
+    """The variables that it reads or sets."""
     return {node.id for node in nodes(body) if isinstance(node, ast.Name)}
 
 
 def called(call: ast.Call) -> str:
+    """The last name of what is called, as `read` in `file.read()`."""
     return str(getattr(call.func, "id", None) or getattr(call.func, "attr", ""))
 
 
 def nodes(code: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """As `ast.walk`, without the statements that only show something."""
     waiting = list(code)
     while waiting:
         if not _only_shows(node := waiting.pop()):

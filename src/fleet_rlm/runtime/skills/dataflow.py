@@ -32,7 +32,10 @@ class Flow:
                     ast.Assign(targets=[ast.Name(id=name)], value=value)
                     | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value)
                 ):
-                    (self._computed.add if self._is_all_computed(value) else self._computed.discard)(name)
+                    if self._is_all_computed(value):
+                        self._computed.add(name)
+                    else:
+                        self._computed.discard(name)
                     self._constants[name] = value if isinstance(value, ast.Constant) else ast.Pass()
                 case ast.Expr(value=ast.Call(func=ast.Name(id="SUBMIT"), args=args, keywords=keywords)):
                     self.submits_computed = all(map(self._is_all_computed, [*args, *(k.value for k in keywords)]))

@@ -20,6 +20,8 @@ _KEY = re.compile(r"""(?<!\w)[^\W\d]\w*(?:["']: ?|=)["\d\[{]""")
 
 
 class Survey(BaseModel):
+    """What the sandbox reports of an input."""
+
     digest: str
     names: list[str]
     samples: list[list[list[str]]]
@@ -32,6 +34,7 @@ class Survey(BaseModel):
 
     @classmethod
     def of(cls, session: DaytonaSandboxSession, paths: Sequence[str], words: Sequence[str] = ()) -> Self:
+        """Have the sandbox sample these paths, and look in them for these words."""
         try:
             return cls.model_validate(session.driver.job("survey", paths=list(paths), words=list(words)))
         except ValidationError:
@@ -39,10 +42,13 @@ class Survey(BaseModel):
 
     @property
     def lines(self) -> list[str]:
+        """All sampled lines that are not blank."""
         return [line for ends in self.samples for end in ends for line in end if line.strip()]
 
 
 class Layout(BaseModel):
+    """What a skill's code may rely on in its input."""
+
     anchors: list[str]
     """The words that the code names, and that the input had."""
     header: str | None
@@ -60,6 +66,7 @@ class Layout(BaseModel):
 
     @classmethod
     def of(cls, survey: Survey, code: str = "") -> Self:
+        """The format of this input, as far as this code depends on it."""
         header = _header(survey)
         lines = _records(survey.lines, header)
         named = set(re.findall(r"[\w.-]+", code)).intersection(survey.names)
@@ -120,7 +127,8 @@ def _letters(line: str) -> list[str]:
     found = []
     for at, field in enumerate(line[:2000].split()):
         for word in re.findall(r"[^\W\d_]+", field):
-            found += [] if CALENDAR.fullmatch(word) else [word, f"{word}@{at}"]
+            if not CALENDAR.fullmatch(word):
+                found += [word, f"{word}@{at}"]
     return list(dict.fromkeys(found + [re.sub(r"\d$", "9", key) for key in _KEY.findall(line[:2000])]))
 
 

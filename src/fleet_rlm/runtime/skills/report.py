@@ -11,6 +11,7 @@ Row = dict[str, Any]
 
 
 def report(store: Store) -> list[str]:
+    """The findings, one line each."""
     tasks, events = list(store.rows(TASKS)), list(store.rows(EVENTS))
     findings = [line for name, rows in _by(tasks, "scope", "task_sig") for line in _replays(name, rows)]
     for name, rows in _by(events, "scope", "task_sig"):
@@ -38,9 +39,7 @@ def _replays(name: str, rows: list[Row]) -> Iterator[str]:
             f"{median(slow):,.0f} ms over {_count(len(slow), 'run')} with the model)"
         )
     if len(rows) >= 2 and all(row.get("path") != "replay" for row in rows):
-        reason = "".join(
-            f"; the last was not learnt, as {row['not_learnt']}" for row in rows[-1:] if "not_learnt" in row
-        )
+        reason = f"; the last was not learnt, as {rows[-1]['not_learnt']}" if "not_learnt" in rows[-1] else ""
         yield f"SILENT NON-HELP {name}: {len(rows)} runs, and none by replay{reason}"
 
 

@@ -34,6 +34,7 @@ _NOTE_CHARACTERS = 1000
 
 
 def solve(task: Task, skills: Skills | None) -> dspy.Prediction:
+    """Do the task, with skills if there are any. If they cannot be read, it warns and does without."""
     try:
         attempt = _Attempt(task, skills) if skills else None
     except (OSError, ConfigurationError, SandboxError) as error:
@@ -151,7 +152,8 @@ class _Attempt:
         before, after = self.before, self.replayer.survey_for(cells)
         task = " ".join([self.task.question, self.task.instructions or "", self.fields, *self.used])
         why_not = objection(task, steps, prediction.answer, before)
-        why_not = "it changed its input" if after.digest != before.digest else why_not
+        if after.digest != before.digest:
+            why_not = "it changed its input"
         self._note([cell.code for cell in cells if not cell.failed and not (why_not and "SUBMIT" in cell.code)])
         if why_not:
             self.row["not_learnt"] = why_not
@@ -174,7 +176,7 @@ class _Attempt:
 
     def _note(self, codes: list[str]) -> None:
         if codes and self.task_sig not in self.notes:
-            note = f"For {clip(self.task.question, 300)!r}:\n{clip(chr(10).join(codes), _NOTE_CHARACTERS)}"
+            note = f"For {clip(self.task.question, 300)!r}:\n" + clip("\n".join(codes), _NOTE_CHARACTERS)
             self._save(self.store.append, PLAYBOOK, self.scope, self.task_sig, note=note)
 
     def _record(self, kind: str, skill: Skill, why: str, **fields: Any) -> None:

@@ -36,16 +36,21 @@ _STATUS_AFTER: dict[str, Status] = {
 
 
 def digest(*parts: object) -> str:
+    """A short id for JSON data, the same in any process."""
     return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:12]
 
 
 class Cell(BaseModel):
+    """One step of a recipe."""
+
     code: str
     failed: bool = False
     """It raised when it was learnt. It is run all the same, for what it set before that."""
 
 
 class Recipe(BaseModel):
+    """The code that answered a question, and the input that it was written for."""
+
     question: str
     cells: list[Cell]
     layout: Layout
@@ -56,14 +61,18 @@ class Recipe(BaseModel):
 
     @property
     def revision(self) -> str:
+        """Tells this recipe from others that were learnt for the same skill."""
         return digest([cell.code for cell in self.cells], self.input_digest)
 
     def builds_on(self, skill_id: str) -> bool:
+        """Whether it calls that skill, itself or through another."""
         return skill_id in self.parts or any(part.builds_on(skill_id) for part in self.parts.values())
 
 
 @dataclass
 class Skill:
+    """The recipe for one question in one scope, and how far it is trusted."""
+
     scope: str
     task_sig: str
     recipe: Recipe
@@ -73,16 +82,22 @@ class Skill:
 
     @property
     def id(self) -> str:
+        """It stays the same when the recipe is learnt again."""
         return digest(self.scope, self.task_sig)
 
 
 class Store:
+    """The three logs in one folder."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def rows(self, name: str) -> Iterator[dict[str, Any]]:
+        """The rows of one log. A damaged one is skipped, with a warning."""
         path = self.folder / name
-        for row in read_rows(path) if path.exists() else ():
+        if not path.exists():
+            return
+        for row in read_rows(path):
             refuse_newer(row, FORMAT_VERSION, str(path))
             if isinstance(row.get("scope"), str) and isinstance(row.get("task_sig"), str):
                 yield row
@@ -90,13 +105,16 @@ class Store:
                 logger.warning("A row of %s has no scope or task_sig, and was skipped.", path)
 
     def append(self, name: str, scope: str, task_sig: str, **fields: Any) -> None:
+        """Add a row to one log."""
         row = {"version": FORMAT_VERSION, "timestamp": datetime.now(UTC).isoformat(), "scope": scope}
         append_row(self.folder / name, row | {"task_sig": task_sig} | fields)
 
     def record(self, kind: str, skill: Skill, **fields: Any) -> None:
+        """Log an event of a skill, such as `promote`."""
         self.append(EVENTS, skill.scope, skill.task_sig, kind=kind, revision=skill.recipe.revision, **fields)
 
     def skills(self) -> list[Skill]:
+        """Each skill of each scope, as its events have left it."""
         found: dict[tuple[str, str], Skill] = {}
         for row in self.rows(EVENTS):
             kind, key = str(row.get("kind")), (row["scope"], row["task_sig"])
@@ -116,6 +134,7 @@ class Store:
         return list(found.values())
 
     def find(self, start: str) -> Skill:
+        """The one skill whose id starts like this."""
         matches = [skill for skill in self.skills() if start and skill.id.startswith(start)]
         if len(matches) != 1:
             raise ConfigurationError(
@@ -148,6 +167,7 @@ class Skills:
         self.scope = scope or os.getcwd()
 
     def trusted(self) -> list[Skill]:
+        """The skills of this scope that are replayed with no model."""
         with suppress(OSError, ConfigurationError):  # The run that would use them says so.
             return [skill for skill in self.store.skills() if (skill.scope, skill.status) == (self.scope, "trusted")]
         return []

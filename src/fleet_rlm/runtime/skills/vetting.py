@@ -85,7 +85,8 @@ def _copied(
             for at, word in enumerate(line):
                 if stem(word) not in known and tuple(line[max(0, at - 1) : at + 2]) not in raw:
                     results.add(stem(word))
-                    large += [int(word)] if _is_large(word) else []
+                    if _is_large(word):
+                        large.append(int(word))
         large.sort()
     return None
 

@@ -23,14 +23,17 @@ def stem(word: str) -> str:
 
 
 def stems(some: Iterable[str]) -> set[str]:
+    """The stem of each word."""
     return set(map(stem, some))
 
 
 def has_digit(word: str) -> bool:
+    """Whether it may be a number, a date or an id."""
     return any(map(str.isdigit, word))
 
 
 def as_text(answer: Any) -> str:
+    """A typed answer as JSON, the same whatever the order of its keys."""
     return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False, sort_keys=True, default=str)
 
 

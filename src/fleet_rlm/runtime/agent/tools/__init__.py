@@ -16,6 +16,7 @@ from fleet_rlm.runtime.workspace import Workspace
 
 
 def built_in_tools(workspace: Workspace, memory: CoreMemory) -> list[dspy.Tool]:
+    """All of them, for one agent. Those for lasting notes are there only with a volume."""
     kinds = [DocumentTools, FileTools, ExecutionTools, DelegationTools, MapTools, BufferTools]
     kinds += [VolumeTools] if workspace.volume_name else []
     modules = [module_tool(module, DelegationTools(workspace), memory) for module in MODULES.values()]

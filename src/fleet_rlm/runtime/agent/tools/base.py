@@ -23,6 +23,8 @@ Risk = bool | Callable[[Mapping[str, Any]], bool]
 
 @dataclass(frozen=True)
 class Traits:
+    """What `agent_tool` marks a function with."""
+
     effect: Effect = "other"
     risky: Risk = False
     """Whether a call needs the user's approval; a function decides by the arguments."""
@@ -30,6 +32,7 @@ class Traits:
     """It runs an RLM, so the mode `tools_only` leaves it out."""
 
     def is_risky(self, args: Mapping[str, Any]) -> bool:
+        """Whether a call with these arguments needs approval."""
         return self.risky(args) if callable(self.risky) else self.risky
 
 
@@ -97,6 +100,7 @@ def marks_of(function: Any, args: Mapping[str, Any]) -> Iterator[tuple[Traits, M
 
 
 def traits_of(tool: dspy.Tool) -> Traits:
+    """Its outermost mark, or the defaults if it has none."""
     return next((traits for traits, _ in marks_of(tool, {})), Traits())
 
 
@@ -118,6 +122,7 @@ def _described(method: Callable[..., Any]) -> dspy.Tool:
 
 
 def this_run() -> Run:
+    """The run that is calling this tool."""
     if not (run := current_run()):
         raise RuntimeError("This tool works only in a run. Call it through the agent's execute_command.")
     return run

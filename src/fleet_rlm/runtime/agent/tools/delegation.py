@@ -24,6 +24,8 @@ class Query(dspy.Signature):
 
 
 class DelegationTools(SandboxTools):
+    """The tools that start child RLMs."""
+
     @agent_tool("read", delegates=True)
     def rlm_query(self, prompt: str, paths: list[str] | None = None) -> dict[str, Any]:
         """Have a sub-agent work through files too large to read (by default all) with code. It sees only the prompt."""

@@ -8,6 +8,8 @@ from fleet_rlm.workspace.web import is_url
 
 
 class DocumentTools(SandboxTools):
+    """The tools that load and list documents."""
+
     @agent_tool("read", risky=lambda args: is_url(str(args.get("source"))))
     def load_document(self, source: str, alias: str = "") -> dict[str, Any]:
         """Copy a file or folder of the user's machine, or a public URL, into the sandbox. Its alias works as a path."""

@@ -14,6 +14,8 @@ _KILLING_SECONDS = 5
 
 
 class ExecutionTools(SandboxTools):
+    """The tools that run something in the sandbox."""
+
     @agent_tool("execute")
     def run_python(self, code: str) -> dict[str, Any]:
         """Run Python in the sandbox. Variables last. Open figures and files under ARTIFACTS_PATH go to the user."""

@@ -7,6 +7,8 @@ from fleet_rlm.runtime.agent.tools.remote import SandboxTools
 
 
 class FileTools(SandboxTools):
+    """The tools for the sandbox's files. None of them changes the user's own."""
+
     @agent_tool("read")
     def read_file(
         self, path: str, start_line: int = 1, end_line: int | None = None, encoding: str = "utf-8-sig"

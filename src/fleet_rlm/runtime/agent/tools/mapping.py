@@ -38,6 +38,8 @@ class _Chunk(BaseModel):
 
 
 class MapTools(SandboxTools):
+    """The tool that has a model read all of a large input."""
+
     @agent_tool("read")
     def map_chunks(self, question: str, path: str, start_chunk: int = 1) -> dict[str, Any]:
         """Ask a question of every chunk of a file or folder, one model call each. It says how much it covered."""

@@ -9,6 +9,8 @@ from fleet_rlm.runtime.core_memory import Block, CoreMemory
 
 
 class BufferTools(SandboxTools):
+    """The tools for named lists, which last as long as the sandbox."""
+
     @agent_tool()
     def add_buffer(self, name: str, value: Any) -> dict[str, Any]:
         """Append to a named list. Code has the same lists, through add_buffer and get_buffer."""
@@ -28,6 +30,8 @@ class BufferTools(SandboxTools):
 
 
 class VolumeTools(SandboxTools):
+    """The tools for notes under `memory/` on the volume."""
+
     @agent_tool("read")
     def list_memory(self, offset: int = 0) -> dict[str, Any]:
         """List the notes that last from one conversation to the next."""
@@ -52,6 +56,8 @@ def _in_memory(path: str) -> str:
 
 
 class CoreMemoryTools:
+    """The tools that change core memory. They need no sandbox."""
+
     def __init__(self, memory: CoreMemory) -> None:
         self._memory = memory
 

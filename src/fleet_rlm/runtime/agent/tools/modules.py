@@ -13,6 +13,8 @@ from fleet_rlm.runtime.modules import ReadyModule
 
 
 def module_tool(module: ReadyModule, children: DelegationTools, memory: CoreMemory) -> dspy.Tool:
+    """A module that reads files runs as a child RLM. Any other is one call of the delegate."""
+
     @agent_tool("read", delegates=module.reads_files)
     def tool(**arguments: Any) -> dict[str, Any]:
         run, inputs = this_run(), module.check(arguments)
@@ -25,7 +27,7 @@ def module_tool(module: ReadyModule, children: DelegationTools, memory: CoreMemo
             raise RuntimeError(prediction)
         outputs, citations = children.workspace.cite(module.outputs(prediction), mark_changes=True)
         checked = [{"path": item.path, "line": item.line, "verified": item.verified} for item in citations]
-        return stopped(prediction) | outputs | {"citations": checked}
+        return {**stopped(prediction), **outputs, "citations": checked}
 
     described = _described(module)
     return calling(functools.update_wrapper(tool, described.func), described)

@@ -33,6 +33,7 @@ class SandboxTools:
         return DaytonaInterpreter(session=session, timeout=timeout, execute_timeout=seconds, checkpoints=False)
 
     def call(self, function: str, /, **arguments: Any) -> dict[str, Any]:
+        """`call_in` a fresh interpreter."""
         with self.fresh() as interpreter:
             return self.call_in(interpreter, function, **arguments)
 

@@ -21,4 +21,5 @@ _RISKY = re.compile(rf"{_START}(?:{'|'.join(_COMMANDS)})(?![\w=-])")
 
 
 def is_risky_command(args: Mapping[str, Any]) -> bool:
+    """Whether any part of the argument `command` plainly destroys something or reaches outward."""
     return any(map(_RISKY.match, _SEPARATOR.split(str(args.get("command", "")))))

@@ -16,6 +16,7 @@ _PREAMBLE = re.compile(r"\s*(?:(?:then|do|else|time|[{}]|\w+=\S*)(?:\s+|$))*")
 
 
 def is_only(programs: str, command: str) -> bool:
+    """Whether each part of the command starts with one of `programs`, which is a regex."""
     return all(not text or _is_one_of(programs, text) for text, _ in _simple_commands(command))
 
 
