@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import IO
 
 from fleet_rlm.driver import citations
+from fleet_rlm.driver.helpers.copies import BINARY_DOCUMENTS
 from fleet_rlm.errors import WorkspaceError
 from fleet_rlm.sandbox.archives import everything_in
 from fleet_rlm.sandbox.files import StrPath
@@ -28,7 +29,7 @@ def refuse_unreadable(paths: Sequence[StrPath]) -> None:
                 head = file.read(1024)
         except OSError as error:
             raise WorkspaceError(f"{path} cannot be read: {error.strerror}.") from None
-        if b"\0" in head and not name.lower().endswith(citations.BINARY_DOCUMENTS):
+        if b"\0" in head and not name.lower().endswith(BINARY_DOCUMENTS):
             raise WorkspaceError(
                 f"{name} has NUL bytes, so it is binary or UTF-16 (PowerShell's > writes that). Save it as UTF-8 "
                 "text, or unpack it. To send it as it is, name its folder."
