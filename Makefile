@@ -1,4 +1,5 @@
-.PHONY: test test-fast test-matrix test-daytona test-ws test-observability test-live coverage lint format quality-gate bench
+.PHONY: test test-fast test-matrix test-daytona test-ws test-observability test-live
+.PHONY: coverage lint format quality-gate bench
 
 test:
 	uv run pytest
@@ -18,14 +19,14 @@ test-ws:
 test-observability:
 	uv run pytest -k "mlflow or posthog or analytics or observability"
 
+test-live:
+	uv run pytest -m live
+
 coverage:
 	uv run coverage erase
 	uv run coverage run -m pytest -p driver_coverage
 	uv run coverage combine --quiet
 	uv run coverage report
-
-test-live:
-	uv run pytest -m live
 
 lint:
 	uv run ruff check .

@@ -81,7 +81,8 @@ def pytest_addoption(parser):
 def pytest_xdist_auto_num_workers(config):
     """Each worker imports everything again, which takes longer than a few named files do."""
     cores = yield
-    return 0 if all(".py" in argument for argument in config.args) else cores
+    on_the_cloud = config.getoption("markexpr") == "live"  # An account has room for only so many sandboxes.
+    return 0 if on_the_cloud or all(".py" in argument for argument in config.args) else cores
 
 
 def pytest_collection_modifyitems(config, items):

@@ -164,6 +164,7 @@ def test_other_carriage_returns_stay_and_so_does_a_message_that_was_drawn_over()
 
 
 @pytest.mark.slow
+@pytest.mark.contract
 def test_the_agents_command_leaves_nothing_after_a_time_out_and_shows_a_hidden_failure(provider, make_agent):
     agent = make_agent()
 
