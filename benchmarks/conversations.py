@@ -104,7 +104,8 @@ async def measure(port: int, token: str, options: argparse.Namespace, server: ps
     turns = [events for _, seen in done for events in seen]
     p50, p99 = (statistics.quantiles(times, n=100, method="inclusive")[index] for index in (49, 98))
     print(f"{len(turns)} turns, {sum(map(len, turns))} events, {broken} turns with one lost or out of order")
-    print(f"{seconds:.1f} s, {cpu:.1f} s of the server's CPU, {server.memory_info().rss / 2**20:.0f} MiB")
+    memory = server.memory_info().rss / 2**20
+    print(f"{seconds:.1f} s, {cpu:.1f} s of the server's CPU ({cpu / len(turns):.3f} s a turn), {memory:.0f} MiB")
     print(f"/health: p50 {p50:.1f} ms, p99 {p99:.1f} ms, max {max(times):.0f} ms of {len(times)} requests")
     print(f"load average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")
     return not broken and p99 < 100

@@ -1,5 +1,6 @@
 import io
 import json
+from typing import get_args
 
 import dspy
 import pytest
@@ -122,8 +123,8 @@ def test_markdown_is_rendered_without_control_codes_or_cuts():
 
 
 def test_the_options_offer_what_the_agent_takes(make_agent):
-    for mode, approvals in zip(Mode, Approvals, strict=True):
-        assert make_agent(mode=mode.value, approvals=approvals.value).mode == mode
+    for mode, approvals in zip(get_args(Mode), get_args(Approvals), strict=True):
+        assert make_agent(mode=mode, approvals=approvals).mode == mode
 
 
 @pytest.fixture

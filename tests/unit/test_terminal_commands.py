@@ -7,7 +7,7 @@ import dspy
 import pytest
 
 from fleet_rlm.cli.chat import store
-from fleet_rlm.cli.chat.session import Chat
+from fleet_rlm.cli.chat.loop import Chat
 from fleet_rlm.testing import say, use_tool
 
 

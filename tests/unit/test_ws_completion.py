@@ -9,7 +9,7 @@ def test_no_event_is_sent_before_it_is_saved(database_url, sql, chat_server, mon
     save, early = Store.save, []
 
     async def watch(store, lease, events, *manifest):
-        (live,) = server.app.state.conversations._live.values()
+        (live,) = server.app.state.services.conversations._live.values()
         early.extend(event for event in events if event in live.turn._events)
         await save(store, lease, events, *manifest)
 

@@ -68,5 +68,5 @@ def test_one_user_cannot_push_out_anothers_sandbox(chat_server):
     ann.command("run_python", code="n = 1")
     for _ in range(2):
         server.chat(user="bob").create().command("list_documents")
-    eventually(lambda: len(server.app.state.conversations._live) == 2)
+    eventually(lambda: len(server.app.state.services.conversations._live) == 2)
     assert ann.command("run_python", code="print(n)")["result"]["output"] == "1\n"

@@ -40,8 +40,8 @@ app.command("exec")(execute.execute)
 app.add_typer(sandboxes.app, name="sandbox")
 app.add_typer(snapshots.app, name="snapshot")
 app.add_typer(volumes.app, name="volume")
-app.command()(serve.web)
-app.command()(serve.serve_api)
+app.command("web", help="Start the server, and open its page in the browser.")(serve.http_command(opens_browser=True))
+app.command("serve-api", help="Serve the web page, the API and MCP over HTTP.")(serve.http_command(opens_browser=False))
 app.command()(serve.serve_mcp)
 app.command()(checks.doctor)
 app.command()(checks.emulator)
@@ -64,6 +64,7 @@ def _options(
 
 
 def main() -> None:
+    """Run the command line. An expected failure is one line on stderr, not a traceback."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that sandboxes are deleted.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -11,8 +11,9 @@ from typing import Annotated, Any
 
 import typer
 
+import fleet_rlm
 from fleet_rlm.cli import options
-from fleet_rlm.cli.console import fail, print_json, quiet_libraries
+from fleet_rlm.cli.console import exit_on_ctrl_c, fail, print_json, quiet_libraries
 
 
 @options.with_budget
@@ -28,7 +29,7 @@ def ask(
     max_iters: options.MaxIters = 20,
     skills: options.UseSkills = False,
     scope: options.Scope = None,
-    provider: options.Provider = options.ProviderChoice.auto,
+    provider: options.Provider = options.AUTO,
     as_json: options.Json = False,
 ) -> None:
     """Answer a question about files or a repo, with checked citations."""
@@ -39,7 +40,6 @@ def ask(
     missing = [path for path in paths or () if path != "-" and not os.path.exists(os.path.expanduser(path))]
     if missing and (os.path.exists(question) or (len(missing) > 1 and " " not in question)):
         raise typer.BadParameter(f"there is no file {missing[0]!r}. The question comes first, in quotes.")
-    import fleet_rlm
     from fleet_rlm.cli.render import Renderer, console_on, show_answer, show_citations
     from fleet_rlm.runs.models import choose_models
     from fleet_rlm.runtime.answers import is_no_answer
@@ -63,24 +63,20 @@ def ask(
         return is_unread
 
     has_warned = warn_of_unread_stdin()
-    try:
-        with tempfile.TemporaryDirectory(prefix="fleet-rlm-stdin-") as folder, ExitStack() as stack:
-            stack.callback(spinner.stop)
-            result = fleet_rlm.ask(
-                question,
-                *(_spool_stdin(Path(folder, "stdin")) if name == "-" else name for name in names),
-                repo_url=repo,
-                repo_ref=ref,
-                output=output,
-                budget=budget,
-                max_iters=max_iters,
-                provider=provider.value,
-                on_event=show,
-                skills=fleet_rlm.Skills(scope=scope) if skills or scope else None,
-            )
-    except KeyboardInterrupt:
-        print("\nCancelled.", file=sys.stderr)
-        raise typer.Exit(130) from None
+    with exit_on_ctrl_c(), tempfile.TemporaryDirectory(prefix="fleet-rlm-stdin-") as folder, ExitStack() as stack:
+        stack.callback(spinner.stop)
+        result = fleet_rlm.ask(
+            question,
+            *(_spool_stdin(Path(folder, "stdin")) if name == "-" else name for name in names),
+            repo_url=repo,
+            repo_ref=ref,
+            output=output,
+            budget=budget,
+            max_iters=max_iters,
+            provider=provider.value,
+            on_event=show,
+            skills=fleet_rlm.Skills(scope=scope) if skills or scope else None,
+        )
     if not has_warned:  # A slow command may have written only since.
         warn_of_unread_stdin()
     report = result.to_dict()

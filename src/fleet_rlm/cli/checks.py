@@ -14,7 +14,7 @@ from fleet_rlm.cli.console import fail, print_json, printable, quiet_libraries
 def daytona_smoke(
     repo: Annotated[str, typer.Option(help="A git URL or folder.")],
     ref: options.Ref = None,
-    provider: options.Provider = options.ProviderChoice.auto,
+    provider: options.Provider = options.AUTO,
 ) -> None:
     """Take a sandbox through its whole life. It needs no model, and prints a JSON report."""
     if not repo.strip():

@@ -4,7 +4,8 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NoReturn, TextIO
 
 _CONTROL_CODES = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -22,10 +23,12 @@ def write(text: str, stream: TextIO) -> None:
 
 
 def print_json(data: object) -> None:
+    """Indented, with what JSON cannot hold as text."""
     print(json.dumps(data, indent=2, default=str))
 
 
 def print_rows(rows: Sequence[Mapping[str, object]], *, as_json: bool, if_none: str) -> None:
+    """As a table or as JSON. An empty table is `if_none`, on stderr."""
     if as_json:
         print_json(rows)
     elif not rows:
@@ -39,8 +42,19 @@ def print_rows(rows: Sequence[Mapping[str, object]], *, as_json: bool, if_none: 
 
 
 def fail(message: str) -> NoReturn:
+    """Tell the user what is wrong, and exit with 1."""
     print(f"Error: {printable(message)}", file=sys.stderr)
     sys.exit(1)
+
+
+@contextmanager
+def exit_on_ctrl_c() -> Iterator[None]:
+    """Say that the work was cancelled, and exit as a shell expects."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        print("\nCancelled.", file=sys.stderr)
+        sys.exit(130)
 
 
 class _Warnings(logging.Handler):

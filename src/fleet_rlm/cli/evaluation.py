@@ -1,15 +1,15 @@
 """`fleet-rlm eval`."""
 
 import re
-import sys
 import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+import fleet_rlm
 from fleet_rlm.cli import options
-from fleet_rlm.cli.console import print_json, print_rows, quiet_libraries
+from fleet_rlm.cli.console import exit_on_ctrl_c, print_json, print_rows, quiet_libraries
 
 
 @options.with_budget
@@ -30,43 +30,38 @@ def evaluate(
     journal: Annotated[Path | None, typer.Option(help="A file of finished questions, to resume from.")] = None,
     budget: Any = None,
     max_iters: options.MaxIters = 20,
-    provider: options.Provider = options.ProviderChoice.auto,
+    provider: options.Provider = options.AUTO,
     as_json: options.Json = False,
 ) -> None:
     """Score ask on a dataset, with its cost and time. Each limit is for one question."""
     if bool(dataset) + traces + bool(generate) != 1:
         raise typer.BadParameter("give one of DATASET, --traces and --generate.")
     sizes = [_bytes(size) for size in generate or ()]
-    import fleet_rlm
     from fleet_rlm.runs.models import choose_models
     from fleet_rlm.runtime.evaluation.dataset import read_dataset
     from fleet_rlm.runtime.evaluation.tracking import read_traces
 
     quiet_libraries()
-    try:
-        with tempfile.TemporaryDirectory(prefix="fleet-rlm-tasks-") as folder:
-            if dataset:
-                questions = read_dataset(dataset.expanduser(), encoding)
-            elif traces:
-                questions = read_traces()
-            else:
-                choose_models()  # Before large files are written.
-                questions = read_dataset(fleet_rlm.generate_tasks(folder, sizes, seed))
-                questions.name = f"generated, seed {seed}"
-            report = fleet_rlm.evaluate(
-                questions,
-                compare=compare,
-                context_tokens=context_tokens,
-                tolerance=tolerance,
-                concurrency=concurrency,
-                journal=journal,
-                budget=budget,
-                max_iters=max_iters,
-                provider=provider.value,
-            ).to_dict()
-    except KeyboardInterrupt:
-        print("\nCancelled.", file=sys.stderr)
-        raise typer.Exit(130) from None
+    with exit_on_ctrl_c(), tempfile.TemporaryDirectory(prefix="fleet-rlm-tasks-") as folder:
+        if dataset:
+            questions = read_dataset(dataset.expanduser(), encoding)
+        elif traces:
+            questions = read_traces()
+        else:
+            choose_models()  # Before large files are written.
+            questions = read_dataset(fleet_rlm.generate_tasks(folder, sizes, seed))
+            questions.name = f"generated, seed {seed}"
+        report = fleet_rlm.evaluate(
+            questions,
+            compare=compare,
+            context_tokens=context_tokens,
+            tolerance=tolerance,
+            concurrency=concurrency,
+            journal=journal,
+            budget=budget,
+            max_iters=max_iters,
+            provider=provider.value,
+        ).to_dict()
     if as_json:
         print_json(report)
     else:
@@ -104,7 +99,9 @@ def _show(report: dict[str, Any]) -> None:
     rows = []
     for each in report["outcomes"]:
         wrong = f"expected {brief(str(each['expected']), 40)}; got {brief(str(each['answer']), 60)}"
-        note = f"{each['status']}: {brief(each['problem'], 200)}" if each["problem"] else "" if each["score"] else wrong
+        note = "" if each["score"] else wrong
+        if each["problem"]:
+            note = f"{each['status']}: {brief(each['problem'], 200)}"
         rows.append(row(each["id"], each["mode"], each, note))
     for mode, total in report["totals"].items():
         counts = [f"{total[name]} {name}" for name in ("stopped", "too_long", "failed") if total[name]]

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import fleet_rlm
 from fleet_rlm.cli import options
 from fleet_rlm.cli.console import fail, print_json, write
 
@@ -23,7 +24,7 @@ _CUT = re.compile(r"^\[\.\.\. [\d,]+ bytes of output cut \.\.\.\]$", re.MULTILIN
 
 def execute(
     source: Annotated[str, typer.Argument(metavar="[CODE|FILE|-]", help="Python code, a file, or - for stdin.")] = "-",
-    provider: options.Provider = options.ProviderChoice.auto,
+    provider: options.Provider = options.AUTO,
     repo: options.Repo = None,
     ref: options.Ref = None,
     context: options.Context = None,
@@ -36,16 +37,14 @@ def execute(
 ) -> None:
     """Run Python in a new sandbox. Its output shows as it is printed."""
     code = _read_code(source)
-    from fleet_rlm import DaytonaInterpreter, Limits
-
-    with DaytonaInterpreter(
+    with fleet_rlm.DaytonaInterpreter(
         provider=provider.value,
         repo_url=repo,
         repo_ref=ref,
         context_paths=context,
         volume_name=volume,
         execute_timeout=timeout,
-        limits=Limits(output_bytes=output_bytes) if output_bytes else None,
+        limits=fleet_rlm.Limits(output_bytes=output_bytes) if output_bytes else None,
         on_event=None if as_json else _show_output,
     ) as interpreter:
         if os.path.isfile(source):
@@ -57,9 +56,9 @@ def execute(
         write("Warning: the middle of the output was cut. Raise --output-bytes to see it all.\n", sys.stderr)
     status, complaint = _ending(result.error)
     if as_json:
-        print_json({name: plain(value) for name, value in vars(result).items()})
+        print_json({name: _plain(value) for name, value in vars(result).items()})
     elif result.submitted is not None:
-        print_json(plain(result.submitted))
+        print_json(_plain(result.submitted))
     elif complaint:
         write(f"{complaint}\n", sys.stderr)
     elif result.value_text:
@@ -76,7 +75,7 @@ def _ending(error: str | None) -> tuple[int, str | None]:
     return (int(code) & 255, None) if re.fullmatch(r"-?\d+", code) else (1, code)
 
 
-def plain(value: object) -> object:
+def _plain(value: object) -> object:
     """As JSON can hold it."""
     from pydantic_core import to_json
 

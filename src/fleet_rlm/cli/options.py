@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import fleet_rlm
 from fleet_rlm.providers.registry import provider_choices
 
 if TYPE_CHECKING:  # which cannot follow members that are computed
@@ -20,6 +21,7 @@ else:
     ProviderChoice = StrEnum("ProviderChoice", {name: name for name in provider_choices()})
 
 
+AUTO = ProviderChoice.auto
 Provider = Annotated[ProviderChoice, typer.Option(help="Where the sandbox runs.")]
 Repo = Annotated[str | None, typer.Option(help="A git URL or folder to check out as the workspace.")]
 Ref = Annotated[str | None, typer.Option(help="The repo's branch, tag or commit.")]
@@ -48,12 +50,10 @@ def with_budget(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
-        from fleet_rlm import Budget, ConfigurationError
-
-        limits = {name: limit for name in _LIMITS if (limit := arguments.pop(name)) is not None}
+        limits = {name: arguments.pop(name) for name in _LIMITS}
         try:
-            budget = Budget(**limits)
-        except ConfigurationError as error:
+            budget = fleet_rlm.Budget(**{name: limit for name, limit in limits.items() if limit is not None})
+        except fleet_rlm.ConfigurationError as error:
             raise typer.BadParameter(str(error).removeprefix("Bad Budget: ").replace("max_", "--max-")) from None
         command(**arguments, budget=budget)
 

@@ -19,6 +19,7 @@ _STYLES = {"warning": "yellow", "error": "red", "cancelled": "yellow", "hitl_req
 
 
 def console_on(stream: TextIO) -> Console:
+    """A console that reads no markup into what it prints."""
     return Console(file=stream, soft_wrap=True, markup=False, emoji=False, highlight=False)
 
 
@@ -40,7 +41,7 @@ class Renderer:
         label, payload, text = self._labels.get(event.parent_id, ""), event.payload, event.text
         match event.kind:
             case "assistant_token":
-                self._streamed = self._streamed * self._mid_line + text
+                self._streamed = self._streamed + text if self._mid_line else text
                 self._mid_line = True
                 self.console.print(Text(printable(text)), end="")
             case "rlm_executing":
@@ -68,12 +69,13 @@ class Renderer:
                 show_answer(self.console, "" if was_streamed else text, payload.get("citations") or ())
                 self.totals(payload)
             case _ if text:
-                heading = f"{event.kind.title()}: " * (event.kind in ("warning", "error"))
+                heading = f"{event.kind.title()}: " if event.kind in ("warning", "error") else ""
                 self.line(heading + text, _STYLES.get(event.kind, "dim"), label)
         if label:
             self._labels[event.id] = label
 
     def line(self, text: str | Text, style: str = "", label: str = "") -> None:
+        """Print on a line of its own, after a child RLM's label."""
         if self._mid_line and not self._streamed.endswith("\n"):
             self.console.print()
         self._mid_line = False
@@ -119,6 +121,7 @@ class Renderer:
 
 
 def show_answer(console: Console, text: str, citations: Sequence[Mapping[str, Any]]) -> None:
+    """An answer, and then its citations."""
     if text:
         console.file.write(printable(text.rstrip()) + "\n")  # As it is: rich would turn tabs into spaces.
         console.file.flush()
@@ -126,12 +129,13 @@ def show_answer(console: Console, text: str, citations: Sequence[Mapping[str, An
 
 
 def show_citations(console: Console, citations: Sequence[Mapping[str, Any]]) -> None:
+    """Each with its first lines, or with why it is not verified."""
     if citations:
         console.print("\nCitations", style="bold")
     for cited in citations:
         match cited:
             case {"path": path, "line": line, "end_line": end, "text": text, "problem": problem}:
-                place = printable(f"  {path}:{line}" + f"-{end}" * (end != line))
+                place = printable(f"  {path}:{line}" + (f"-{end}" if end != line else ""))
             case _:  # An event that was too large ends in a note.
                 continue
         is_changed = cited.get("changed")
@@ -139,16 +143,19 @@ def show_citations(console: Console, citations: Sequence[Mapping[str, Any]]) -> 
             console.print(Text(f"{place}  NOT VERIFIED: {printable(str(problem))}", "red"))
             continue
         lines = [printable(_cut(each.strip())) for each in text.split("\n")]
-        lines[_CITED_LINES:] = ["..."] * (len(lines) > _CITED_LINES)
+        if len(lines) > _CITED_LINES:
+            lines[_CITED_LINES:] = ["..."]
         label, style = (f"{place} (changed by the agent)", "yellow") if is_changed else (place, "green")
         console.print(Text.assemble((label, style), "  ", f"\n{' ' * (len(label) + 2)}".join(lines)))
 
 
 def brief(value: object, characters: int = 100) -> str:
+    """As one line, of at most this length."""
     return _cut(" ".join(str(value).split()), characters)
 
 
 def dollars(cost: float | None) -> str:
+    """Empty if the cost is zero or unknown."""
     return f"${cost:.4f}" if cost else ""
 
 
@@ -159,5 +166,5 @@ def _cut(line: str, characters: int = _LINE_CHARACTERS) -> str:
 def _spent(payload: Mapping[str, Any]) -> str:
     usage = payload.get("usage") or {}
     calls, tokens = usage.get("calls", 0), usage.get("total_tokens", 0)
-    parts = [f"{payload.get('seconds', 0):.1f} s", f"{calls:,} call{'s' * (calls != 1)}", f"{tokens:,} tokens"]
+    parts = [f"{payload.get('seconds', 0):.1f} s", f"{calls:,} call{'' if calls == 1 else 's'}", f"{tokens:,} tokens"]
     return ", ".join(filter(None, [*parts, dollars(usage.get("cost"))]))

@@ -11,7 +11,7 @@ app = typer.Typer(help="See and remove the sandboxes that fleet-rlm made.", no_a
 
 
 @app.command("list")
-def list_sandboxes(provider: options.Provider = options.ProviderChoice.auto, as_json: options.Json = False) -> None:
+def list_sandboxes(provider: options.Provider = options.AUTO, as_json: options.Json = False) -> None:
     """List our sandboxes and their owners."""
     from fleet_rlm.interpreter.runtime import choose_provider
     from fleet_rlm.sandbox.labels import is_orphan, owner
@@ -26,7 +26,7 @@ def list_sandboxes(provider: options.Provider = options.ProviderChoice.auto, as_
 @app.command()
 def prune(
     everything: Annotated[bool, typer.Option("--all", help="Also those in use, detached or owned elsewhere.")] = False,
-    provider: options.Provider = options.ProviderChoice.auto,
+    provider: options.Provider = options.AUTO,
     as_json: options.Json = False,
 ) -> None:
     """Delete our sandboxes whose owner was a process on this machine that has ended."""

@@ -2,6 +2,8 @@
 
 import logging
 import sys
+import threading
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -11,37 +13,44 @@ import typer
 from fleet_rlm.cli import options
 from fleet_rlm.cli.console import fail
 
-_AUTO = options.ProviderChoice.auto
 _SERVER_MODULES = ("alembic", "fastapi", "jwt", "sqlalchemy", "uvicorn", "websockets")
 
-Host = Annotated[str, typer.Option(help="The address to listen on.")]
-Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")]
 Roots = Annotated[list[Path] | None, typer.Option("--root", help="A folder that users may name paths in. Repeatable.")]
 
 
-def serve_api(
-    host: Host = "127.0.0.1",
-    port: Port = 8000,
-    roots: Roots = None,
-    provider: options.Provider = _AUTO,
-    skills: options.UseSkills = False,
+def http_command(*, opens_browser: bool) -> Callable[..., None]:
+    """`web` and `serve-api` differ only in this."""
+
+    def command(
+        host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+        port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+        roots: Roots = None,
+        provider: options.Provider = options.AUTO,
+        skills: options.UseSkills = False,
+    ) -> None:
+        _need("server", *_SERVER_MODULES)
+        import webbrowser
+
+        from fleet_rlm.server.config import LOOPBACK, ServerRuntimeConfig
+        from fleet_rlm.server.serving import serve
+
+        def started(link: str) -> None:
+            print(link, flush=True)
+            if host not in LOOPBACK:
+                print("Warning: tokens cross the network in the clear, unless a proxy adds HTTPS.", file=sys.stderr)
+            if opens_browser:  # Some browsers do not return until they are closed.
+                threading.Thread(target=webbrowser.open, args=[link], daemon=True).start()
+
+        _log_problems()
+        config = ServerRuntimeConfig(host=host, port=port, roots=roots, provider=_checked(provider), skills=skills)
+        serve(config, started)
+
+    return command
+
+
+def serve_mcp(
+    roots: Roots = None, provider: options.Provider = options.AUTO, skills: options.UseSkills = False
 ) -> None:
-    """Serve the web page, the API and MCP over HTTP."""
-    _serve(host, port, roots, provider, skills, opens_browser=False)
-
-
-def web(
-    host: Host = "127.0.0.1",
-    port: Port = 8000,
-    roots: Roots = None,
-    provider: options.Provider = _AUTO,
-    skills: options.UseSkills = False,
-) -> None:
-    """Start the server, and open its page in the browser."""
-    _serve(host, port, roots, provider, skills, opens_browser=True)
-
-
-def serve_mcp(roots: Roots = None, provider: options.Provider = _AUTO, skills: options.UseSkills = False) -> None:
     """Serve MCP on stdin and stdout. Over HTTP, serve-api has it at /mcp."""
     _need("mcp", "mcp", *_SERVER_MODULES)
     import asyncio
@@ -51,27 +60,6 @@ def serve_mcp(roots: Roots = None, provider: options.Provider = _AUTO, skills: o
 
     _log_problems()
     asyncio.run(serve_stdio(MCPRuntimeConfig(roots=roots, provider=_checked(provider), skills=skills)))
-
-
-def _serve(
-    host: str, port: int, roots: Roots, provider: options.ProviderChoice, skills: bool, *, opens_browser: bool
-) -> None:
-    _need("server", *_SERVER_MODULES)
-    import threading
-    import webbrowser
-
-    from fleet_rlm.server.config import LOOPBACK, ServerRuntimeConfig
-    from fleet_rlm.server.serving import serve
-
-    def started(link: str) -> None:
-        print(link, flush=True)
-        if host not in LOOPBACK:
-            print("Warning: tokens cross the network in the clear, unless a proxy adds HTTPS.", file=sys.stderr)
-        if opens_browser:  # Some browsers do not return until they are closed.
-            threading.Thread(target=webbrowser.open, args=[link], daemon=True).start()
-
-    _log_problems()
-    serve(ServerRuntimeConfig(host=host, port=port, roots=roots, provider=_checked(provider), skills=skills), started)
 
 
 def _need(extra: str, *modules: str) -> None:

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import fleet_rlm
 from fleet_rlm.cli import options
 from fleet_rlm.cli.console import print_json, print_rows, write
 
 if TYPE_CHECKING:
-    from fleet_rlm.runtime.skills.store import Skill, Store
+    from fleet_rlm.runtime.skills.store import Skill
 
 app = typer.Typer(help="See what --skills has learnt, and whether it helps.", no_args_is_help=True)
 
@@ -21,13 +22,15 @@ Id = Annotated[str, typer.Argument(metavar="ID", help="A skill's id, or its star
 @app.command("list")
 def list_skills(folder: Folder = None, as_json: options.Json = False) -> None:
     """List the skills of every scope."""
-    print_rows(list(map(_summary, _store(folder).skills())), as_json=as_json, if_none="There are no skills.")
+    print_rows(
+        list(map(_summary, fleet_rlm.Skills(folder).store.skills())), as_json=as_json, if_none="There are no skills."
+    )
 
 
 @app.command()
 def show(skill_id: Id, folder: Folder = None, as_json: options.Json = False) -> None:
     """Show a skill's state and cells."""
-    skill = _store(folder).find(skill_id)
+    skill = fleet_rlm.Skills(folder).store.find(skill_id)
     facts = _summary(skill) | {"task_sig": skill.task_sig, "builds on": ", ".join(skill.recipe.parts) or "nothing"}
     if as_json:
         print_json(_summary(skill) | {"task_sig": skill.task_sig} | skill.recipe.model_dump())
@@ -39,8 +42,9 @@ def show(skill_id: Id, folder: Folder = None, as_json: options.Json = False) -> 
 @app.command()
 def deprecate(skill_id: Id, folder: Folder = None) -> None:
     """Never replay a skill again. Those built on it go back to probation."""
-    store = _store(folder)
-    dependents = store.deprecate(skill := store.find(skill_id))
+    store = fleet_rlm.Skills(folder).store
+    skill = store.find(skill_id)
+    dependents = store.deprecate(skill)
     print(f"{skill.id} is deprecated.", *(f"{other.id} is back on probation." for other in dependents), sep="\n")
 
 
@@ -49,17 +53,11 @@ def report(folder: Folder = None, as_json: options.Json = False) -> None:
     """Say whether skills and playbooks help."""
     from fleet_rlm.runtime.skills.report import report
 
-    findings = report(_store(folder))
+    findings = report(fleet_rlm.Skills(folder).store)
     if as_json:
         print_json(findings)
     else:
         write("\n".join(findings or ["There are too few runs to say anything."]) + "\n", sys.stdout)
-
-
-def _store(folder: Path | None) -> "Store":
-    from fleet_rlm.runtime.skills.store import Skills
-
-    return Skills(folder).store
 
 
 def _summary(skill: "Skill") -> dict[str, str]:

@@ -6,20 +6,17 @@ from typing import Annotated
 
 import typer
 
+import fleet_rlm
 from fleet_rlm.cli import options
 from fleet_rlm.cli.console import print_json, print_rows, printable
 
 app = typer.Typer(help="Manage snapshots: ready-made Pythons with packages.", no_args_is_help=True)
 
-_AUTO = options.ProviderChoice.auto
-
 
 @app.command("list")
-def list_snapshots(provider: options.Provider = _AUTO, as_json: options.Json = False) -> None:
+def list_snapshots(provider: options.Provider = options.AUTO, as_json: options.Json = False) -> None:
     """List the snapshots and their states."""
-    from fleet_rlm import list_snapshots
-
-    rows = [asdict(snapshot) for snapshot in list_snapshots(provider=provider.value)]
+    rows = [asdict(snapshot) for snapshot in fleet_rlm.list_snapshots(provider=provider.value)]
     print_rows(rows, as_json=as_json, if_none="There are no snapshots. `fleet-rlm snapshot build` makes the default.")
 
 
@@ -29,16 +26,15 @@ def build(
     package: Annotated[list[str] | None, typer.Option("--package", "-p", help="A pip requirement. Repeatable.")] = None,
     base_image: Annotated[str | None, typer.Option(help="A registry image with Python and pip. Daytona only.")] = None,
     timeout: Annotated[float, typer.Option(help="Seconds to wait.")] = 1800,
-    provider: options.Provider = _AUTO,
+    provider: options.Provider = options.AUTO,
     as_json: options.Json = False,
 ) -> None:
     """Build a snapshot and print its name. With no arguments: the default, with dspy, numpy, pandas and matplotlib."""
-    from fleet_rlm import build_snapshot
 
     def show(line: str) -> None:
         print(printable(line), file=sys.stderr, flush=True)
 
-    built = build_snapshot(
+    built = fleet_rlm.build_snapshot(
         name, packages=package or None, base_image=base_image, on_log=show, timeout=timeout, provider=provider.value
     )
     if as_json:
@@ -48,10 +44,8 @@ def build(
 
 
 @app.command()
-def rm(name: str, provider: options.Provider = _AUTO, as_json: options.Json = False) -> None:
+def rm(name: str, provider: options.Provider = options.AUTO, as_json: options.Json = False) -> None:
     """Delete a snapshot."""
-    from fleet_rlm import delete_snapshot
-
-    delete_snapshot(name, provider=provider.value)
+    fleet_rlm.delete_snapshot(name, provider=provider.value)
     if as_json:
         print_json({"deleted": [name]})

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import fleet_rlm
 from fleet_rlm.cli import options
 from fleet_rlm.cli.console import fail, print_json, print_rows, write
 
@@ -20,15 +21,12 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Manage volumes: storage that outlives sandboxes.", no_args_is_help=True)
 
-_AUTO = options.ProviderChoice.auto
 Name = Annotated[str, typer.Argument(metavar="VOLUME")]
 
 
 @contextmanager
 def _opened(name: str, provider: options.ProviderChoice, *, create: bool = False) -> Iterator["Files"]:
-    from fleet_rlm import DaytonaSandboxRuntime
-
-    runtime = DaytonaSandboxRuntime(provider=provider.value)
+    runtime = fleet_rlm.DaytonaSandboxRuntime(provider=provider.value)
     if not create and name not in runtime.list_volumes():
         fail(f"There is no volume {name!r}. `fleet-rlm volume ls` lists them.")
     with runtime.create_session(volume_name=name) as session:
@@ -41,14 +39,12 @@ def ls(
     path: Annotated[str, typer.Argument()] = ".",
     depth: Annotated[int, typer.Option(min=1, help="Levels of folders to list.")] = 8,
     limit: Annotated[int, typer.Option(min=1, help="Entries to list.")] = 2000,
-    provider: options.Provider = _AUTO,
+    provider: options.Provider = options.AUTO,
     as_json: options.Json = False,
 ) -> None:
     """List the volumes, or the files in one."""
-    from fleet_rlm import DaytonaSandboxRuntime
-
     if name is None:
-        names = DaytonaSandboxRuntime(provider=provider.value).list_volumes()
+        names = fleet_rlm.DaytonaSandboxRuntime(provider=provider.value).list_volumes()
         print_rows([{"name": name} for name in names], as_json=as_json, if_none="There are no volumes.")
         return
     with _opened(name, provider) as volume:
@@ -62,13 +58,14 @@ def ls(
 
 
 @app.command()
-def cat(name: Name, path: str, provider: options.Provider = _AUTO) -> None:
+def cat(name: Name, path: str, provider: options.Provider = options.AUTO) -> None:
     """Print a file."""
     with _opened(name, provider) as volume, tempfile.TemporaryDirectory() as folder:
-        if not (head := volume.read_head(path)).truncated:
-            (copy := Path(folder, "file")).write_bytes(head.content)
+        head, copy = volume.read_head(path), Path(folder, "file")
+        if head.truncated:
+            volume.download(path, copy)
         else:
-            volume.download(path, copy := Path(folder, "file"))
+            copy.write_bytes(head.content)
         if sys.stdout.isatty():
             with copy.open(encoding="utf-8-sig", errors="replace") as text:
                 while piece := text.read(2**20):
@@ -83,7 +80,7 @@ def put(
     name: Name,
     source: Path,
     path: Annotated[str, typer.Argument(help="With a final /, the folder to put it in.")] = "./",
-    provider: options.Provider = _AUTO,
+    provider: options.Provider = options.AUTO,
 ) -> None:
     """Copy a file or folder to a volume, which is made if need be."""
     if not source.exists():
@@ -94,7 +91,7 @@ def put(
 
 @app.command()
 def get(
-    name: Name, path: str, target: Annotated[Path, typer.Argument()] = Path(), provider: options.Provider = _AUTO
+    name: Name, path: str, target: Annotated[Path, typer.Argument()] = Path(), provider: options.Provider = options.AUTO
 ) -> None:
     """Copy a file or folder from a volume. If the target is a folder, it goes in there."""
     inside = PurePosixPath(path).name if PurePosixPath(path).name not in ("", "..") else name
@@ -108,15 +105,13 @@ def rm(
     path: Annotated[str | None, typer.Argument()] = None,
     recursive: Annotated[bool, typer.Option("--recursive", "-r", help="Remove a folder and all in it.")] = False,
     everything: Annotated[bool, typer.Option("--all", help="Delete the whole volume.")] = False,
-    provider: options.Provider = _AUTO,
+    provider: options.Provider = options.AUTO,
 ) -> None:
     """Remove a file, a folder or a whole volume."""
     if everything == (path is not None):
         raise typer.BadParameter("give a path, or --all to delete the whole volume.")
-    from fleet_rlm import DaytonaSandboxRuntime
-
     if path is None:
-        DaytonaSandboxRuntime(provider=provider.value).delete_volume(name)
+        fleet_rlm.DaytonaSandboxRuntime(provider=provider.value).delete_volume(name)
     else:
         with _opened(name, provider) as volume:
             volume.remove(path, recursive=recursive)

@@ -6,6 +6,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 from fleet_rlm.errors import WorkspaceError
@@ -22,6 +23,8 @@ _REMOTE = re.compile(r"[^/]+:")
 
 @dataclass(frozen=True)
 class Access:
+    """One user, on a server with this configuration."""
+
     config: MCPRuntimeConfig
     identity: Identity
 
@@ -32,6 +35,7 @@ class Access:
 
     @property
     def folder(self) -> Path:
+        """The user's own part of the data folder."""
         return self.config.home / "users" / self.key
 
     @property
@@ -41,11 +45,18 @@ class Access:
 
     @property
     def skills(self) -> Skills | None:
+        """The user's own, if the server learns skills."""
         return Skills(self.folder / "skills", "server") if self.config.skills else None
 
     @property
     def volume_name(self) -> str:
+        """The volume that each of the user's sandboxes has."""
         return f"user-{self.key}"
+
+    def run_options(self) -> dict[str, Any]:
+        """The keywords that every run of this user has, be it a turn, `ask` or a module."""
+        names = "lm", "sub_lm", "budget", "provider", "sandbox_spec"
+        return {name: getattr(self.config, name) for name in names} | {"runs_folder": self.runs_folder}
 
     def path(self, path: str) -> Path:
         """The real path of a file or folder under the offered roots."""

@@ -2,29 +2,28 @@
 
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from importlib.metadata import version
 from importlib.util import find_spec
 
-from fastapi import APIRouter, FastAPI
+from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 
 from fleet_rlm.observability.services import observability
 from fleet_rlm.server.auth import Authenticator
 from fleet_rlm.server.config import ServerRuntimeConfig
-from fleet_rlm.server.conversations.service import open_conversations
 from fleet_rlm.server.errors import ErrorBody, handle_errors
 from fleet_rlm.server.gate import Gate
 from fleet_rlm.server.page import routes as page
 from fleet_rlm.server.public_git import public_repos_only
 from fleet_rlm.server.routes import chat, health, identity, runtime, sessions, traces, volume
-from fleet_rlm.server.sandboxes import Sandboxes
-from fleet_rlm.server.work import Work
+from fleet_rlm.server.services import open_services
 from fleet_rlm.threads import in_thread
 
 
 def create_app(config: ServerRuntimeConfig | None = None) -> FastAPI:
+    """The page, the API and MCP as one ASGI application. Without `config`, the settings decide."""
     config, mcp = config or ServerRuntimeConfig(), None
     if find_spec("mcp"):
         from fleet_rlm.server.mcp.transports import Endpoint
@@ -33,17 +32,15 @@ def create_app(config: ServerRuntimeConfig | None = None) -> FastAPI:
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        async with AsyncExitStack() as services:
+        async with AsyncExitStack() as stack:
             watching = ExitStack()  # First in, so that it sees the turns that the shutdown ends.
-            services.push_async_callback(in_thread, watching.close, to_the_end=True)
+            stack.push_async_callback(in_thread, watching.close, to_the_end=True)
             await in_thread(lambda: watching.enter_context(observability(is_local=not config.is_shared)))
             if config.is_shared:
-                services.enter_context(public_repos_only())
-            app.state.conversations = await services.enter_async_context(open_conversations(config))
-            app.state.sandboxes = await services.enter_async_context(aclosing(Sandboxes(config)))
-            app.state.work = await services.enter_async_context(aclosing(Work(config)))
+                stack.enter_context(public_repos_only())
+            app.state.services = await stack.enter_async_context(open_services(config))
             if mcp:
-                await services.enter_async_context(mcp.running(app))
+                await stack.enter_async_context(mcp.running(config, app.state.services))
             yield
 
     app = FastAPI(
@@ -62,14 +59,8 @@ def create_app(config: ServerRuntimeConfig | None = None) -> FastAPI:
     app.add_middleware(Gate, config, app.state.authenticator)
     app.add_middleware(CORSMiddleware, config.allowed_origins, allow_methods=["*"], allow_headers=["*"])
 
-    api = APIRouter(prefix="/api/v1")
-    api.include_router(sessions.router)
-    api.include_router(chat.router)
-    api.include_router(identity.router)
-    api.include_router(runtime.router)
-    api.include_router(volume.router)
-    api.include_router(traces.router)
-    app.include_router(api)
+    for routes in sessions, chat, identity, runtime, volume, traces:
+        app.include_router(routes.router, prefix="/api/v1")
     if mcp:
         app.router.routes.append(Route("/mcp", mcp))
     app.include_router(health.router)

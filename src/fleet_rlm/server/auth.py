@@ -4,11 +4,10 @@ import hmac
 import ipaddress
 import re
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Any
 
 import jwt
-from fastapi import Depends, Request, WebSocket
-from fastapi.security import HTTPBearer
+from fastapi import WebSocket
 from starlette.requests import HTTPConnection
 
 from fleet_rlm.server.config import ServerRuntimeConfig
@@ -22,6 +21,8 @@ _NAME_CHARACTERS = 255
 
 @dataclass(frozen=True)
 class Identity:
+    """A user of a tenant."""
+
     tenant: str
     user: str
     expires: float | None = field(default=None, compare=False)
@@ -32,6 +33,8 @@ LOCAL_USER = Identity("local", "local")
 
 
 class Authenticator:
+    """The checks that requests and sockets share. Each raises `ApiError`."""
+
     def __init__(self, config: ServerRuntimeConfig) -> None:
         self._config = config
         self._keys = SigningKeys(config.jwks_url) if config.jwks_url else None
@@ -49,6 +52,7 @@ class Authenticator:
             raise ApiError(403, "forbidden_origin", f"The origin {origin!r} is not in FLEET_RLM_ALLOWED_ORIGINS.")
 
     async def identify(self, connection: HTTPConnection) -> Identity:
+        """Whose token the connection carries."""
         config, token = self._config, _token(connection)
         if not config.is_shared:
             if not hmac.compare_digest(token.encode(), config.token.get_secret_value().encode()):
@@ -83,14 +87,6 @@ class Authenticator:
             issuer=config.jwt_issuer,
             leeway=_CLOCK_SKEW_SECONDS,
         )
-
-
-async def _current_user(request: Request, _: Annotated[object, Depends(HTTPBearer(auto_error=False))]) -> Identity:
-    identity: Identity = request.state.identity  # From `Gate`. The dependency above only documents the scheme.
-    return identity
-
-
-CurrentUser = Annotated[Identity, Depends(_current_user)]
 
 
 async def authenticate_websocket(websocket: WebSocket) -> Identity | None:

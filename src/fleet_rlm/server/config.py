@@ -73,6 +73,8 @@ class MCPRuntimeConfig(Options):
 
 
 class ServerRuntimeConfig(MCPRuntimeConfig):
+    """What the HTTP server is started with. `docs/server.md` describes each field."""
+
     _concern: ClassVar[type[StorageSettings]] = ServerSettings
 
     app_env: str = "local"
@@ -97,6 +99,7 @@ class ServerRuntimeConfig(MCPRuntimeConfig):
 
     @property
     def is_shared(self) -> bool:
+        """Whether users log in with a JWT, and not with the owner's token."""
         return bool(self.jwt_secret or self.jwks_url)
 
     @field_validator("allowed_origins", "allowed_hosts", mode="before")

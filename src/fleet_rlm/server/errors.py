@@ -19,11 +19,15 @@ _MESSAGE_CHARACTERS = 2000
 
 
 class ErrorBody(BaseModel):
+    """`code` is for programs, and `message` for people."""
+
     code: str
     message: str
 
 
 class ApiError(HTTPException):
+    """A refusal or a failure that the client may be told of, over HTTP, the socket or MCP."""
+
     def __init__(self, status: int, code: str, message: str, headers: Mapping[str, str] | None = None) -> None:
         # It may quote the request, which can be long or hold a lone surrogate.
         self.message = message[:_MESSAGE_CHARACTERS].encode(errors="replace").decode()
@@ -34,6 +38,7 @@ class ApiError(HTTPException):
         return self.message
 
     def response(self) -> JSONResponse:
+        """As an answer over HTTP."""
         return JSONResponse({"code": self.code, "message": self.message}, self.status, self.headers)
 
 
@@ -65,6 +70,8 @@ def checked(model: type[M], data: Mapping[str, Any]) -> M:
 
 
 def handle_errors(app: FastAPI) -> None:
+    """Have the app answer every exception in this shape."""
+
     async def respond(_: Request, error: Exception) -> JSONResponse:
         return as_api_error(error).response()
 

@@ -21,6 +21,8 @@ class _Frame(_Strict):
 
 
 class Message(_Frame):
+    """Start a turn. Without `session_id`, start a conversation too."""
+
     type: Literal["message"]
     content: str
     session_id: Name | None = None
@@ -30,6 +32,8 @@ class Message(_Frame):
 
 
 class Command(_Frame):
+    """Call a tool, or `resolve_hitl`."""
+
     type: Literal["command"]
     session_id: Name
     command: Name
@@ -37,11 +41,15 @@ class Command(_Frame):
 
 
 class Cancel(_Frame):
+    """Stop a conversation's turn and commands."""
+
     type: Literal["cancel"]
     session_id: Name
 
 
 class Resume(_Frame):
+    """Follow a turn from the event after the one with this id."""
+
     type: Literal["resume"]
     session_id: Name
     after: Annotated[Name, Field(pattern=r"^[^.]+\.[0-9]{1,9}$")]
@@ -60,6 +68,7 @@ _TYPES: dict[str, type[Frame]] = {"message": Message, "command": Command, "cance
 
 
 def decode(text: str | None, max_bytes: int) -> dict[str, Any]:
+    """A frame's JSON object, not yet checked."""
     if text and len(text.encode()) > max_bytes:
         raise ApiError(413, "too_large", f"A frame may have {max_bytes:,} bytes. Upload long text as a file.")
     try:
@@ -78,6 +87,7 @@ def echo(data: dict[str, Any]) -> dict[str, str | None]:
 
 
 def parse(data: dict[str, Any]) -> Frame:
+    """The frame of the type that it names, checked."""
     if not isinstance(kind := data.get("type"), str) or kind not in _TYPES:
         raise ApiError(400, "unknown_type", f"type must be one of {', '.join(_TYPES)}.")
     return checked(_TYPES[kind], data)

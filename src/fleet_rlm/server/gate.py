@@ -2,6 +2,7 @@
 
 import re
 
+from starlette.datastructures import MutableHeaders
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -11,10 +12,11 @@ from fleet_rlm.server.errors import ApiError
 
 _PUBLIC = re.compile(r"/|/health|/ready|/static/.*")
 _UPLOAD = re.compile(r"/api/v1/sessions/[^/]+/uploads/.*")
-_HEADERS = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
 
 
 class Gate:
+    """ASGI middleware that checks the address, the login and the body's size, and keeps answers out of caches."""
+
     def __init__(self, app: ASGIApp, config: ServerRuntimeConfig, authenticator: Authenticator) -> None:
         self._app, self._config, self._authenticator = app, config, authenticator
 
@@ -23,20 +25,24 @@ class Gate:
             return await self._app(scope, receive, send)
         connection, config = HTTPConnection(scope), self._config
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        limit, received = config.max_upload_bytes if _UPLOAD.fullmatch(path) else config.max_body_bytes, 0
+        limit = config.max_upload_bytes if _UPLOAD.fullmatch(path) else config.max_body_bytes
+        received = 0
         too_large = ApiError(413, "too_large", f"The request's body is over {limit:,} bytes.")
 
         async def bounded_receive() -> Message:
             nonlocal received
             message = await receive()
-            if (received := received + len(message.get("body", b""))) > limit:
+            received += len(message.get("body", b""))
+            if received > limit:
                 raise too_large
             return message
 
         async def private_send(message: Message) -> None:
             if message["type"] == "http.response.start":
-                present = dict(headers := list(message.get("headers", ())))
-                message["headers"] = headers + [header for header in _HEADERS if header[0] not in present]
+                headers = MutableHeaders(raw=list(message.get("headers", ())))
+                headers.setdefault("cache-control", "no-store")
+                headers.setdefault("x-content-type-options", "nosniff")
+                message["headers"] = headers.raw
             await send(message)
 
         try:

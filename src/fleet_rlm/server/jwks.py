@@ -18,6 +18,8 @@ RETRY_SECONDS = 10
 
 
 class SigningKeys:
+    """They are fetched when first needed, and kept while the provider is down."""
+
     def __init__(self, url: str) -> None:
         self._url = url
         self._keys: dict[str | None, jwt.PyJWK] = {}
@@ -25,6 +27,7 @@ class SigningKeys:
         self._lock = asyncio.Lock()
 
     async def find(self, key_id: str | None) -> jwt.PyJWK:
+        """The key that a token names."""
         if key_id not in self._keys or monotonic() - self._tried >= KEEP_SECONDS:
             async with self._lock:
                 if monotonic() - self._tried >= RETRY_SECONDS:

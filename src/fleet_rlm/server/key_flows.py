@@ -18,6 +18,8 @@ Variables = Mapping[str, str]
 
 
 class Flow(NamedTuple):
+    """One key, going to one address."""
+
     key: str | None
     """`None` stands for whatever credentials the vendor's library finds on this machine."""
     vendor: str
@@ -25,6 +27,7 @@ class Flow(NamedTuple):
 
 
 def refuse_new_flows(old_file: Variables, new_file: Variables, changes: Variables) -> None:
+    """Raise `ApiError` if `changes` would send a key that is not among them to a new address."""
     # What the environment overrides now takes effect on the day that it no longer does.
     environments = [dict(os.environ), {name: value for name, value in os.environ.items() if name not in changes}]
     # A bad limit hides no address, so mending it needs no key.

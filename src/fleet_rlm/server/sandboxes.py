@@ -16,6 +16,8 @@ from fleet_rlm.server.config import MCPRuntimeConfig
 
 @dataclass
 class UserSandbox:
+    """An interpreter, and who is using it."""
+
     interpreter: DaytonaInterpreter
     cell_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     has_run_code: bool = False
@@ -24,6 +26,8 @@ class UserSandbox:
 
 
 class Sandboxes:
+    """At most one for each user, given back when it has been idle."""
+
     def __init__(self, config: MCPRuntimeConfig) -> None:
         self._config = config
         self._open: dict[Identity, UserSandbox] = {}
@@ -31,6 +35,7 @@ class Sandboxes:
 
     @asynccontextmanager
     async def use(self, user: Identity) -> AsyncIterator[UserSandbox]:
+        """The user's sandbox, started if need be. One that is lost or cannot start is not used again."""
         config = self._config
         if not (sandbox := self._open.get(user)):
             volume = Access(config, user).volume_name
@@ -57,6 +62,7 @@ class Sandboxes:
                 sandbox.idle_timer = asyncio.get_running_loop().call_later(config.idle_seconds, self.release, user)
 
     def release(self, user: Identity) -> None:
+        """Give the user's sandbox back, without waiting for that."""
         if sandbox := self._open.pop(user, None):
             if sandbox.idle_timer:
                 sandbox.idle_timer.cancel()
@@ -64,6 +70,7 @@ class Sandboxes:
             task.add_done_callback(self._closing.discard)
 
     async def aclose(self) -> None:
+        """Give all of them back, and wait for that."""
         for user in list(self._open):
             self.release(user)
         await asyncio.gather(*self._closing)

@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 
 class Work:
+    """The calls that are running, and whose they are."""
+
     def __init__(self, config: MCPRuntimeConfig) -> None:
         self._config = config
         self._tasks: dict[asyncio.Task[Any], Identity] = {}
@@ -34,6 +36,7 @@ class Work:
             _cancel(task)
 
     async def aclose(self) -> None:
+        """Cancel them all, and wait until they have cleaned up."""
         await asyncio.gather(*map(_cancel, self._tasks), return_exceptions=True)
 
 

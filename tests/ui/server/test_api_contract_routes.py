@@ -28,7 +28,7 @@ def test_the_probes(api):
     async def broken():
         raise OSError("postgresql://me:hunter2@localhost is down")
 
-    client.app.state.conversations.store.ping = broken
+    client.app.state.services.conversations.store.ping = broken
     unready = client.get("http://localhost/ready")
     assert (unready.status_code, unready.json()["code"]) == (503, "not_ready")
     assert "hunter2" not in unready.text

@@ -3,27 +3,19 @@
 import signal
 import sys
 from contextlib import closing
-from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
+import fleet_rlm
 from fleet_rlm.cli import options
 from fleet_rlm.cli.console import print_rows, quiet_libraries
 
 DEFAULT_VOLUME = "chat"
 
-
-class Mode(StrEnum):
-    auto = "auto"
-    tools_only = "tools_only"
-    rlm_only = "rlm_only"
-
-
-class Approvals(StrEnum):
-    risky = "risky"
-    all = "all"
-    never = "never"
+# The agent's own cannot be imported without DSPy, which would slow the help down.
+Mode = Literal["auto", "tools_only", "rlm_only"]
+Approvals = Literal["risky", "all", "never"]
 
 
 @options.with_budget
@@ -35,7 +27,7 @@ def chat(
     volume: Annotated[
         str | None, typer.Option(help=f'Where lasting notes are kept; "" for nowhere.  [default: {DEFAULT_VOLUME}]')
     ] = None,
-    approvals: Annotated[Approvals, typer.Option(help="Which actions you are asked about.")] = Approvals.risky,
+    approvals: Annotated[Approvals, typer.Option(help="Which actions you are asked about.")] = "risky",
     evidence_gate: Annotated[
         bool, typer.Option("--evidence-gate", help='Challenge a "done" that follows a failing run.')
     ] = False,
@@ -49,7 +41,7 @@ def chat(
     max_iters: options.MaxIters = 20,
     skills: options.UseSkills = False,
     scope: options.Scope = None,
-    provider: options.Provider = options.ProviderChoice.auto,
+    provider: options.Provider = options.AUTO,
 ) -> None:
     """Talk with an agent that works in a sandbox. The limits are for each turn."""
     resumes = latest or resume is not None
@@ -65,9 +57,7 @@ def chat(
         print_rows(store.summaries(), as_json=as_json, if_none="There are no conversations.")
         return
     from fleet_rlm.cli.chat.keyboard import Keyboard
-    from fleet_rlm.cli.chat.session import Chat
-    from fleet_rlm.runtime.agent.chat_agent import DaytonaWorkbenchChatAgent
-    from fleet_rlm.runtime.skills.store import Skills
+    from fleet_rlm.cli.chat.loop import Chat
 
     quiet_libraries()
     if sys.platform != "win32":  # A closed window must not leave a sandbox.
@@ -76,19 +66,19 @@ def chat(
         saved = conversation.saved
         if volume is None:
             volume = saved.volume if saved else DEFAULT_VOLUME
-        with DaytonaWorkbenchChatAgent(
+        with fleet_rlm.DaytonaWorkbenchChatAgent(
             budget=budget,
             max_iters=max_iters,
-            approvals=approvals.value,
+            approvals=approvals,
             approval_seconds=24 * 3600,  # Whoever left the terminal will come back to the question.
             finalize_evidence_gate=evidence_gate,
             provider=provider.value,
             volume_name=volume or None,
-            skills=Skills(scope=scope) if skills or scope else None,
+            skills=fleet_rlm.Skills(scope=scope) if skills or scope else None,
         ) as agent:
             if saved:
                 agent.import_state(saved.agent)
-            agent.mode = mode.value if mode else agent.mode
+            agent.mode = mode or agent.mode
             agent.workspace.drop_missing_context()
             agent.configure_workspace(repo, ref, [*agent.workspace.context_paths, *(paths or ())])
             session = Chat(agent, conversation, Keyboard(agent.tools) if sys.stdin.isatty() else None)

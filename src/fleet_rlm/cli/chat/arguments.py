@@ -16,6 +16,7 @@ _VALUE = re.compile(r"""(?:"(.*?)"|'(.*?)'|(?!["'])(\S*))(?=\s+\w+=|\s*\Z)""", r
 
 
 def usage(tool: dspy.Tool) -> str:
+    """How a tool is typed, with its optional arguments in brackets."""
     words = [
         f"[{key}={json.dumps(schema['default'])}]" if "default" in schema else f"{key}=..."
         for key, schema in (tool.args or {}).items()
@@ -39,6 +40,7 @@ def parse(tool: dspy.Tool, text: str) -> dict[str, Any]:
 
 
 def unquoted(text: str) -> str:
+    """Without the quotes around it, if it is one quoted string."""
     return text[1:-1] if re.fullmatch(r""""[^"]*"|'[^']*'""", text) else text
 
 

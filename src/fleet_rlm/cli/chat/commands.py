@@ -1,12 +1,14 @@
 """The chat's own slash commands. Each takes the rest of the line, and its docstring is its help."""
 
+import difflib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, cast, get_args
+from typing import cast, get_args
 
 from rich.table import Table
 from rich.text import Text
 
 from fleet_rlm.cli.chat import arguments, mentions
+from fleet_rlm.cli.chat.session import Session
 from fleet_rlm.cli.chat.view import Trace
 from fleet_rlm.cli.console import printable
 from fleet_rlm.cli.render import brief, dollars
@@ -18,26 +20,24 @@ from fleet_rlm.workspace.repos import without_credentials
 from fleet_rlm.workspace.selection import name_roots
 from fleet_rlm.workspace.web import is_url
 
-if TYPE_CHECKING:
-    from fleet_rlm.cli.chat.session import Chat
-
 CHOICES = {"mode": get_args(Mode), "trace": get_args(Trace)}
+_ALIASES = {"quit": "exit", "clear": "reset", "": "help"}
 _KEYS = "@path adds a file or folder. Tab completes, Alt-Enter adds a line, Ctrl-C stops a turn, and Ctrl-D leaves."
 
 
-def _help(chat: "Chat", name: str) -> None:
+def _help(chat: Session, name: str) -> None:
     """List the commands. /help NAME explains one, or a tool."""
     tools = chat.agent.tools
     if not name:
         _table(chat, {f"/{name}": summary(run.__doc__) for name, run in COMMANDS.items()})
         chat.view.out.print(f"\nTools run as /name key=value: {', '.join(tools)}.\n\n{_KEYS}", soft_wrap=False)
-    elif (name := chat.known(name.removeprefix("/"))) in COMMANDS:
+    elif (name := known(chat, name.removeprefix("/"))) in COMMANDS:
         chat.view.say(summary(COMMANDS[name].__doc__))
     else:
         chat.view.say(f"{arguments.usage(tools[name])}\n{summary(tools[name].desc)}")
 
 
-def _status(chat: "Chat", _: str) -> None:
+def _status(chat: Session, _: str) -> None:
     """Show the conversation, the model, the sandbox and what has been spent."""
     agent, workspace, used = chat.agent, chat.agent.workspace, chat.usage
     spent = [f"{used.calls:,} calls", f"{used.total_tokens:,} tokens", dollars(used.cost)]
@@ -54,7 +54,7 @@ def _status(chat: "Chat", _: str) -> None:
     _table(chat, rows)
 
 
-def _model(chat: "Chat", name: str) -> None:
+def _model(chat: Session, name: str) -> None:
     """Show the model. /model NAME changes it until you leave."""
     if name:
         settings = ModelSettings.load()
@@ -66,13 +66,13 @@ def _model(chat: "Chat", name: str) -> None:
     chat.view.say(f"The model is {chat.models()}.")
 
 
-def _mode(chat: "Chat", mode: str) -> None:
+def _mode(chat: Session, mode: str) -> None:
     """Show or set the mode: auto, tools_only (no child RLMs) or rlm_only (one RLM, no tools)."""
     chat.agent.mode = cast(Mode, _one_of("mode", mode or chat.agent.mode))
     chat.view.say(f"The mode is {chat.agent.mode}.")
 
 
-def _load(chat: "Chat", source: str) -> None:
+def _load(chat: Session, source: str) -> None:
     """/load PATH or /load URL gives the agent a file, a folder or a page."""
     if not (source := arguments.unquoted(source).removeprefix("@")):
         raise ConfigurationError("Give a path or a URL: /load notes.md")
@@ -82,7 +82,7 @@ def _load(chat: "Chat", source: str) -> None:
         chat.view.say(f"The agent has {mentions.load(chat.agent, source)}.")
 
 
-def _unload(chat: "Chat", name: str) -> None:
+def _unload(chat: Session, name: str) -> None:
     """/unload NAME takes away one of the names in /list."""
     workspace, name = chat.agent.workspace, arguments.unquoted(name)
     if path := (context := _context(chat)).get(name):
@@ -93,7 +93,7 @@ def _unload(chat: "Chat", name: str) -> None:
     chat.view.say(f"The agent no longer has {name}.")
 
 
-def _list(chat: "Chat", _: str) -> None:
+def _list(chat: Session, _: str) -> None:
     """List the repo, files and pages that the agent has."""
     workspace = chat.agent.workspace
     rows = _context(chat) | workspace.documents
@@ -105,7 +105,7 @@ def _list(chat: "Chat", _: str) -> None:
         chat.view.say("Nothing is loaded. Use /load PATH, or @path in a message.")
 
 
-def _trace(chat: "Chat", level: str) -> None:
+def _trace(chat: Session, level: str) -> None:
     """Show the last turn's steps in full. /trace off, brief or full sets what is shown while it works."""
     if level:
         chat.view.trace = cast(Trace, _one_of("trace", level))
@@ -116,27 +116,38 @@ def _trace(chat: "Chat", level: str) -> None:
         chat.view.say("There has been no turn in this chat yet.")
 
 
-def _reset(chat: "Chat", _: str) -> None:
+def _reset(chat: Session, _: str) -> None:
     """Start a new conversation in a new sandbox, with the same repo and files."""
     chat.start_over()
 
 
-def _exit(chat: "Chat", _: str) -> None:
+def _exit(chat: Session, _: str) -> None:
     """Leave, as Ctrl-D does."""
     raise EOFError
 
 
-COMMANDS: dict[str, Callable[["Chat", str], None]] = {
+COMMANDS: dict[str, Callable[[Session, str], None]] = {
     run.__name__.lstrip("_"): run
     for run in (_help, _status, _model, _mode, _load, _unload, _list, _trace, _reset, _exit)
 }
 
 
+def known(chat: Session, name: str) -> str:
+    """The command or tool that is meant."""
+    name, names = _ALIASES.get(name, name.replace("-", "_")), [*COMMANDS, *chat.agent.tools]
+    if name not in names:
+        close = " or ".join(f"/{each}" for each in difflib.get_close_matches(name[:100], names, 2, 0.7))
+        hint = f"Did you mean {close}?" if close else "/help lists them."
+        raise ConfigurationError(f"There is no command /{name[:100]}. {hint}")
+    return name
+
+
 def summary(documentation: str | None) -> str:
+    """A docstring as one line of help."""
     return brief(documentation or "", 400)
 
 
-def _context(chat: "Chat") -> dict[str, str]:
+def _context(chat: Session) -> dict[str, str]:
     workspace = chat.agent.workspace
     workspace.drop_missing_context()
     paths = workspace.context_paths
@@ -149,7 +160,7 @@ def _one_of(command: str, choice: str) -> str:
     return choice
 
 
-def _table(chat: "Chat", rows: dict[str, str]) -> None:
+def _table(chat: Session, rows: dict[str, str]) -> None:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="cyan", overflow="fold")
     table.add_column(overflow="fold")

@@ -20,6 +20,8 @@ from fleet_rlm.stored import open_private
 
 
 class Keyboard:
+    """The chat's prompts, at a terminal."""
+
     def __init__(self, tools: Mapping[str, dspy.Tool]) -> None:
         keys, output = KeyBindings(), create_output(always_prefer_tty=True)
         keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
@@ -28,6 +30,7 @@ class Keyboard:
         self._answers = PromptSession[str](output=output)
 
     def read(self) -> str:
+        """The next message or command."""
         return self._messages.prompt([("bold ansicyan", "> ")], prompt_continuation="  ")
 
     def answer(self, prompt: str) -> str:
@@ -54,10 +57,13 @@ class _History(FileHistory):
 
 
 class Words(Completer):
+    """Completes commands, tools, their arguments, and paths."""
+
     def __init__(self, tools: Mapping[str, dspy.Tool]) -> None:
         self._tools = tools
 
     def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
+        """What the word before the cursor may become."""
         text = document.text_before_cursor
         if path := re.search(r'(?:\A/load +|(?<!\S)@)("[^"]*|[^"\s]*)\Z', text):
             yield from _paths(path[1])
@@ -81,6 +87,6 @@ def _paths(typed: str) -> Iterator[Completion]:
         for name in sorted(os.listdir(os.path.expanduser(folder) or ".")):
             if name.startswith(start) and name.isprintable() and (start or not name.startswith(".")):
                 path = os.path.join(folder, name)
-                slash = "/" * os.path.isdir(os.path.expanduser(path))
+                slash = "/" if os.path.isdir(os.path.expanduser(path)) else ""
                 word = f'"{path}"' if " " in path else path + slash
                 yield Completion(word, -len(typed), display=name + slash)

@@ -26,6 +26,8 @@ class _WholeTable(TableElement):
 
 
 class Reply(Markdown):
+    """Line breaks are kept, and what is too wide is folded."""
+
     elements: ClassVar[dict[str, type[MarkdownElement]]] = Markdown.elements | {"table_open": _WholeTable}
 
     def __init__(self, text: str) -> None:

@@ -16,8 +16,10 @@ def load(agent: DaytonaWorkbenchChatAgent, typed: str) -> str:
     agent.workspace.drop_missing_context()
     path, context = Path(os.path.realpath(os.path.expanduser(typed))), agent.workspace.context_paths
     for root, start in name_roots(context):
-        if path.is_relative_to(root) and (name := next((n for p, n in select(root, start) if p == path), None)):
-            return name
+        if path.is_relative_to(root):
+            for selected, name in select(root, start):
+                if selected == path:
+                    return name
     agent.configure_workspace(context_paths=[*context, typed])
     return name_roots(agent.workspace.context_paths)[-1][1]
 

@@ -1,15 +1,9 @@
-"""The chat's loop: read a line, run it as a turn or a command, and save."""
+"""An open chat: its turns and tool calls are shown as they run, and its conversation is saved."""
 
-import difflib
-import re
-import sys
+from collections.abc import Callable
 from typing import Any
 
-from dspy.primitives.code_interpreter import CodeInterpreterError
-
-from fleet_rlm.cli.chat import arguments, mentions
-from fleet_rlm.cli.chat.commands import COMMANDS
-from fleet_rlm.cli.chat.keyboard import Keyboard
+from fleet_rlm.cli.chat import mentions
 from fleet_rlm.cli.chat.store import Conversation
 from fleet_rlm.cli.chat.view import View
 from fleet_rlm.errors import ConfigurationError
@@ -20,74 +14,25 @@ from fleet_rlm.runs.models import choose_models
 from fleet_rlm.runs.running import Running
 from fleet_rlm.runtime.agent.chat_agent import DaytonaWorkbenchChatAgent
 
-_COMMAND = re.compile(r"/([\w-]*)(?:\s+(.*))?", re.DOTALL)
-"""A message may start with a path, such as /var/log."""
-_ALIASES = {"quit": "exit", "clear": "reset", "": "help"}
 
-
-class _Failed(Exception):
+class Failed(Exception):
     """A run ended in an error, which this has the text of."""
 
 
-class Chat:
-    def __init__(self, agent: DaytonaWorkbenchChatAgent, conversation: Conversation, keyboard: Keyboard | None) -> None:
-        """Without a keyboard, lines come from stdin and nobody can be asked."""
+class Session:
+    """What the slash commands work on. `ask` puts a question to the user, if there is one at the keyboard."""
+
+    def __init__(
+        self, agent: DaytonaWorkbenchChatAgent, conversation: Conversation, ask: Callable[[str], str] | None
+    ) -> None:
         self.agent, self.conversation, self.view = agent, conversation, View()
         self.usage = Usage()
         self.last_turn: list[StreamEvent] = []
-        self._keyboard = keyboard
+        self._ask = ask
         self._saved_state = conversation.saved.agent if conversation.saved else agent.export_state()
 
-    def run(self) -> int:
-        """The exit code. Piped lines have all gone well if it is 0."""
-        failed = False
-        try:
-            if self._keyboard:
-                self._greet()
-            while True:
-                try:
-                    failed |= not self.handle(self._keyboard.read() if self._keyboard else _piped_line())
-                except KeyboardInterrupt:
-                    if not self._keyboard:
-                        return 130
-        except EOFError:
-            if self._keyboard and self.conversation.saved:
-                self.view.note(f"To go on: fleet --resume {self.conversation.id}")
-            return int(failed and not self._keyboard)
-        finally:
-            self.conversation.close()
-
-    def handle(self, line: str) -> bool:
-        """Whether it went well. `EOFError` is the wish to leave."""
-        try:
-            if command := _COMMAND.fullmatch(line := line.strip()):
-                self._command(self.known(command[1]), command[2] or "")
-            elif line:
-                self._turn(line)
-            return True
-        except KeyboardInterrupt:
-            self.agent.cancel()
-            self.view.note("Cancelled.", "yellow")
-            raise
-        except (EOFError, BrokenPipeError):
-            raise
-        except Exception as error:
-            expected = isinstance(error, _Failed | CodeInterpreterError | OSError)
-            self.view.note(f"Error: {error}" if expected else f"Error: {type(error).__name__}: {error}", "red")
-            return False
-        finally:
-            self._save()
-
-    def known(self, name: str) -> str:
-        """The command or tool that is meant."""
-        name, names = _ALIASES.get(name, name.replace("-", "_")), [*COMMANDS, *self.agent.tools]
-        if name not in names:
-            close = " or ".join(f"/{each}" for each in difflib.get_close_matches(name[:100], names, 2, 0.7))
-            hint = f"Did you mean {close}?" if close else "/help lists them."
-            raise ConfigurationError(f"There is no command /{name[:100]}. {hint}")
-        return name
-
     def models(self) -> str:
+        """The planner's and the delegate's names, in words."""
         try:
             planner, delegate = choose_models(self.agent.lm, self.agent.sub_lm)
         except ConfigurationError:
@@ -95,9 +40,11 @@ class Chat:
         return str(planner.model) + (f", with {delegate.model} as its delegate" if delegate is not planner else "")
 
     def use_tool(self, name: str, args: dict[str, Any]) -> None:
+        """Call a tool as the user, and show its result."""
         self.view.result(self._follow(self.agent.start_command(name, args), is_command=True).payload["result"])
 
     def start_over(self) -> None:
+        """Begin a new conversation. The last one stays saved."""
         self.agent.reset()
         if self.conversation.saved:  # Saved at once, so that --continue takes the new one.
             self.view.say(f"The last conversation is kept as {self.conversation.id}.")
@@ -106,27 +53,12 @@ class Chat:
         self.conversation, self.last_turn = Conversation(), []
         self.view.say("This is a new conversation.")
 
-    def _greet(self) -> None:
-        view = self.view
-        view.note(f"The model is {self.models()}.\n/help lists the commands, and Ctrl-D leaves.")
-        for turn in self.agent.conversation.turns[-1:]:
-            view.note(f"Resumed {self.conversation.id}, in a new sandbox. The last turn was:")
-            view.note(f"> {turn.message}", "bold")
-            view.reply(turn.reply, [])
-        try:
-            choose_models(self.agent.lm, self.agent.sub_lm)
-        except ConfigurationError as error:
-            view.note(f"{error}\nUntil then, tools work as commands.", "yellow")
+    def turn(self, message: str) -> None:
+        """Send a message with the files that it mentions, and show the reply."""
 
-    def _command(self, name: str, text: str) -> None:
-        if name in COMMANDS:
-            COMMANDS[name](self, text)
-        else:
-            self.use_tool(name, arguments.parse(self.agent.tools[name], text))
-
-    def _turn(self, message: str) -> None:
         def name_of(path: str) -> str:
-            self.view.note(f"The agent has {(name := mentions.load(self.agent, path))}.")
+            name = mentions.load(self.agent, path)
+            self.view.note(f"The agent has {name}.")
             return name
 
         def on_missing(path: str) -> None:
@@ -134,7 +66,7 @@ class Chat:
 
         choose_models(self.agent.lm, self.agent.sub_lm)  # Before a mention is sent to a sandbox.
         message = mentions.replace_mentions(message, name_of, on_missing)
-        final = self._follow(self.agent.start_turn(message, watched=bool(self._keyboard)), is_command=False)
+        final = self._follow(self.agent.start_turn(message, watched=bool(self._ask)), is_command=False)
         self.view.reply(final.text, final.payload["citations"])
         self.view.totals(final.payload)
 
@@ -153,7 +85,7 @@ class Chat:
         finally:
             self._account(running, is_command)
         if event.kind != "final":
-            raise _Failed(event.text)
+            raise Failed(event.text)
         return event
 
     def _account(self, running: Running[Any], is_command: bool) -> None:
@@ -167,18 +99,19 @@ class Chat:
     def _answer(self, running: Running[Any], request: StreamEvent) -> None:
         self.view.request(request)
         is_approval = request.payload["type"] == "approval"
-        if not (self._keyboard and request.payload["timeout_seconds"]):
+        if not (self._ask and request.payload["timeout_seconds"]):
             self.view.note("Nobody can be asked, so it is not run. See --approvals." if is_approval else "No answer.")
             return
         try:
-            answer = self._keyboard.answer("Allow it? [y/N, or say why not] " if is_approval else "Your answer: ")
+            answer = self._ask("Allow it? [y/N, or say why not] " if is_approval else "Your answer: ")
         except EOFError:
             answer = ""
         approved = answer.lower() in ("y", "yes") if is_approval else bool(answer)
         if not running.resolve(request.id, approved, answer):
             self.view.note("The turn had stopped waiting, and took that as a no.", "yellow")
 
-    def _save(self) -> None:
+    def save(self) -> None:
+        """If anything has changed. A failure is only a warning."""
         state, saved, volume = self.agent.export_state(), self.conversation.saved, self.agent.workspace.volume_name
         if state != self._saved_state or (saved and saved.volume != volume):
             try:
@@ -186,9 +119,3 @@ class Chat:
                 self._saved_state = state
             except OSError as error:
                 self.view.note(f"Warning: The conversation goes on, but could not be saved: {error}", "yellow")
-
-
-def _piped_line() -> str:
-    if not (line := sys.stdin.buffer.readline()):
-        raise EOFError
-    return line.decode("utf-8-sig", "replace")

@@ -23,6 +23,8 @@ _PREVIEW_CHARACTERS = 2000
 
 
 class View:
+    """`trace` says how much of a turn's work is shown."""
+
     def __init__(self) -> None:
         self.out, self.err = console_on(sys.stdout), console_on(sys.stderr)
         self.trace: Trace = "brief" if self.err.is_terminal else "off"
@@ -31,9 +33,11 @@ class View:
         self._live: Live | None = None
 
     def say(self, text: str) -> None:
+        """Plain text, on stdout."""
         show_answer(self.out, text, ())
 
     def note(self, text: str, style: str = "dim") -> None:
+        """A remark, on stderr."""
         self._steps.line(text, style)
 
     @contextmanager
@@ -48,6 +52,7 @@ class View:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        """Take the draft off the screen, so that the user can be asked."""
         self._stop()
         yield
         self._start()
@@ -57,6 +62,7 @@ class View:
         self._draft.output = (self._draft.output + output)[-_PREVIEW_CHARACTERS:]
 
     def progress(self, event: StreamEvent) -> None:
+        """An event of the running turn."""
         if event.kind == "assistant_token":
             self._draft.text += event.text
             return
@@ -73,6 +79,7 @@ class View:
             self.note(_visible(f"  {name}: " + text.replace("\n", "\n  | ")), "yellow")
 
     def reply(self, text: str, citations: list[Mapping[str, Any]]) -> None:
+        """As Markdown on a terminal, and as it is in a pipe."""
         if self.out.is_terminal:
             self.out.print()
             self.out.print(Reply(text), soft_wrap=False)
@@ -81,13 +88,16 @@ class View:
         show_citations(self.out, citations)
 
     def totals(self, payload: Mapping[str, Any]) -> None:
+        """What a turn spent, from the payload of its `final` event."""
         if self.trace != "off":
             self._steps.totals(payload)
 
     def result(self, value: object) -> None:
+        """A tool's result: readable on a terminal, and JSON in a pipe."""
         self.say(_plain(value) if self.out.is_terminal else json.dumps(value))
 
     def replay(self, events: Iterable[StreamEvent]) -> None:
+        """A past turn's steps, in full."""
         render = Renderer(self.out, whole=True)
         for event in events:
             if event.kind not in ("assistant_token", "final"):

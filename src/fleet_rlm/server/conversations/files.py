@@ -21,15 +21,19 @@ _counting = threading.Lock()
 
 
 class ConversationFiles:
+    """One conversation's folder, and its runs' logs and artifacts."""
+
     def __init__(self, access: Access, conversation_id: str) -> None:
         """Only for an id that the store has found to be this user's."""
         self._folder = access.folder / "conversations" / conversation_id
         self._runs_folder = access.runs_folder
 
     def upload_paths(self) -> list[str]:
+        """Where the uploads are on this machine."""
         return sorted(map(str, self._folder.glob("uploads/*")))
 
     def uploads(self) -> list[Upload]:
+        """The uploads' names and sizes."""
         found = []
         for path in map(Path, self.upload_paths()):
             with suppress(FileNotFoundError):
@@ -51,6 +55,7 @@ class ConversationFiles:
         return Upload(name=name, size_bytes=size)
 
     def remove_upload(self, name: str) -> None:
+        """Delete one upload."""
         try:
             self._upload(name).unlink()
         except FileNotFoundError:
@@ -62,6 +67,7 @@ class ConversationFiles:
             (self._made("runs") / run_id).touch()
 
     def artifacts(self, run_id: str) -> list[Artifact]:
+        """The files that a run made."""
         folder = RunLog(self._runs_folder, run_id).artifacts
         paths = sorted(filter(Path.is_file, folder.rglob("*")))
         return [
@@ -70,6 +76,7 @@ class ConversationFiles:
         ]
 
     def artifact(self, run_id: str, name: str) -> Path:
+        """Where one of those is, if the run is this conversation's."""
         if run_id in self._run_ids():
             folder = RunLog(self._runs_folder, run_id).artifacts
             with suppress(OSError, ValueError):
@@ -78,6 +85,7 @@ class ConversationFiles:
         raise ApiError(404, "not_found", "This conversation has no such artifact.")
 
     def delete(self) -> None:
+        """Delete the uploads, and every run's log and artifacts."""
         for run_id in self._run_ids():
             log = RunLog(self._runs_folder, run_id)
             log.path.unlink(missing_ok=True)

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import dspy
+from typing_extensions import override
 
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.runs.events import StreamEvent
@@ -41,14 +42,17 @@ class LiveTurn:
 
     @property
     def has_ended(self) -> bool:
+        """Whether its last event has been published."""
         return bool(self._events) and self._events[-1].is_terminal
 
     async def publish(self, events: Sequence[StreamEvent]) -> None:
+        """Let the readers have these."""
         async with self._changed:
             self._events += events
             self._changed.notify_all()
 
     async def events_after(self, after: int) -> list[StreamEvent] | None:
+        """Wait for the next page. `None` if the turn has ended, and has no more."""
         async with self._changed:
             await self._changed.wait_for(lambda: len(self._events) > after or self.has_ended)
         return self._events[after : after + PAGE_EVENTS] or None
@@ -61,6 +65,7 @@ class _Agent(DaytonaWorkbenchChatAgent):
         super().__init__(**options)
         self._on_run = on_run
 
+    @override
     def _start(self, work: Callable[[Run], T], **options: Any) -> Running[T]:
         def announced(run: Run) -> T:
             self._on_run(run)
@@ -70,6 +75,8 @@ class _Agent(DaytonaWorkbenchChatAgent):
 
 
 class LiveConversation:
+    """Its agent is made by the first turn or command, and lasts until `close`."""
+
     def __init__(self, store: Store, access: Access, conversation_id: str) -> None:
         self.id, self.access = conversation_id, access
         self.files = ConversationFiles(access, conversation_id)
@@ -89,6 +96,7 @@ class LiveConversation:
 
     @property
     def is_working(self) -> bool:
+        """Whether a turn or a command has the lease, or is about to."""
         return self._holders > 0
 
     async def run_turn(
@@ -99,6 +107,8 @@ class LiveConversation:
         repo_ref: str | None,
         on_start: Callable[[LiveTurn], None],
     ) -> None:
+        """Run a turn to its end, and save it. `on_start` gets it as soon as it can be followed."""
+
         def start(agent: _Agent) -> Running[Any]:
             try:
                 choose_models(agent.lm, agent.sub_lm)
@@ -150,11 +160,13 @@ class LiveConversation:
         self.cancel()
 
     async def delete(self) -> None:
+        """Delete it from the store, and stop what runs."""
         async with self._lock:
             await self._store.delete(self.access.identity, self.id, self.token)
             self.stop(ApiError(404, "not_found", "The conversation was deleted."))
 
     async def close(self) -> None:
+        """Give the sandbox back."""
         if self.agent:
             await self.agent.ashutdown()
 
@@ -182,19 +194,9 @@ class LiveConversation:
                         await self._store.release(lease)
 
     def _take_up(self, manifest: Manifest) -> None:
-        config, access = self.access.config, self.access
-        self.agent = self.agent or _Agent(
-            self._on_run,
-            lm=config.lm,
-            sub_lm=config.sub_lm,
-            budget=config.budget,
-            roots=config.roots,
-            provider=config.provider,
-            sandbox_spec=config.sandbox_spec,
-            volume_name=access.volume_name,
-            runs_folder=access.runs_folder,
-            skills=access.skills,
-        )
+        access = self.access
+        own = {"roots": access.config.roots, "volume_name": access.volume_name, "skills": access.skills}
+        self.agent = self.agent or _Agent(self._on_run, **own, **access.run_options())
         if manifest.state and manifest.revision != self._manifest.revision:  # It was saved by another.
             self.agent.import_state(manifest.state)
         self._manifest = manifest
@@ -262,5 +264,6 @@ class LiveConversation:
                 "state": self.agent.export_state(),
                 "had_sandbox": self.agent.workspace.is_started,
             }
-            await self._store.save(lease, events, manifest := old.model_copy(update=changes))
+            manifest = old.model_copy(update=changes)
+            await self._store.save(lease, events, manifest)
             self._manifest = manifest

@@ -5,8 +5,8 @@ import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Mapping
-from contextlib import asynccontextmanager, suppress
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import Any, Self, TypeVar
 
 from fleet_rlm.runs.events import StreamEvent
 from fleet_rlm.runtime.agent.state import AgentState, Mode
@@ -28,24 +28,13 @@ _POLL_SECONDS = 0.25
 
 
 class Conversation(Summary):
+    """All that the page needs to draw a conversation."""
+
     repo_url: str | None
     repo_ref: str | None
     uploads: list[Upload]
     artifacts: list[Artifact]
     turns: list[SavedTurn]
-
-
-@asynccontextmanager
-async def open_conversations(config: MCPRuntimeConfig) -> AsyncIterator["Conversations"]:
-    """At its end, running turns are saved as interrupted, and the sandboxes are given back."""
-    url = config.database_url or f"sqlite:///{config.home / 'conversations.db'}"
-    store = await in_thread(lambda: Store(url, config.lease_seconds), to_the_end=True)
-    service = Conversations(config, store)
-    try:
-        yield service
-    finally:
-        await service.close()
-        await in_thread(store.close, to_the_end=True)
 
 
 class Conversations:
@@ -58,6 +47,12 @@ class Conversations:
         self._work: dict[asyncio.Task[Any], LiveConversation] = {}
         self._clean_ups: set[asyncio.Task[None]] = set()
         self._chores = [asyncio.create_task(chore) for chore in (self._renew_leases(), self._release_idle())]
+
+    @classmethod
+    async def open(cls, config: MCPRuntimeConfig) -> Self:
+        """Open the database, and bring its schema up to date."""
+        url = config.database_url or f"sqlite:///{config.home / 'conversations.db'}"
+        return cls(config, await in_thread(lambda: Store(url, config.lease_seconds), to_the_end=True))
 
     async def start_turn(
         self,
@@ -108,20 +103,24 @@ class Conversations:
         return await asyncio.shield(self._begin(user, session_id, lambda live: live.run_command(name, args)))
 
     async def cancel(self, user: Identity, session_id: str) -> None:
+        """Stop the conversation's turn and commands."""
         if not (live := await self._working_on(user, session_id)):
             raise ApiError(409, "not_running", "Nothing is running in this conversation.")
         live.cancel()
 
     async def resolve_hitl(self, user: Identity, session_id: str, request_id: str, approved: bool, answer: str) -> None:
+        """Answer the `hitl_request` event with this id."""
         live = await self._working_on(user, session_id)
         if not (live and live.agent and live.agent.resolve_hitl(request_id, approved, answer)):
             raise ApiError(409, "not_waiting", "No such question is waiting for an answer.")
 
     async def files(self, user: Identity, session_id: str) -> ConversationFiles:
+        """The conversation's files, once it is known to be this user's."""
         await self.store.find(user, session_id)
         return ConversationFiles(Access(self._config, user), session_id)
 
     async def upload(self, user: Identity, session_id: str, name: str, body: AsyncIterable[bytes]) -> Upload:
+        """Save a file, which the next turn or command gives to the agent."""
         files = await self.files(user, session_id)
         try:
             return await files.receive(name, body)
@@ -134,6 +133,7 @@ class Conversations:
                     raise
 
     async def read(self, user: Identity, session_id: str) -> Conversation:
+        """The conversation as it is stored."""
         summary, manifest, turns = await self.store.read(user, session_id)
         state = AgentState.read(manifest.state) if manifest.state else None
         return Conversation(
@@ -146,6 +146,8 @@ class Conversations:
         )
 
     async def delete(self, user: Identity, session_id: str) -> None:
+        """Stop what runs, and delete the conversation with its sandbox and files."""
+
         async def delete(live: LiveConversation) -> None:
             others = [task for task, its in self._work.items() if its is live and task is not asyncio.current_task()]
             await live.delete()
@@ -157,7 +159,8 @@ class Conversations:
 
         await asyncio.shield(self._begin(user, session_id, delete))
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
+        """Save running turns as interrupted, give the sandboxes back, and close the database."""
         for live in self._live.values():
             live.stop(ApiError(503, "interrupted", "The server is stopping."))
         await asyncio.gather(*self._work, return_exceptions=True)
@@ -166,6 +169,7 @@ class Conversations:
         for live in list(self._live.values()):
             self._drop(live)
         await asyncio.gather(*self._chores, *self._clean_ups, return_exceptions=True)
+        await in_thread(self.store.close, to_the_end=True)
 
     def _check_room(self, user: Identity) -> None:
         mine = sum(live.access.identity == user for live in self._work.values())
@@ -207,7 +211,8 @@ class Conversations:
         return await self.store.events_after(user, session_id, turn_id, after)
 
     def _drop(self, live: LiveConversation) -> None:
-        if self._live.get(key := (live.access.identity, live.id)) is live:
+        key = live.access.identity, live.id
+        if self._live.get(key) is live:
             del self._live[key]
         self._clean_ups.add(task := asyncio.create_task(live.close()))
         task.add_done_callback(self._clean_ups.discard)
@@ -218,8 +223,8 @@ class Conversations:
             held = {live.lease: live for live in self._work.values() if live.lease}
             with suppress(ApiError):
                 for lease in await self.store.renew(held) if held else ():
-                    if (live := held[lease]).lease == lease:
-                        live.cancel()
+                    if held[lease].lease == lease:
+                        held[lease].cancel()
 
     async def _release_idle(self) -> None:
         while True:
@@ -229,5 +234,6 @@ class Conversations:
                 self._drop(idle.pop(0))
             while idle and len(self._live) > self._config.max_open_conversations:
                 held = Counter(user for user, _ in self._live)  # So that one user cannot push out the others.
-                idle.remove(live := max(idle, key=lambda live: held[live.access.identity]))
+                live = max(idle, key=lambda live: held[live.access.identity])
+                idle.remove(live)
                 self._drop(live)

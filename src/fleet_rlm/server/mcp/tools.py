@@ -21,9 +21,8 @@ from fleet_rlm.runtime.ask import start_ask
 from fleet_rlm.runtime.modules import MODULES, ReadyModule, start_module
 from fleet_rlm.sandbox.results import CellResult
 from fleet_rlm.server.access import Access
-from fleet_rlm.server.conversations.service import Conversations
 from fleet_rlm.server.errors import ApiError
-from fleet_rlm.server.sandboxes import Sandboxes
+from fleet_rlm.server.services import Caller
 from fleet_rlm.threads import in_thread
 
 _TEXT_CHARACTERS = 50_000
@@ -35,21 +34,19 @@ _PATHS = "Files and folders on the server, under the folders that it offers"
 
 
 @dataclass(frozen=True)
-class Call:
-    access: Access
-    conversations: Conversations
-    sandboxes: Sandboxes
-    report: Callable[[str], Awaitable[None]]
+class Call(Caller):
+    """One call of a tool. `report` tells the client of its progress."""
 
-    def run_options(self) -> dict[str, Any]:
-        names = "lm", "sub_lm", "budget", "provider", "sandbox_spec"
-        return {name: getattr(self.access.config, name) for name in names} | {"runs_folder": self.access.runs_folder}
+    report: Callable[[str], Awaitable[None]]
 
 
 class Tool(BaseModel):
+    """A call's checked arguments."""
+
     model_config = ConfigDict(extra="forbid")
 
     async def run(self, call: Call) -> CallToolResult:
+        """Do what the client asked."""
         raise NotImplementedError
 
 
@@ -65,10 +62,11 @@ class RunPython(Tool):
     reset: bool = Field(False, description="Start in a new sandbox")
 
     async def run(self, call: Call) -> CallToolResult:
-        paths = await in_thread(lambda: list(map(call.access.path, self.paths or ())))
+        """Run the cell, after any earlier one of this user."""
+        paths = await in_thread(lambda: list(map(call.path, self.paths or ())))
         if self.reset:
-            call.sandboxes.release(call.access.identity)
-        async with call.sandboxes.use(call.access.identity) as sandbox, sandbox.cell_lock:
+            call.services.sandboxes.release(call.identity)
+        async with call.services.sandboxes.use(call.identity) as sandbox, sandbox.cell_lock:
             interpreter, output = sandbox.interpreter, deque[str](maxlen=1)
             if self.paths is not None:
                 await in_thread(lambda: interpreter.session.update_context(paths))
@@ -98,9 +96,11 @@ class Ask(_WithRepo):
     output: str | None = Field(None, description="Fields for a typed answer, such as `count: int, names: list[str]`")
 
     async def run(self, call: Call) -> CallToolResult:
+        """Run `ask` to its end."""
+
         def start() -> Running[Any]:
-            paths, options = map(call.access.path, self.paths), self.repo(call.access) | call.run_options()
-            return start_ask(self.question, *paths, output=self.output, skills=call.access.skills, **options)
+            paths, options = map(call.path, self.paths), self.repo(call) | call.run_options()
+            return start_ask(self.question, *paths, output=self.output, skills=call.skills, **options)
 
         return await _run(start, call)
 
@@ -115,7 +115,8 @@ class ChatTurn(_WithRepo):
     execution_mode: Mode | None = None
 
     async def run(self, call: Call) -> CallToolResult:
-        service, user = call.conversations, call.access.identity
+        """Follow a turn to its end. Cancelling the call cancels the turn."""
+        service, user = call.services.conversations, call.identity
         options: dict[str, Any] = {"mode": self.execution_mode, "repo_url": self.repo_url, "repo_ref": self.repo_ref}
         starting = asyncio.create_task(service.start_turn(user, self.message, self.session_id, **options))
         denied = []
@@ -146,14 +147,14 @@ class _Module(Tool):
         def start() -> Running[Any]:
             inputs = self.model_dump()
             if isinstance(self, _WithRepo):
-                inputs |= self.repo(call.access) | {"paths": list(map(call.access.path, inputs["paths"]))}
+                inputs |= self.repo(call) | {"paths": list(map(call.path, inputs["paths"]))}
             return start_module(self.module.name, **inputs, **call.run_options())
 
         return await _run(start, call)
 
 
 def _module_tool(module: ReadyModule) -> type[Tool]:
-    bases: Any = (_Module, module.inputs, *[_WithRepo] * module.reads_files)
+    bases: Any = (_Module, module.inputs, _WithRepo) if module.reads_files else (_Module, module.inputs)
     tool = cast(type[_Module], create_model(module.name, __base__=bases, __doc__=module.description))
     tool.module = module
     return tool
@@ -164,6 +165,7 @@ TOOLS |= {name: _module_tool(module) for name, module in MODULES.items()}
 
 
 def text_result(text: str, *more: ContentBlock, **fields: Any) -> CallToolResult:
+    """A result that starts with this text."""
     return CallToolResult(content=[TextContent(text=text.encode(errors="replace").decode()), *more], **fields)
 
 

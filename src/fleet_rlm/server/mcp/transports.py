@@ -5,12 +5,11 @@ import itertools
 import logging
 import signal
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import asynccontextmanager
 from importlib.metadata import version
 from typing import Any
 
 from dspy.primitives.code_interpreter import CodeInterpreterError
-from fastapi import FastAPI
 from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
@@ -21,19 +20,17 @@ from starlette.types import Receive, Scope, Send
 
 from fleet_rlm.server.access import Access
 from fleet_rlm.server.auth import LOCAL_USER
-from fleet_rlm.server.config import MCPRuntimeConfig
-from fleet_rlm.server.conversations.service import Conversations, open_conversations
+from fleet_rlm.server.config import MCPRuntimeConfig, ServerRuntimeConfig
 from fleet_rlm.server.errors import ApiError, as_api_error, checked
 from fleet_rlm.server.mcp.tools import TOOLS, Call, text_result
-from fleet_rlm.server.sandboxes import Sandboxes
-from fleet_rlm.server.work import Work
+from fleet_rlm.server.services import Services, open_services
 
 logger = logging.getLogger(__name__)
 
 _PROGRESS_CHARACTERS = 200
 
 
-def _server(config: MCPRuntimeConfig, conversations: Conversations, sandboxes: Sandboxes, work: Work) -> Server[Any]:
+def _server(config: MCPRuntimeConfig, services: Services) -> Server[Any]:
     schemas = {name: tool.model_json_schema() for name, tool in TOOLS.items()}
     tools = [
         types.Tool(name=name, description=schema.pop("description"), input_schema=schema)
@@ -57,7 +54,7 @@ def _server(config: MCPRuntimeConfig, conversations: Conversations, sandboxes: S
 
         try:
             tool = checked(TOOLS[params.name], params.arguments or {})
-            return await work.run(user, lambda: tool.run(Call(Access(config, user), conversations, sandboxes, report)))
+            return await services.work.run(user, lambda: tool.run(Call(config, user, services, report)))
         except Exception as error:
             if not isinstance(error, ApiError | CodeInterpreterError):
                 logger.exception("The tool %s failed", params.name)
@@ -82,10 +79,10 @@ class Endpoint:
     _sessions: StreamableHTTPSessionManager
 
     @asynccontextmanager
-    async def running(self, app: FastAPI) -> AsyncIterator[None]:
-        state = app.state
-        server = _server(state.config, state.conversations, state.sandboxes, state.work)
-        self._sessions = StreamableHTTPSessionManager(server, max_request_body_size=state.config.max_body_bytes)
+    async def running(self, config: ServerRuntimeConfig, services: Services) -> AsyncIterator[None]:
+        """It takes requests only inside this."""
+        server = _server(config, services)
+        self._sessions = StreamableHTTPSessionManager(server, max_request_body_size=config.max_body_bytes)
         async with self._sessions.run():
             yield
 
@@ -107,12 +104,8 @@ async def serve_stdio(config: MCPRuntimeConfig) -> None:
         async with stdio_server() as (reader, writer):
             await server.run(reader, writer, server.create_initialization_options())
 
-    async with (
-        open_conversations(config) as conversations,
-        aclosing(Sandboxes(config)) as sandboxes,
-        aclosing(Work(config)) as work,
-    ):
-        serving = asyncio.create_task(serve(_server(config, conversations, sandboxes, work)))
+    async with open_services(config) as services:
+        serving = asyncio.create_task(serve(_server(config, services)))
         await asyncio.wait([serving, stop], return_when=asyncio.FIRST_COMPLETED)
         serving.cancel()
     if stop.done():  # The SDK's read of stdin cannot be cancelled, so returning would hang.

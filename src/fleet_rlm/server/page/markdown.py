@@ -26,6 +26,7 @@ _PARSER.inline.ruler.before("text", "time", _check_time)
 
 
 def to_html(text: str) -> str:
+    """Text that takes too long to parse is shown as it is."""
     text = text.encode(errors="replace").decode()
     try:
         tokens = _PARSER.parse(text, {"deadline": thread_time() + _SECONDS})

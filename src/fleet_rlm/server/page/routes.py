@@ -4,10 +4,10 @@ from fastapi import APIRouter
 from fastapi.responses import FileResponse
 from pydantic import BaseModel
 
-from fleet_rlm.server.auth import CurrentUser
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.page import POLICY, STATIC
 from fleet_rlm.server.page.markdown import to_html
+from fleet_rlm.server.routes import CurrentCaller
 
 # Not `mimetypes`, whose answer for .js depends on the machine.
 _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
@@ -23,26 +23,32 @@ router = APIRouter()
 
 
 class Markdown(BaseModel):
+    """The text to draw."""
+
     text: str
 
 
 class Html(BaseModel):
+    """It is safe to put in the page."""
+
     html: str
 
 
 @router.get("/", include_in_schema=False)
 async def index() -> FileResponse:
+    """The page."""
     return await static("index.html")
 
 
 @router.get("/static/{name:path}", include_in_schema=False)
 async def static(name: str) -> FileResponse:
+    """One of the page's scripts, styles and icons."""
     if not (path := _FILES.get(name)):
         raise ApiError(404, "not_found", "The page has no such file.")
     return FileResponse(path, headers=_HEADERS, media_type=_TYPES[path.suffix])
 
 
 @router.post("/api/v1/markdown")
-def markdown(user: CurrentUser, body: Markdown) -> Html:
+def markdown(caller: CurrentCaller, body: Markdown) -> Html:
     """A reply as HTML, without raw HTML, images, or links that are not to the web."""
     return Html(html=to_html(body.text))

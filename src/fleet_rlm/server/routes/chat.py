@@ -14,7 +14,6 @@ from fleet_rlm.server import frames
 from fleet_rlm.server.auth import Identity, authenticate_websocket
 from fleet_rlm.server.conversations.service import Conversations
 from fleet_rlm.server.errors import ApiError, as_api_error, checked
-from fleet_rlm.server.routes.sessions import Service
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +26,8 @@ _Ids = dict[str, str | None]
 
 
 @router.websocket("/ws/chat")
-async def chat(websocket: WebSocket, service: Service) -> None:
+async def chat(websocket: WebSocket) -> None:
+    """Take frames until the socket closes or the login expires."""
     state = websocket.app.state
     if not (user := await authenticate_websocket(websocket)):
         return
@@ -37,7 +37,7 @@ async def chat(websocket: WebSocket, service: Service) -> None:
     state.open_sockets += {user: 1}
     try:
         async with asyncio.timeout(user.expires and user.expires - time.time()):
-            await _Chat(websocket, service, user).serve()
+            await _Chat(websocket, state.services.conversations, user).serve()
     except TimeoutError:
         with suppress(WebSocketDisconnect, RuntimeError):
             await websocket.close(1008, "unauthorized")
@@ -54,7 +54,8 @@ class _Chat:
     async def serve(self) -> None:
         try:
             while (received := await self._websocket.receive())["type"] == "websocket.receive":
-                async with self._telling_errors(ids := frames.echo({})):
+                ids = frames.echo({})
+                async with self._telling_errors(ids):
                     data = frames.decode(received.get("text"), self._websocket.app.state.config.max_body_bytes)
                     ids |= frames.echo(data)
                     await self._handle(frames.parse(data), ids)
@@ -101,7 +102,8 @@ class _Chat:
         for earlier, followed in self._answers.items():
             if turn_id and followed == turn_id:
                 earlier.cancel()
-        self._answers[task := asyncio.create_task(answer())] = turn_id
+        task = asyncio.create_task(answer())
+        self._answers[task] = turn_id
         task.add_done_callback(self._answers.pop)
 
     async def _run(self, frame: frames.Command, ids: _Ids) -> None:

@@ -13,6 +13,8 @@ router = APIRouter(tags=["health"])
 
 
 class Health(BaseModel):
+    """A probe's answer."""
+
     status: Literal["ok"]
 
 
@@ -26,7 +28,7 @@ async def health() -> Health:
 async def ready(request: Request) -> Health:
     """The database answers too. A missing model does not count, as the page is where one is set."""
     try:
-        await request.app.state.conversations.store.ping()
+        await request.app.state.services.conversations.store.ping()
     except Exception as error:
         logger.warning("Not ready: %s", error)
         raise ApiError(503, "not_ready", "The server is not ready. Its log has the cause.") from None

@@ -15,16 +15,17 @@ from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.interpreter.diagnostics import Finding, diagnose, try_models, try_sandbox
 from fleet_rlm.runs.models import choose_models
 from fleet_rlm.server import settings_file
-from fleet_rlm.server.auth import CurrentUser, Identity
-from fleet_rlm.server.config import ServerRuntimeConfig
 from fleet_rlm.server.errors import ApiError
-from fleet_rlm.server.work import Work
+from fleet_rlm.server.routes import CurrentCaller
+from fleet_rlm.server.services import Caller
 from fleet_rlm.threads import in_thread
 
 router = APIRouter(prefix="/runtime", tags=["runtime"])
 
 
 class Status(BaseModel):
+    """`ready` says that a model is set and no finding has failed."""
+
     ready: bool
     mode: Literal["local", "shared"]
     version: str
@@ -35,32 +36,39 @@ class Status(BaseModel):
 
 
 class Settings(BaseModel):
+    """What the page's settings form shows."""
+
     editable: bool
     settings: list[settings_file.Setting]
     example_model: str = EXAMPLE_MODEL
 
 
 class SettingsChange(BaseModel):
+    """New values, by the variable's name."""
+
     model_config = ConfigDict(extra="forbid")
 
     updates: dict[str, Annotated[str, Field(max_length=4096)] | None] = Field(examples=[{"DSPY_LM_MAX_TOKENS": "8000"}])
 
 
 class ChangedSettings(Settings):
+    """`overridden` has the changed names for which the environment still decides."""
+
     overridden: list[str]
 
 
 class Trial(BaseModel):
+    """How a try of the model or the sandbox went."""
+
     ok: bool
     detail: str
     seconds: float
 
 
 @router.get("/status")
-async def status(user: CurrentUser, request: Request) -> Status:
+async def status(caller: CurrentCaller, request: Request) -> Status:
     """What is missing, and what to do about it. It calls no model."""
-    config: ServerRuntimeConfig = request.app.state.config
-    work: Work = request.app.state.work
+    config = caller.config
 
     def look() -> Status:
         findings, provider, model = diagnose(config.provider, config.lm), None, None
@@ -78,43 +86,42 @@ async def status(user: CurrentUser, request: Request) -> Status:
             findings=findings,
         )
 
-    return await work.run(user, lambda: in_thread(look))
+    return await caller.in_thread(look)
 
 
 @router.get("/settings")
-async def read_settings(user: CurrentUser, request: Request) -> Settings:
-    return Settings(editable=not request.app.state.config.is_shared, settings=await in_thread(settings_file.show))
+async def read_settings(caller: CurrentCaller) -> Settings:
+    """The settings, with keys masked."""
+    return Settings(editable=not caller.config.is_shared, settings=await in_thread(settings_file.show))
 
 
 @router.patch("/settings")
-async def change_settings(user: CurrentUser, request: Request, body: SettingsChange) -> ChangedSettings:
+async def change_settings(caller: CurrentCaller, body: SettingsChange) -> ChangedSettings:
     """Save to `.env`, in local mode only. `null` removes a setting."""
-    if request.app.state.config.is_shared:
+    if caller.config.is_shared:
         raise ApiError(403, "read_only", "A shared server's settings are changed only where it runs.")
     overridden = await in_thread(lambda: settings_file.change(body.updates))
     if any(not name.startswith("DSPY_") for name in body.updates.keys() - overridden):
-        request.app.state.sandboxes.release(user)  # It would go on showing the old provider's volume.
+        caller.services.sandboxes.release(caller.identity)  # It would go on showing the old provider's volume.
     return ChangedSettings(editable=True, settings=await in_thread(settings_file.show), overridden=overridden)
 
 
 @router.post("/tests/lm")
-async def try_lm(user: CurrentUser, request: Request) -> Trial:
+async def try_lm(caller: CurrentCaller) -> Trial:
     """One short call of the planner, made as a turn makes it, and one of the delegate if it is another model."""
-    config: ServerRuntimeConfig = request.app.state.config
-    return await _trial(request.app.state.work, user, lambda: try_models(config.lm, config.sub_lm))
+    return await _trial(caller, lambda: try_models(caller.config.lm, caller.config.sub_lm))
 
 
 @router.post("/tests/daytona")
-async def try_daytona(user: CurrentUser, request: Request) -> Trial:
+async def try_daytona(caller: CurrentCaller) -> Trial:
     """Start a sandbox on the provider in use, run a cell and delete it."""
-    config: ServerRuntimeConfig = request.app.state.config
-    return await _trial(request.app.state.work, user, lambda: try_sandbox(config.provider, config.sandbox_spec))
+    return await _trial(caller, lambda: try_sandbox(caller.config.provider, caller.config.sandbox_spec))
 
 
-async def _trial(work: Work, user: Identity, attempt: Callable[[], str]) -> Trial:
+async def _trial(caller: Caller, attempt: Callable[[], str]) -> Trial:
     started = monotonic()
     try:
-        ok, detail = True, await work.run(user, lambda: in_thread(attempt))
+        ok, detail = True, await caller.in_thread(attempt)
     except CodeInterpreterError as error:
         ok, detail = False, str(error)
     return Trial(ok=ok, detail=detail, seconds=round(monotonic() - started, 3))

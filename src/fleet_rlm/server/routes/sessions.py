@@ -2,14 +2,14 @@
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Query, Request
+from fastapi import APIRouter, Query, Request
 from fastapi.responses import FileResponse
 from pydantic import BaseModel
-from starlette.requests import ClientDisconnect, HTTPConnection
+from starlette.requests import ClientDisconnect
 
-from fleet_rlm.server.auth import CurrentUser
-from fleet_rlm.server.conversations.service import Conversation, Conversations
+from fleet_rlm.server.conversations.service import Conversation
 from fleet_rlm.server.errors import ApiError
+from fleet_rlm.server.routes import CurrentCaller
 from fleet_rlm.server.storage.records import Summary, Upload
 from fleet_rlm.threads import in_thread
 
@@ -21,61 +21,62 @@ _FILE: dict[str, Any] = {"content": {_BYTES: {"schema": {"type": "string", "form
 _INERT = {"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandbox; default-src 'none'"}
 
 
-async def _service(connection: HTTPConnection) -> Conversations:
-    service: Conversations = connection.app.state.conversations
-    return service
-
-
-Service = Annotated[Conversations, Depends(_service)]
-
-
 class Sessions(BaseModel):
+    """One page of the caller's conversations."""
+
     sessions: list[Summary]
 
 
 @router.post("", status_code=201)
-async def create_session(user: CurrentUser, service: Service) -> Summary:
-    return await service.store.create(user)
+async def create_session(caller: CurrentCaller) -> Summary:
+    """An empty conversation, to upload to before the first message."""
+    return await caller.services.conversations.store.create(caller.identity)
 
 
 @router.get("")
 async def list_sessions(
-    user: CurrentUser,
-    service: Service,
+    caller: CurrentCaller,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     offset: Annotated[int, Query(ge=0, le=10**9)] = 0,
 ) -> Sessions:
-    return Sessions(sessions=await service.store.summaries(user, limit, offset))
+    """The caller's conversations, the latest first."""
+    return Sessions(sessions=await caller.services.conversations.store.summaries(caller.identity, limit, offset))
 
 
 @router.get("/{session_id}")
-async def read_session(user: CurrentUser, service: Service, session_id: str) -> Conversation:
-    return await service.read(user, session_id)
+async def read_session(caller: CurrentCaller, session_id: str) -> Conversation:
+    """A conversation with its turns, events and files."""
+    return await caller.services.conversations.read(caller.identity, session_id)
 
 
 @router.delete("/{session_id}", status_code=204)
-async def delete_session(user: CurrentUser, service: Service, session_id: str) -> None:
-    await service.delete(user, session_id)
+async def delete_session(caller: CurrentCaller, session_id: str) -> None:
+    """Delete a conversation with its sandbox, files and run logs."""
+    await caller.services.conversations.delete(caller.identity, session_id)
 
 
 @router.put("/{session_id}/uploads/{name}", status_code=201, openapi_extra={"requestBody": _FILE})
-async def upload(user: CurrentUser, service: Service, request: Request, session_id: str, name: str) -> Upload:
+async def upload(caller: CurrentCaller, request: Request, session_id: str, name: str) -> Upload:
+    """The body is the file. It replaces an upload of the same name."""
     if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise ApiError(415, "invalid_request", "Send the file itself as the body, not a form: curl -T, not -F.")
     try:
-        return await service.upload(user, session_id, name, request.stream())  # `Gate` limits its size.
+        # `Gate` limits its size.
+        return await caller.services.conversations.upload(caller.identity, session_id, name, request.stream())
     except ClientDisconnect:
         raise ApiError(400, "invalid_request", "The upload was cut short.") from None
 
 
 @router.delete("/{session_id}/uploads/{name}", status_code=204)
-async def delete_upload(user: CurrentUser, service: Service, session_id: str, name: str) -> None:
-    files = await service.files(user, session_id)
+async def delete_upload(caller: CurrentCaller, session_id: str, name: str) -> None:
+    """Delete an upload."""
+    files = await caller.services.conversations.files(caller.identity, session_id)
     await in_thread(lambda: files.remove_upload(name))
 
 
 @router.get("/{session_id}/artifacts/{turn_id}/{name:path}", response_class=FileResponse, responses={200: _FILE})
-async def download(user: CurrentUser, service: Service, session_id: str, turn_id: str, name: str) -> FileResponse:
-    files = await service.files(user, session_id)
+async def download(caller: CurrentCaller, session_id: str, turn_id: str, name: str) -> FileResponse:
+    """A file that a turn made."""
+    files = await caller.services.conversations.files(caller.identity, session_id)
     path = await in_thread(lambda: files.artifact(turn_id, name))
     return FileResponse(path, headers=_INERT, media_type=_BYTES, filename=path.name)

@@ -2,7 +2,7 @@
 
 import logging
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict, Field, StrictBool
 
 from fleet_rlm.config.services import MlflowSettings
@@ -10,21 +10,22 @@ from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.observability.extras import mlflow_settings
 from fleet_rlm.observability.mlflow_feedback import TEXT_CHARACTERS, log_feedback
 from fleet_rlm.runs.runlog import RunLog
-from fleet_rlm.server.access import Access
-from fleet_rlm.server.auth import CurrentUser
 from fleet_rlm.server.errors import ApiError
-from fleet_rlm.server.work import Work
-from fleet_rlm.threads import in_thread
+from fleet_rlm.server.routes import CurrentCaller
 
 logger = logging.getLogger(__name__)
 router = APIRouter(prefix="/traces", tags=["traces"])
 
 
 class Tracing(BaseModel):
+    """Whether runs are traced in MLflow."""
+
     enabled: bool
 
 
 class Feedback(BaseModel):
+    """Whether a run's answer was good, and what it should have been."""
+
     model_config = ConfigDict(extra="forbid")
 
     run_id: str = Field(pattern=r"^[0-9A-Za-z-]{1,64}$")
@@ -34,29 +35,30 @@ class Feedback(BaseModel):
 
 
 class Saved(BaseModel):
+    """The trace that has the feedback."""
+
     trace_id: str
 
 
 @router.get("/status")
-async def tracing_status(user: CurrentUser) -> Tracing:
+async def tracing_status(caller: CurrentCaller) -> Tracing:
+    """Whether feedback can be given."""
     return Tracing(enabled=bool(mlflow_settings()))
 
 
 @router.post("/feedback")
-async def give_feedback(user: CurrentUser, request: Request, feedback: Feedback) -> Saved:
+async def give_feedback(caller: CurrentCaller, feedback: Feedback) -> Saved:
     """It replaces the caller's earlier feedback on this run. In local mode, every run is the caller's."""
     if not MlflowSettings.load().mlflow_enabled:
         raise ApiError(409, "mlflow_off", "Feedback is kept in MLflow, which is off. Set MLFLOW_ENABLED=1.")
-    access = Access(request.app.state.config, user)
-    work: Work = request.app.state.work
 
     def give() -> str | None:
-        if access.config.is_shared and not RunLog(access.runs_folder, feedback.run_id).path.exists():
+        if caller.config.is_shared and not RunLog(caller.runs_folder, feedback.run_id).path.exists():
             raise ApiError(404, "not_found", "You have no such run.")
-        return log_feedback(**feedback.model_dump(), user=f"{user.tenant}/{user.user}")
+        return log_feedback(**feedback.model_dump(), user=f"{caller.identity.tenant}/{caller.identity.user}")
 
     try:
-        trace_id = await work.run(user, lambda: in_thread(give))
+        trace_id = await caller.in_thread(give)
     except ConfigurationError as error:
         logger.warning("%s", error)
         raise ApiError(503, "mlflow_unavailable", "MLflow cannot be used just now. The log has the cause.") from None

@@ -5,15 +5,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, Literal, TypeVar
 
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, Query
 from pydantic import BaseModel
 
 from fleet_rlm.errors import SandboxLost
 from fleet_rlm.sandbox.files import Files
-from fleet_rlm.server.auth import CurrentUser, Identity
 from fleet_rlm.server.errors import ApiError
-from fleet_rlm.server.sandboxes import Sandboxes
-from fleet_rlm.server.work import Work
+from fleet_rlm.server.routes import CurrentCaller
+from fleet_rlm.server.services import Caller
 from fleet_rlm.threads import in_thread
 
 router = APIRouter(prefix="/runtime/volume", tags=["volume"])
@@ -24,17 +23,23 @@ VolumePath = Annotated[str, Query(max_length=4096, pattern=r"^[^\x00]*$")]
 
 
 class Entry(BaseModel):
+    """A file, folder or link in the volume. `size` is in bytes."""
+
     path: str
     kind: Literal["file", "folder", "link"]
     size: int
 
 
 class Tree(BaseModel):
+    """What is under a folder."""
+
     entries: list[Entry]
     truncated: bool
 
 
 class File(BaseModel):
+    """The start of a file. `size` is that of all of it, in bytes."""
+
     path: str
     size: int
     text: str | None
@@ -43,10 +48,10 @@ class File(BaseModel):
 
 @router.get("/tree")
 async def read_tree(
-    user: CurrentUser, request: Request, path: VolumePath = ".", depth: Annotated[int, Query(ge=1, le=32)] = 4
+    caller: CurrentCaller, path: VolumePath = ".", depth: Annotated[int, Query(ge=1, le=32)] = 4
 ) -> Tree:
     """`truncated` says that there are too many entries, not that there are deeper ones."""
-    tree = await _read(request, user, lambda volume: volume.tree(path, depth, MAX_ENTRIES))
+    tree = await _read(caller, lambda volume: volume.tree(path, depth, MAX_ENTRIES))
     entries = [  # A file's name need not be UTF-8.
         Entry(path=entry.path.encode(errors="replace").decode(), kind=entry.kind, size=entry.size_bytes)
         for entry in tree.entries
@@ -55,27 +60,24 @@ async def read_tree(
 
 
 @router.get("/file")
-async def read_file(user: CurrentUser, request: Request, path: VolumePath) -> File:
+async def read_file(caller: CurrentCaller, path: VolumePath) -> File:
     """Its first MiB. `text` is null if that is not UTF-8 text."""
-    head, text = await _read(request, user, lambda volume: volume.read_head(path)), None
+    head, text = await _read(caller, lambda volume: volume.read_head(path)), None
     if b"\0" not in head.content:
         with suppress(UnicodeDecodeError):  # The cut may fall inside a character.
             text = codecs.getincrementaldecoder("utf-8-sig")().decode(head.content, final=not head.truncated)
     return File(path=path, size=head.size_bytes, text=text, truncated=head.truncated)
 
 
-async def _read(request: Request, user: Identity, read: Callable[[Files], T]) -> T:
-    work: Work = request.app.state.work
-    sandboxes: Sandboxes = request.app.state.sandboxes
-
+async def _read(caller: Caller, read: Callable[[Files], T]) -> T:
     async def attempt() -> T:
-        async with sandboxes.use(user) as sandbox:
+        async with caller.services.sandboxes.use(caller.identity) as sandbox:
             return await in_thread(lambda: read(sandbox.interpreter.session.volume))
 
     try:
         with suppress(SandboxLost):  # The volume has outlived it.
-            return await work.run(user, attempt)
-        return await work.run(user, attempt)
+            return await caller.services.work.run(caller.identity, attempt)
+        return await caller.services.work.run(caller.identity, attempt)
     except FileNotFoundError:
         raise ApiError(404, "not_found", "Your volume has no such file or folder.") from None
     except OSError as error:

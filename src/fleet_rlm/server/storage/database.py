@@ -23,9 +23,10 @@ def open_database(address: str) -> sa.Engine:
     config = alembic.config.Config()
     config.set_main_option("script_location", "fleet_rlm.server.storage:migrations")
     try:
-        with engine.begin() as config.attributes["connection"]:
+        with engine.begin() as connection:
+            config.attributes["connection"] = connection
             if engine.name == "postgresql":
-                config.attributes["connection"].execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+                connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
             alembic.command.upgrade(config, "head")
     except DBAPIError as error:
         engine.dispose()

@@ -25,11 +25,15 @@ Time = Annotated[datetime, AfterValidator(in_utc)]
 
 
 class Upload(BaseModel):
+    """A file that the user sent."""
+
     name: str
     size_bytes: int
 
 
 class Artifact(Upload):
+    """A file that a run made."""
+
     turn_id: str
 
 
@@ -45,10 +49,12 @@ class Manifest(BaseModel):
 
     @classmethod
     def empty(cls) -> Self:
+        """That of a new conversation."""
         return cls(version=FORMAT_VERSION, revision=0, state=None, artifacts=[], had_sandbox=False)
 
     @classmethod
     def read(cls, text: str, revision: int) -> Self:
+        """Raises `ApiError` if it is damaged, of a newer format, or of another revision."""
         try:
             stored = json.loads(text)
             if stored["version"] > FORMAT_VERSION:
@@ -66,6 +72,8 @@ class Manifest(BaseModel):
 
 
 class Summary(BaseModel):
+    """A conversation in a list. `title` is the start of its first message."""
+
     id: str
     title: str
     created_at: Time
@@ -73,6 +81,8 @@ class Summary(BaseModel):
 
 
 class SavedTurn(BaseModel):
+    """A message, and the events that answered it."""
+
     id: str
     message: str
     status: Status
@@ -81,19 +91,23 @@ class SavedTurn(BaseModel):
 
 
 def damaged(reason: str) -> ApiError:
+    """The error for a conversation that cannot be read."""
     return ApiError(409, "damaged_state", f"This conversation cannot be read. {reason}")
 
 
 def number_of(event: StreamEvent) -> int:
+    """An event's place in its turn, from 1."""
     return int(event.id.rpartition(".")[2])
 
 
 def status_after(event: StreamEvent) -> Status:
+    """The status of a turn whose latest event this is."""
     if event.kind == "error":
         return "interrupted" if event.payload.get("code") == "interrupted" else "error"
     return "done" if event.kind == "final" else "cancelled" if event.kind == "cancelled" else "running"
 
 
 def interruption(event_id: str, timestamp: datetime) -> StreamEvent:
+    """The last event of a turn that its server did not finish."""
     text = "The server stopped before this turn ended."
     return StreamEvent(kind="error", text=text, payload={"code": "interrupted"}, id=event_id, timestamp=timestamp)

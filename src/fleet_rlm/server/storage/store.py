@@ -44,6 +44,8 @@ _SUMMARY = [conversations.c[name] for name in Summary.model_fields]
 
 
 class Lease(NamedTuple):
+    """One process's right to write a conversation."""
+
     conversation_id: str
     token: str
 
@@ -69,6 +71,8 @@ def _transaction(
 
 
 class Store:
+    """Its queries are awaited without `db`, and raise `ApiError`."""
+
     def __init__(self, url: str, lease_seconds: float) -> None:
         self.engine = open_database(url)
         # SQLite has one writer, and its waiters poll: a queue is quicker and fair.
@@ -76,15 +80,18 @@ class Store:
         self._lease_seconds = lease_seconds
 
     def close(self) -> None:
+        """Wait for the queries under way, and disconnect."""
         self.threads.shutdown()
         self.engine.dispose()
 
     @_transaction
     def ping(self, db: sa.Connection) -> None:
+        """Raises unless the database answers."""
         db.execute(sa.select(conversations.c.id).limit(1)).all()
 
     @_transaction
     def create(self, db: sa.Connection, user: Identity) -> Summary:
+        """A new, empty conversation."""
         now = datetime.now(UTC)
         summary = Summary(id=secrets.token_hex(16), title="", created_at=now, updated_at=now)
         rest = {"owner": _owner(user), "revision": 0, "manifest": Manifest.empty().model_dump_json(), "lease_ends": 0}
@@ -93,6 +100,7 @@ class Store:
 
     @_transaction
     def summaries(self, db: sa.Connection, user: Identity, limit: int, offset: int) -> list[Summary]:
+        """The user's conversations, the latest first."""
         query = sa.select(*_SUMMARY).where(conversations.c.owner == _owner(user))
         rows = db.execute(query.order_by(conversations.c.updated_at.desc()).limit(limit).offset(offset))
         return [Summary(**row) for row in rows.mappings()]
@@ -106,6 +114,7 @@ class Store:
     def read(
         self, db: sa.Connection, user: Identity, conversation_id: str
     ) -> tuple[Summary, Manifest, list[SavedTurn]]:
+        """All that is stored of a conversation."""
         row = _find(db, user, conversation_id, *_SUMMARY, conversations.c.manifest)
         saved = []
         for turn in _turns(db, conversation_id):
@@ -126,6 +135,7 @@ class Store:
 
     @_transaction
     def delete(self, db: sa.Connection, user: Identity, conversation_id: str, own_token: str | None) -> None:
+        """With its turns and events. Refused while another process has the lease."""
         _claim(db, user, conversation_id, own_token)
         db.execute(conversations.delete().where(conversations.c.id == conversation_id))
 
@@ -152,10 +162,12 @@ class Store:
 
     @_transaction
     def release(self, db: sa.Connection, lease: Lease) -> None:
+        """Let another process take the conversation at once."""
         db.execute(conversations.update().where(_held_by(lease)).values(lease=None))
 
     @_transaction
     def begin_turn(self, db: sa.Connection, lease: Lease, turn_id: str, message: str) -> None:
+        """Add a running turn. The first one gives the conversation its title."""
         number = db.execute(sa.select(sa.func.count()).where(turns.c.conversation_id == lease.conversation_id)).one()[0]
         _touch(db, lease, **{} if number else {"title": " ".join(message.split())[:_TITLE_CHARACTERS]})
         row = {"id": turn_id, "conversation_id": lease.conversation_id, "number": number + 1, "message": message}
@@ -182,6 +194,7 @@ class Store:
 
 
 def running_elsewhere() -> ApiError:
+    """The error for a conversation whose lease another process has."""
     message = "Another server process is working on this conversation. If it has died, try again shortly."
     return ApiError(409, "running_elsewhere", message)
 

@@ -8,6 +8,7 @@ down_revision = None
 
 
 def upgrade() -> None:
+    """Make the three tables."""
     op.create_table(
         "conversations",
         sa.Column("id", sa.String(32), primary_key=True),
