@@ -20,17 +20,7 @@ __all__ = [
     "use_tool",
 ]
 
-_MODULES = {
-    "Emulator": "emulator",
-    "MockAsyncDaytona": "mock_daytona",
-    "ScriptedLM": "scripted",
-    "ScriptedServer": "scripted",
-    "cut_off": "scripted",
-    "rate_limit": "scripted",
-    "refuse": "scripted",
-    "say": "scripted",
-    "use_tool": "scripted",
-}
+_MODULES = dict.fromkeys(__all__, "scripted") | {"Emulator": "emulator", "MockAsyncDaytona": "mock_daytona"}
 
 
 def __getattr__(name: str) -> Any:

@@ -23,6 +23,7 @@ _KEPT_WHEN_LIVE = re.compile(r"DAYTONA_(API_KEY|(V[02]_)?API_URL)|(HTTPS?|ALL|NO
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Add the marker `live`, and keep LiteLLM and MLflow off the network."""
     config.addinivalue_line("markers", "live: runs on Daytona's cloud, with the DAYTONA_API_KEY of the environment")
     # LiteLLM downloads a price list when it is imported, which can be as early as collection.
     patch = pytest.MonkeyPatch()

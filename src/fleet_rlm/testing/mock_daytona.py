@@ -36,6 +36,7 @@ class MockAsyncDaytona(AsyncDaytona):
 
     @property
     def v2(self) -> "AsyncDaytonaV2Client":
+        """The SDK's v2 client, pointed at the emulator."""
         if self._v2 is not None:
             return self._v2
         url = self.emulator().url

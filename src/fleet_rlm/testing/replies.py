@@ -65,6 +65,7 @@ def rate_limit(seconds: float) -> Reply:
 
 
 def steps(codes: Iterable[str]) -> list[Reply]:
+    """A step of an RLM for each piece of code."""
     return [{"plan": f"Step {number}.", "code": code} for number, code in enumerate(codes, 1)]
 
 
@@ -75,6 +76,8 @@ def tokens(text: str) -> list[str]:
 
 @dataclass(frozen=True)
 class Call:
+    """A native tool call."""
+
     id: str
     name: str
     arguments: str
@@ -82,11 +85,14 @@ class Call:
 
     @property
     def input(self) -> Any:
+        """The arguments, as far as they can be read."""
         return pydantic_core.from_json(self.arguments, allow_partial="trailing-strings")
 
 
 @dataclass(frozen=True)
 class Answer:
+    """A reply, before it takes a vendor's shape."""
+
     text: str = ""
     """For a refusal, its reason."""
     thought: str = ""
@@ -95,10 +101,13 @@ class Answer:
 
     @property
     def size(self) -> int:
+        """In tokens."""
         return sum(len(tokens(text)) for text in (self.text, self.thought, *(call.arguments for call in self.calls)))
 
 
 class Script:
+    """The replies of one model, and the prompts that it has seen."""
+
     def __init__(self, replies: Replies) -> None:
         if isinstance(replies, str | Mapping | BaseException | _CutOff | _Refusal):
             raise TypeError("replies must be a list or a function; put a single reply in a list")

@@ -53,6 +53,7 @@ class ScriptedServer:
 
     @property
     def url(self) -> str:
+        """The base address to give a client of `api`."""
         return f"http://127.0.0.1:{self._server.server_port}{self._api.base}"
 
     @property

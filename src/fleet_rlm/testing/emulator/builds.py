@@ -13,7 +13,7 @@ _REQUIREMENT = re.compile(r"(?P<name>\w[\w.-]*)(\[[\w,.-]+\])?(==(?P<version>[\w
 
 
 class BuildFailed(Exception):
-    pass
+    """A step of a build ended in an error."""
 
 
 def parse(dockerfile: str) -> tuple[str, list[str]]:

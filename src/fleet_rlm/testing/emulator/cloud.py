@@ -26,6 +26,8 @@ _HOOK_FOLDER = "/.emulator"
 
 @dataclass(eq=False)
 class Sandbox:
+    """A sandbox, as `Emulator.sandboxes` shows it."""
+
     source: Image
     body: dict[str, Any]
     """The request that created it."""
@@ -39,6 +41,12 @@ class Sandbox:
     status: str = "running"
     lease_seconds: int = 0
     expires_at: float = 0
+    tokens: dict[str, float] = field(default_factory=dict, repr=False)
+    """Those that open its v2 toolbox, and when each expires."""
+    idempotency_key: str | None = None
+    is_v0: bool = False
+    failure: dict[str, str] = field(default_factory=dict)
+    """How the 0.x API reports that it did not start."""
     disk: Disk = field(default_factory=Disk, repr=False)
     processes: dict[str, Process] = field(default_factory=dict, repr=False)
     starting: asyncio.Lock = field(default_factory=asyncio.Lock, repr=False)
@@ -47,6 +55,7 @@ class Sandbox:
 
     @property
     def image(self) -> str:
+        """The name of its image, or else the id."""
         return self.source.name or self.source.id
 
     def environment(self, more: Mapping[str, str]) -> dict[str, str]:
@@ -62,6 +71,7 @@ class Sandbox:
         return env
 
     def require_running(self) -> None:
+        """Refuse a request for a sandbox that is gone or going."""
         if self.status == "deleted":
             raise Refusal("NOT_FOUND", f"sandbox {self.id} not found")
         if self.status != "running":
@@ -69,7 +79,7 @@ class Sandbox:
 
 
 class Cloud:
-    """Used only on the emulator's loop."""
+    """The state behind both APIs. It is used only on the emulator's loop."""
 
     def __init__(self, images: Images, *, max_sandboxes: int | None, log_bytes: int, allow_unconfined: bool) -> None:
         self.api_key = f"dtn_{secrets.token_hex(24)}"
@@ -88,9 +98,11 @@ class Cloud:
         self._closed = False
 
     def now(self) -> float:
+        """The time, with all that `advance_clock` has added."""
         return time.time() + self._skipped
 
     async def advance_clock(self, seconds: float) -> None:
+        """Skip ahead, and wait until the sandboxes whose lease that ends are gone."""
         self._skipped += seconds
         for sandbox in list(self.running):
             self._watch_lease(sandbox)
@@ -105,8 +117,9 @@ class Cloud:
         env: dict[str, str],
         memory_mib: int | None,
         lease_seconds: int,
-        mounts: Mapping[str, Volume] | None = None,
+        mounts: Mapping[str, Volume],
     ) -> Sandbox:
+        """A running sandbox, if its image is ready and the quota has room."""
         source = self.images.bootable(image)
         if self._closed:
             raise Refusal("SERVICE_UNAVAILABLE", "the emulator is stopping")
@@ -114,7 +127,7 @@ class Cloud:
         if most is not None and count >= most:
             message = f"the limit of {most} sandboxes is reached"
             raise Refusal("LIMIT_EXCEEDED", message, limit="max_sandboxes", current=count, max=most)
-        sandbox = Sandbox(source, body, labels, env, memory_mib, self.now(), mounts or {})
+        sandbox = Sandbox(source, body, labels, env, memory_mib, self.now(), mounts)
         if mounts:
             with sandbox.disk.write(f"{_HOOK_FOLDER}/sitecustomize.py", atomic=False) as hook:
                 hook.write(Path(object_store.__file__).read_bytes())
@@ -123,11 +136,13 @@ class Cloud:
         return sandbox
 
     def get(self, sandbox_id: str) -> Sandbox:
+        """A sandbox by its id, also a deleted one."""
         if sandbox_id not in self.sandboxes:
             raise Refusal("NOT_FOUND", f"sandbox {sandbox_id} not found")
         return self.sandboxes[sandbox_id]
 
     def renew(self, sandbox: Sandbox, seconds: int) -> None:
+        """Let the lease end this many seconds from now."""
         sandbox.lease_seconds, sandbox.expires_at = seconds, self.now() + seconds
         self._watch_lease(sandbox)
 
@@ -141,11 +156,13 @@ class Cloud:
             deletion.add_done_callback(self._deletions.discard)
 
     def delete_volume(self, volume: Volume) -> None:
+        """Delete a volume, unless a running sandbox has it."""
         if any(volume in sandbox.mounts.values() for sandbox in self.running):
             raise Refusal("CONFLICT", f"volume {volume.name} is in use by a sandbox")
         self.volumes.remove(volume)
 
     async def close(self) -> None:
+        """Delete all sandboxes and volumes, and make no more."""
         self._closed = True
         for sandbox in list(self.running):
             self.delete(sandbox)
@@ -164,6 +181,7 @@ class Cloud:
         open_stdin: bool,
         timeout: float | None,
     ) -> Process:
+        """Run a command, confined to the sandbox's folder and volumes."""
         async with sandbox.starting:
             sandbox.require_running()
             if name and any(other.name == name and other.returncode is None for other in sandbox.processes.values()):

@@ -23,6 +23,8 @@ _CODES = {errno.ENOENT: "FILE_NOT_FOUND", errno.ELOOP: "FILE_ACCESS_DENIED", err
 
 
 class Disk:
+    """A temporary folder. An error of the system becomes a `Refusal`."""
+
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="fleet-rlm-emulator-")).resolve()
         # Not a TemporaryDirectory, which warns at exit before an emulator that stops at exit has had its turn.
@@ -33,6 +35,7 @@ class Disk:
         return self.folder.joinpath(*_names(path))
 
     def read(self, path: str) -> IO[bytes]:
+        """Open a regular file."""
         with self._parent(path, create=False) as (parent, name):
             return os.fdopen(_open_regular(parent, name, os.O_RDONLY), "rb")
 
@@ -52,6 +55,7 @@ class Disk:
                         os.unlink(draft, dir_fd=parent)
 
     def remove(self, path: str, *, recursive: bool) -> None:
+        """Remove a file, link or folder."""
         with self._parent(path, create=False) as (parent, name):
             if name == ".":
                 raise Refusal("INVALID_FILE_PATH", "/ cannot be removed")
@@ -63,6 +67,7 @@ class Disk:
                 os.rmdir(name, dir_fd=parent)
 
     def erase(self) -> None:
+        """Remove the whole disk."""
         remove_tree(str(self.folder))
 
     @contextlib.contextmanager

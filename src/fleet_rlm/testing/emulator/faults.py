@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ Fault = Callable[[web.Request, Handler], Awaitable[web.StreamResponse]]
 @dataclass(eq=False)
 class _Rule:
     pattern: re.Pattern[str]
-    times: int | None
+    times: float
     fault: Fault
 
 
@@ -145,16 +146,16 @@ class Faults:
         self._on_loop(self._rules.clear)
 
     async def apply(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """For the server: answer a request through the first fault that it meets."""
         for rule in self._rules:
             if rule.times != 0 and rule.pattern.search(f"{request.method} {request.path}"):
                 self.fired += 1
-                if rule.times is not None:
-                    rule.times -= 1
-                    self._rules[:] = [other for other in self._rules if other.times != 0]
+                rule.times -= 1
                 return await rule.fault(request, handler)
         return await handler(request)
 
     async def before_reply(self, request: web.Request, response: web.StreamResponse) -> None:
+        """For the server: cut the connection if this reply is to be lost."""
         if request.get(_LOSE_REPLY):
             cut(request)
 
@@ -170,10 +171,11 @@ class Faults:
             self._streams.discard(stream)
 
     def _add(self, pattern: str, times: int | None, fault: Fault) -> None:
-        rule = _Rule(re.compile(pattern), times, fault)
+        rule = _Rule(re.compile(pattern), math.inf if times is None else times, fault)
         self._on_loop(lambda: self._rules.append(rule))
 
 
 def cut(request: web.Request) -> None:
+    """Drop the request's connection at once."""
     if request.transport:
         request.transport.abort()

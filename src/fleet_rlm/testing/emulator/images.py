@@ -21,6 +21,8 @@ _BUILD_STEP_SECONDS = 0.02
 
 @dataclass
 class Image:
+    """What a sandbox boots from."""
+
     name: str | None
     reference: str | None = None
     """Where it, or its base, was pulled from. The platform's own images have none."""
@@ -34,6 +36,8 @@ class Image:
     log: list[str] = field(default_factory=list)
     """The lines of its build."""
     building: asyncio.Task[None] | None = field(default=None, repr=False)
+    activated_at: float | None = None
+    """When the 0.x API last built, activated or used it."""
     id: str = field(default_factory=lambda: f"img_{secrets.token_hex(8)}")
     number: int = field(default_factory=itertools.count().__next__)
     created_at: float = field(default_factory=time.time)
@@ -56,6 +60,8 @@ class Image:
 
 
 class Images:
+    """The platform's images, and those that the account has added."""
+
     def __init__(self, default: str | None) -> None:
         self.default = default
         self.all = [
@@ -67,12 +73,14 @@ class Images:
         ]
 
     def get(self, name_or_id: str) -> Image:
+        """An image in any state."""
         for image in reversed(self.all):  # A project's image hides the platform's of the same name.
             if name_or_id in (image.name, image.id):
                 return image
         raise Refusal("IMAGE_NOT_FOUND", f"image {name_or_id} not found")
 
     def bootable(self, name_or_id: str | None) -> Image:
+        """That image or the default, if it is ready."""
         if (wanted := name_or_id or self.default) is None:
             raise Refusal("DEFAULT_IMAGE_NOT_CONFIGURED", "no image was given, and there is no default image")
         image = self.get(wanted)
@@ -83,6 +91,7 @@ class Images:
         return image
 
     def pull(self, reference: str, name: str | None) -> Image:
+        """Add an image at once. One with `missing` in its reference has failed."""
         parts = _REFERENCE.fullmatch(reference)
         if not parts:
             raise Refusal("BAD_REQUEST", f"invalid image reference: {reference}")
@@ -104,6 +113,7 @@ class Images:
         return image
 
     def delete(self, name_or_id: str) -> None:
+        """Remove one of the account's images, and stop its build."""
         image = self.get(name_or_id)
         if not image.reference:
             raise Refusal("FORBIDDEN", f"{name_or_id} is a platform image")

@@ -11,6 +11,8 @@ _FRAME_OVERHEAD = 64  # So that a flood of tiny frames is bounded too.
 
 @dataclass(frozen=True, slots=True)
 class Frame:
+    """A piece of stdout or stderr."""
+
     number: int
     channel: str
     data: bytes
@@ -40,9 +42,11 @@ class Log:
 
     @property
     def dropped(self) -> int:
+        """How many frames are gone from the start."""
         return self.last - len(self._frames)
 
     def append(self, channel: str, data: bytes) -> None:
+        """Add a frame, and drop the oldest to make room."""
         self.last += 1
         frame = Frame(self.last, channel, data, self._carried.get(channel, b""), time.time())
         self._carried[channel] = frame.decode()[1]
@@ -54,6 +58,7 @@ class Log:
         self._changed.set()
 
     def close(self) -> None:
+        """Tell readers that no more will come."""
         self.closed = True
         self._changed.set()
 

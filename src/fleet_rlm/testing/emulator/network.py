@@ -18,6 +18,8 @@ class Network:
         self._relays: set[asyncio.Task[None]] = set()
 
     async def listen(self, port: int, server: Callable[[], asyncio.Protocol]) -> asyncio.Server:
+        """Listen on the port. With a round trip, each connection goes through a relay that delays it."""
+
         def relay(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             task = asyncio.create_task(self._relay(reader, writer, server))
             self._relays.add(task)

@@ -17,6 +17,8 @@ _PIPE_BYTES = 2**16
 
 
 class Process:
+    """A command in a sandbox, with its log."""
+
     def __init__(self, jailed: Jailed, name: str | None, log: Log, frame_bytes: Callable[[], int | None]) -> None:
         self.id = f"prc_{secrets.token_hex(8)}"
         self.name = name
@@ -25,6 +27,8 @@ class Process:
         self.returncode: int | None = None
         """As a shell gives it: 128 + the signal, if one ended the process."""
         self.timed_out = False
+        self.options: dict[str, object] = {}
+        """Those of its request that the API reports back."""
         self._jailed = jailed
         self._frame_bytes = frame_bytes
         self._loop = asyncio.get_running_loop()
@@ -38,6 +42,7 @@ class Process:
         self._watcher = asyncio.create_task(self._watch(timeout))
 
     def write(self, data: bytes, *, eof: bool = False) -> None:
+        """Send input, and with `eof` close it."""
         self._require_running()
         if self._stdin is None or self._stdin.is_closing():
             raise Refusal("STDIN_CLOSED", "the process's stdin is closed")
@@ -46,10 +51,12 @@ class Process:
             self._stdin.close()
 
     def signal(self, number: int) -> None:
+        """Send a signal to a process that still runs."""
         self._require_running()
         self._jailed.signal(number)
 
     async def wait(self, timeout: float | None = None) -> None:
+        """Wait until it has ended, or for `timeout` seconds."""
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._ended.wait(), timeout)
 

@@ -19,6 +19,7 @@ from fleet_rlm.testing.emulator.cloud import Cloud, Sandbox
 from fleet_rlm.testing.emulator.faults import Faults, cut
 from fleet_rlm.testing.emulator.images import Images
 from fleet_rlm.testing.emulator.network import Network
+from fleet_rlm.testing.emulator.wire import CLOUD, FAULTS
 
 _REQUESTS_KEPT = 20_000
 _MAX_JSON_BYTES = 16 * 2**20
@@ -26,6 +27,8 @@ _MAX_JSON_BYTES = 16 * 2**20
 
 @dataclass(slots=True)
 class RecordedRequest:
+    """An entry of `Emulator.requests`."""
+
     method: str
     path: str
     size: int
@@ -34,7 +37,12 @@ class RecordedRequest:
 
 
 class Emulator:
-    """Daytona's APIs on a loopback port. It runs once: inside `with`, or from `start()` to `stop()`."""
+    """Daytona's APIs on a loopback port. It runs once: inside `with`, or from `start()` to `stop()`.
+
+    `port` 0 takes any free one. `latency_ms` is a round trip. `default_image` is what a sandbox boots from unless it
+    names another. Past `max_sandboxes`, a create is refused. `log_bytes` of each process's output are kept. With
+    `allow_unconfined`, processes run even where they cannot be confined.
+    """
 
     url: str
 
@@ -81,6 +89,7 @@ class Emulator:
 
     @property
     def created(self) -> int:
+        """How many sandboxes there have ever been."""
         return len(self._cloud.sandboxes)
 
     @property
@@ -98,6 +107,7 @@ class Emulator:
         self._wait_for(self._cloud.advance_clock(seconds))
 
     def start(self) -> Self:
+        """Listen, and set `url`."""
         self._thread.start()
         try:
             self.url = f"http://127.0.0.1:{self._listening.result()}"
@@ -145,12 +155,13 @@ class Emulator:
 
     async def _serve(self) -> None:
         app = web.Application(middlewares=[self._receive], client_max_size=_MAX_JSON_BYTES)
+        app[CLOUD], app[FAULTS] = self._cloud, self.faults
         app.on_response_prepare.append(self.faults.before_reply)
         if find_spec("daytona_sdk"):  # The extra `v0` has the models that check that API's bodies.
             from fleet_rlm.testing.emulator import v0
 
-            v0.install(app, self._cloud, self.faults)
-        v2.install(app, self._cloud, self.faults)
+            v0.install(app)
+        v2.install(app)
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
         await runner.setup()
         assert runner.server

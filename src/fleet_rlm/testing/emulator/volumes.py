@@ -11,6 +11,8 @@ from fleet_rlm.testing.emulator.refusal import Refusal
 
 @dataclass(eq=False)
 class Volume:
+    """A named disk that sandboxes can mount."""
+
     name: str
     object_store: bool
     """Whether Python in a sandbox is refused what an object store cannot do."""
@@ -21,21 +23,26 @@ class Volume:
 
 
 class Volumes:
+    """Those of the account."""
+
     def __init__(self) -> None:
         self.all: list[Volume] = []
 
     def get(self, name_or_id: str) -> Volume:
+        """The volume, or a refusal."""
         for volume in self.all:
             if name_or_id in (volume.name, volume.id):
                 return volume
         raise Refusal("VOLUME_NOT_FOUND", f"volume {name_or_id} not found")
 
     def create(self, name: str, *, object_store: bool) -> Volume:
+        """An empty volume, if the name is free."""
         if any(volume.name == name for volume in self.all):
             raise Refusal("CONFLICT", f"a volume named {name} already exists")
         self.all.append(volume := Volume(name, object_store))
         return volume
 
     def remove(self, volume: Volume) -> None:
+        """Forget the volume, and erase its files."""
         self.all.remove(volume)
         volume.disk.erase()

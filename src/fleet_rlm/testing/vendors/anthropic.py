@@ -8,18 +8,8 @@ from dataclasses import replace
 from itertools import groupby
 
 from fleet_rlm.testing.replies import Answer, tokens
-from fleet_rlm.testing.vendors.shape import (
-    Api,
-    Block,
-    Failure,
-    Json,
-    Prompt,
-    Received,
-    Usage,
-    as_parts,
-    tool_blocks,
-    version,
-)
+from fleet_rlm.testing.vendors import shape
+from fleet_rlm.testing.vendors.shape import Block, Failure, Json, Prompt, Received, Usage, as_parts, version
 
 _ERRORS = {
     401: "authentication_error",
@@ -31,6 +21,9 @@ _ERRORS = {
 }
 _STOP_REASONS = {"stop": "end_turn", "tool_call": "tool_use", "length": "max_tokens", "content_filter": "refusal"}
 _MOST_MARKS = 4
+# The first version of each family that has the rule.
+_NO_FORCED_TOOL = {"claude-opus": (5, 5), "claude-sonnet": (5, 5), "claude-fable": (5, 1), "claude-mythos": (5, 1)}
+_ONLY_ADAPTIVE_THINKING = {"claude-opus": (5, 5), "claude-fable": (5, 0)}
 
 
 def _error(status: int, message: str) -> Failure:
@@ -54,7 +47,7 @@ def _text(part: Json) -> str:
 
 def _read(request: Received) -> Prompt:
     body = request.body
-    blocks = tool_blocks(body) + [
+    blocks = shape.tool_blocks(body) + [
         Block(message["role"], _text(part), json.dumps(part | {"cache_control": None}), bool(part.get("cache_control")))
         for message in [{"role": "system", "content": body.get("system")}, *body["messages"]]
         for part in as_parts(message["content"])
@@ -67,6 +60,10 @@ def _read(request: Received) -> Prompt:
 
 def _type(body: Json, option: str) -> str | None:
     return (body.get(option) or {}).get("type")
+
+
+def _is_among(model: str, families: dict[str, tuple[int, int]]) -> bool:
+    return any(version(model, family) >= first for family, first in families.items())
 
 
 def _objections(request: Received, prompt: Prompt) -> Iterator[Failure]:
@@ -86,17 +83,11 @@ def _option_faults(body: Json, prompt: Prompt) -> Iterator[str]:
     if (marks := sum(block.marked for block in prompt.blocks)) > _MOST_MARKS:
         yield f"A maximum of {_MOST_MARKS} blocks with cache_control may be provided. Found {marks}."
     if _type(body, "tool_choice") in ("any", "tool"):
-        model = prompt.model
-        if version(model, "claude-opus|claude-sonnet") >= (5, 5) or version(model, "claude-fable|claude-mythos") >= (
-            5,
-            1,
-        ):
+        if _is_among(prompt.model, _NO_FORCED_TOOL):
             yield 'tool_choice: type "tool" and "any" are not supported for this model.'
         if _type(body, "thinking") == "enabled":
             yield "Thinking may not be enabled when tool_choice forces tool use."
-    if _type(body, "thinking") in ("enabled", "disabled") and (
-        version(prompt.model, "claude-opus") >= (5, 5) or version(prompt.model, "claude-fable") >= (5, 0)
-    ):
+    if _type(body, "thinking") in ("enabled", "disabled") and _is_among(prompt.model, _ONLY_ADAPTIVE_THINKING):
         yield f'"thinking.type.{_type(body, "thinking")}" is not supported for this model.'
     for index, tool in enumerate(body.get("tools") or ()):
         if not re.fullmatch(r"[a-zA-Z0-9_-]+", tool["name"]):
@@ -171,7 +162,7 @@ def _events(request: Received, prompt: Prompt, answer: Answer, usage: Usage) -> 
     yield {"type": "message_stop"}
 
 
-MESSAGES = Api(
+MESSAGES = shape.Api(
     vendor="anthropic",
     base="/v1",
     path="/v1/messages",

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from urllib.parse import unquote
 
 from fleet_rlm.testing.replies import Answer, tokens
-from fleet_rlm.testing.vendors.shape import Api, Block, Failure, Json, Prompt, Received, Usage, tool_blocks, version
+from fleet_rlm.testing.vendors import shape
+from fleet_rlm.testing.vendors.shape import Block, Failure, Json, Prompt, Received, Usage, version
 
 _ERRORS = {
     401: "UNAUTHENTICATED",
@@ -50,7 +51,7 @@ def _text(part: Json) -> str:
 def _read(request: Received) -> Prompt:
     body = request.body
     model, _, method = unquote(request.path).partition("/models/")[2].partition(":")
-    blocks = tool_blocks(body) + [
+    blocks = shape.tool_blocks(body) + [
         Block(content.get("role", ""), _text(part), json.dumps(part))
         for content in [body.get("systemInstruction") or {"parts": []}, *body["contents"]]
         for part in content["parts"]
@@ -122,7 +123,7 @@ def _chunks(request: Received, prompt: Prompt, answer: Answer, usage: Usage) -> 
     return [*(_chunk(prompt, [part]) for part in parts[:-1]), _last_chunk(prompt, answer, usage, parts[-1:])]
 
 
-GENERATE = Api(
+GENERATE = shape.Api(
     vendor="gemini",
     base="/v1beta",
     path="/v1(beta)?/models/[^/:]+:(generateContent|streamGenerateContent)",

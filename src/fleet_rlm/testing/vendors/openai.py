@@ -4,21 +4,12 @@ import json
 import re
 import uuid
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from fleet_rlm.testing.replies import Answer, tokens
-from fleet_rlm.testing.vendors.shape import (
-    Api,
-    Block,
-    Failure,
-    Json,
-    Prompt,
-    Received,
-    Usage,
-    as_parts,
-    tool_blocks,
-    version,
-)
+from fleet_rlm.testing.vendors import shape
+from fleet_rlm.testing.vendors.shape import Block, Failure, Json, Prompt, Received, Usage, as_parts, version
 
 
 def _error(status: int, message: str) -> Failure:
@@ -55,7 +46,7 @@ def _shared_objections(body: Json, prompt: Prompt) -> Iterator[Failure]:
 
 def _read_chat(request: Received) -> Prompt:
     body = request.body
-    blocks = tool_blocks(body)
+    blocks = shape.tool_blocks(body)
     for message in body["messages"]:
         blocks += _blocks(message.get("role", ""), message.get("content"))
         blocks += [Block("assistant", "[tool_call]", json.dumps(call)) for call in message.get("tool_calls") or ()]
@@ -143,7 +134,7 @@ def _input_items(body: Json) -> list[Json]:
 
 def _read_responses(request: Received) -> Prompt:
     body = request.body
-    blocks = [*tool_blocks(body), *_blocks("system", body.get("instructions"))]
+    blocks = [*shape.tool_blocks(body), *_blocks("system", body.get("instructions"))]
     for item in _input_items(body):
         if item.get("type") == "function_call":
             blocks.append(Block("assistant", "[tool_call]", json.dumps(item)))
@@ -246,7 +237,7 @@ def _response_events(request: Received, prompt: Prompt, answer: Answer, usage: U
     return [{"type": f"response.{name}", "sequence_number": n, **event} for n, (name, event) in enumerate(events)]
 
 
-CHAT = Api(
+CHAT = shape.Api(
     vendor="openai",
     base="/v1",
     path="/v1/chat/completions",
@@ -257,15 +248,12 @@ CHAT = Api(
     error=_error,
     rate_limit=_rate_limit,
 )
-RESPONSES = Api(
-    vendor="openai",
-    base="/v1",
+RESPONSES = replace(
+    CHAT,
     path="/v1/responses",
     read=_read_responses,
     objections=_responses_objections,
     whole=_response,
     stream=_response_events,
-    error=_error,
-    rate_limit=_rate_limit,
     environment={"DSPY_LM_MODEL_TYPE": "responses"},
 )

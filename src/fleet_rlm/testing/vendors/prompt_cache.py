@@ -11,11 +11,14 @@ _LOOK_BACK = 20
 
 
 class PromptCache:
+    """The prefixes that one server has seen."""
+
     def __init__(self) -> None:
         self._prefixes: set[int] = set()
         self._lock = threading.Lock()
 
     def usage(self, api: Api, prompt: Prompt, answer: Answer) -> Usage:
+        """Count a request's tokens, and remember its prefixes."""
         # Entry n of each list is about the first n blocks.
         sizes = list(accumulate((len(tokens(block.text)) for block in prompt.blocks), initial=0))
         keys = list(accumulate(prompt.blocks, lambda *pair: hash(pair), initial=hash((api.path, prompt.model))))

@@ -14,6 +14,8 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class Received:
+    """An HTTP request, as it came."""
+
     path: str
     headers: Message
     """Their names have no case."""
@@ -35,6 +37,8 @@ class Block:
 
 @dataclass(frozen=True)
 class Prompt:
+    """What a request asks, in no vendor's shape."""
+
     model: str
     blocks: list[Block]
     thinks: bool
@@ -43,6 +47,8 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Usage:
+    """The tokens of one request."""
+
     input: int
     """With the tokens that were read from the cache or written to it."""
     output: int
@@ -52,6 +58,8 @@ class Usage:
 
 @dataclass(frozen=True)
 class Failure:
+    """An error response."""
+
     status: int
     body: Json
     headers: dict[str, str] = field(default_factory=dict)
@@ -59,6 +67,8 @@ class Failure:
 
 @dataclass(frozen=True)
 class Api:
+    """One API, as a row of functions that the server calls."""
+
     vendor: str
     """DSPy's prefix for its models."""
     base: str
@@ -76,6 +86,7 @@ class Api:
 
 
 def tool_blocks(body: Json) -> list[Block]:
+    """A block for each tool that the request defines."""
     return [
         Block("tools", json.dumps({**tool, "cache_control": None}), marked=bool(tool.get("cache_control")))
         for tool in body.get("tools") or ()
@@ -83,6 +94,7 @@ def tool_blocks(body: Json) -> list[Block]:
 
 
 def as_parts(content: str | list[Json] | None) -> list[Json]:
+    """A message's content as a list, which may have been given as text."""
     return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
 
 

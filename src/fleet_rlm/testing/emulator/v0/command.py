@@ -15,6 +15,8 @@ _OUR_PATH = re.compile(r"\b(FLEET_RLM_\w+)=(/[\w./-]*)")
 
 
 class Command:
+    """It starts once the command `after` has ended."""
+
     def __init__(self, cloud: Cloud, sandbox: Sandbox, text: str, *, echo: bool, after: "Command | None") -> None:
         self.id = str(uuid.uuid4())
         self.text = text
@@ -30,6 +32,7 @@ class Command:
         self.running.add_done_callback(lambda _: self.changed.set())
 
     async def write(self, data: bytes) -> None:
+        """Send a line of input, in pieces."""
         if self.exit_was_seen:
             raise Refusal("GONE", "command has already completed")
         data += b"" if data.endswith(b"\n") else b"\n"
@@ -45,9 +48,11 @@ class Command:
             await asyncio.sleep(0)  # Other writes get in between.
 
     def unmarked_log(self) -> bytes:
+        """The log without its streams' prefixes."""
         return re.sub(b"|".join(_PREFIXES.values()), b"", self.log)
 
     async def kill(self) -> None:
+        """End the command, if it has started."""
         if self._process:
             await self._process.kill()
 

@@ -2,29 +2,32 @@
 
 import base64
 
-from daytona.v2._gen.toolbox.models.log_frame_dto import LogFrameDto
-from daytona.v2._gen.toolbox.models.process_warning_event_dto import ProcessWarningEventDto
+from daytona.v2._gen import toolbox
 from pydantic import BaseModel
 
 from fleet_rlm.testing.emulator.log import Frame, Log
 from fleet_rlm.testing.emulator.refusal import Refusal
-from fleet_rlm.testing.emulator.v2.wire import Json, encode
+from fleet_rlm.testing.emulator.v2.wire import encode
+from fleet_rlm.testing.emulator.wire import Json
 
 _FRAMES_PER_PAGE = 1000
 _FRAMES_PER_WRITE = 16
 
 
 def cursor(position: int) -> str:
+    """A position in a log, as the client sees it."""
     return f"cur_{position:x}"
 
 
 def head(log: Log) -> Json:
+    """The fields that say whether the log's start is gone."""
     if not log.dropped:
         return {"truncatedHead": False}
     return {"truncatedHead": True, "firstAvailableCursor": cursor(log.dropped)}
 
 
 def event(name: str, model: type[BaseModel], body: Json) -> bytes:
+    """One Server-Sent Event."""
     return f"event: {name}\nid: {body['cursor']}\ndata: {encode(model, body)}\n\n".encode()
 
 
@@ -46,9 +49,11 @@ class Reader:
 
     @property
     def at_end(self) -> bool:
+        """Whether all is read, and no more will come."""
         return self._log.closed and self.position == self._log.last
 
     def page(self, limit: int = 0) -> Json:
+        """The next frames, as one reply."""
         if self._resumed and self.position < self._log.dropped:
             raise Refusal("CURSOR_EXPIRED", "the cursor has expired", firstAvailableCursor=cursor(self._log.dropped))
         frames = self._take(min(limit or _FRAMES_PER_PAGE, _FRAMES_PER_PAGE))
@@ -59,8 +64,8 @@ class Reader:
         events = []
         if self.position < self._log.dropped:
             gap = {"cursor": cursor(self.position), "firstAvailableCursor": cursor(self._log.dropped)}
-            events.append(event("warning", ProcessWarningEventDto, {"message": "output was evicted", **gap}))
-        events += [event("log", LogFrameDto, frame) for frame in self._take(_FRAMES_PER_WRITE)]
+            events.append(event("warning", toolbox.ProcessWarningEventDto, {"message": "output was evicted", **gap}))
+        events += [event("log", toolbox.LogFrameDto, frame) for frame in self._take(_FRAMES_PER_WRITE)]
         return b"".join(events)
 
     def _take(self, limit: int) -> list[Json]:

@@ -4,7 +4,7 @@ import ipaddress
 import re
 
 from fleet_rlm.testing.emulator.refusal import Refusal
-from fleet_rlm.testing.emulator.v2.wire import Json, require_supported
+from fleet_rlm.testing.emulator.wire import Json, require_supported, turned_on
 
 _RESOURCES = ("cpu", "cores_max", "memory_mib", "memory_max_mib", "disk_mib", "disk_max_mib")
 _SUPPORTED = (
@@ -18,7 +18,8 @@ _DOMAIN = re.compile(r"(\*\.)?([a-z0-9]([a-z0-9-]*[a-z0-9])?\.)+[a-z0-9]([a-z0-9
 
 
 def check_create(body: Json) -> None:
-    require_supported((key for key, value in body.items() if value), _SUPPORTED)
+    """Refuse a new sandbox's settings where Daytona would."""
+    require_supported(turned_on(body), _SUPPORTED)
     for name in _RESOURCES:
         if body.get(name, 1) <= 0:
             raise Refusal("BAD_REQUEST", f"{name} must be positive")
@@ -28,7 +29,7 @@ def check_create(body: Json) -> None:
         if name.startswith("DAYTONA_") and name not in _ALLOWED_DAYTONA_NAMES:
             raise Refusal("BAD_REQUEST", f"env name {name} is reserved")
     for mount in body.get("volumes", []):
-        require_supported((key for key, value in mount.items() if value), ("volume", "mount_path"))
+        require_supported(turned_on(mount), ("volume", "mount_path"))
         path = mount["mount_path"]
         if not path.startswith("/") or ".." in path.split("/") or _SYSTEM_PATH.match(path):
             raise Refusal("BAD_REQUEST", f"a volume cannot be mounted at {path}")
@@ -37,6 +38,7 @@ def check_create(body: Json) -> None:
 
 
 def check_lifecycle(policy: Json) -> None:
+    """Refuse a policy that does more than delete the sandbox when its lease ends."""
     given = (key for key, value in policy.items() if value not in (None, False, -1))
     require_supported(given, ("timeout_seconds", "on_timeout"))
     if (action := policy.get("on_timeout") or "delete") != "delete":

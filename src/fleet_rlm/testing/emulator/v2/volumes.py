@@ -1,44 +1,40 @@
 """The control plane's `/volumes`."""
 
 from aiohttp import web
-from daytona.v2._gen.api.models.create_volume_request import CreateVolumeRequest
-from daytona.v2._gen.api.models.volume import Volume as VolumeBody
-from daytona.v2._gen.api.models.volume_search_page import VolumeSearchPage
+from daytona.v2._gen import api
 
-from fleet_rlm.testing.emulator.cloud import Cloud
-from fleet_rlm.testing.emulator.v2.wire import Json, page, read, reply, require_supported, timestamp
+from fleet_rlm.testing.emulator.v2.wire import page, read, reply
 from fleet_rlm.testing.emulator.volumes import Volume
+from fleet_rlm.testing.emulator.wire import CLOUD, Json, require_supported, timestamp
+
+routes = web.RouteTableDef()
 
 
-class VolumeRoutes:
-    def __init__(self, cloud: Cloud) -> None:
-        self._cloud = cloud
+@routes.post("/volumes")
+async def _create(request: web.Request) -> web.Response:
+    body = await read(request, api.CreateVolumeRequest)
+    require_supported(body, ("name", "type"))
+    volume = request.app[CLOUD].volumes.create(body["name"], object_store=body.get("type") == "bucket")
+    return reply(api.Volume, _describe(volume), 201)
 
-    def routes(self) -> list[web.RouteDef]:
-        return [
-            web.post("/volumes", self.create),
-            web.get("/volumes/search", self.search),
-            web.get("/volumes/{id}", self.get),
-            web.delete("/volumes/{id}", self.delete),
-        ]
 
-    async def create(self, request: web.Request) -> web.Response:
-        body = await read(request, CreateVolumeRequest)
-        require_supported(body, ("name", "type"))
-        volume = self._cloud.volumes.create(body["name"], object_store=body.get("type") == "bucket")
-        return reply(VolumeBody, _describe(volume), 201)
+@routes.get("/volumes/{id}")
+async def _get(request: web.Request) -> web.Response:
+    return reply(api.Volume, _describe(request.app[CLOUD].volumes.get(request.match_info["id"])))
 
-    async def get(self, request: web.Request) -> web.Response:
-        return reply(VolumeBody, _describe(self._cloud.volumes.get(request.match_info["id"])))
 
-    async def search(self, request: web.Request) -> web.Response:
-        require_supported(request.query, ("limit", "cursor"))
-        found = {volume.number: _describe(volume) for volume in self._cloud.volumes.all}
-        return reply(VolumeSearchPage, page(request, "volumes", found))
+@routes.get("/volumes/search")
+async def _search(request: web.Request) -> web.Response:
+    require_supported(request.query, ("limit", "cursor"))
+    found = {volume.number: _describe(volume) for volume in request.app[CLOUD].volumes.all}
+    return reply(api.VolumeSearchPage, page(request, "volumes", found))
 
-    async def delete(self, request: web.Request) -> web.Response:
-        self._cloud.delete_volume(self._cloud.volumes.get(request.match_info["id"]))
-        return web.Response(status=204)
+
+@routes.delete("/volumes/{id}")
+async def _delete(request: web.Request) -> web.Response:
+    cloud = request.app[CLOUD]
+    cloud.delete_volume(cloud.volumes.get(request.match_info["id"]))
+    return web.Response(status=204)
 
 
 def _describe(volume: Volume) -> Json:
