@@ -31,6 +31,7 @@ class _LogSocket(web.WebSocketResponse):
     async def write(self, data: Any) -> None:
         await self.send_bytes(bytes(data))
 
+
 routes = web.RouteTableDef()
 
 
