@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -78,10 +79,10 @@ def test_prune_deletes_orphans_and_spares_a_sandbox_in_use(cli, emulator):
             interp.execute("1")
 
 
-def test_exec_behaves_like_a_script(cli, tmp_path, monkeypatch):
+def test_exec_behaves_like_a_script(cli, tmp_path):
     (script := tmp_path / "job.py").write_text("import sys; print(__file__, '\\u20ac'); sys.exit(3)")
-    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
-    done = cli("exec", "--provider", "offline", script)
+    command = [sys.executable, "-m", "fleet_rlm", "exec", "--provider", "offline", script]
+    done = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (3, "job.py \\u20ac\n", "")
     assert cli("exec", "raise SystemExit").returncode == 0
     assert json.loads(cli("exec", "--json", "[float('nan')]").stdout)["value"] == ["NaN"]

@@ -1,8 +1,11 @@
 import os
+import pickle
 import secrets
+import signal
 import subprocess
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -48,15 +51,36 @@ def repo(tmp_path, git):
     return folder
 
 
+@pytest.fixture(scope="session")
+def warm_pythons():
+    """Those that are idle."""
+    yield (idle := [])
+    for python in idle:
+        python.communicate()
+
+
 @pytest.fixture
-def cli():
-    """Runs `fleet-rlm` as a user does. Output is text; `stdin` is bytes."""
+def cli(warm_pythons, tmp_path_factory):
+    """Runs `fleet-rlm` in a process of its own. Output is text; `stdin` is a few bytes."""
+
+    def start_python():
+        command = [sys.executable, "-P", Path(__file__).with_name("warm_python.py")]
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0)
 
     def run(*arguments, stdin=b""):
-        done = subprocess.run(
-            [sys.executable, "-m", "fleet_rlm", *map(str, arguments)], input=stdin, capture_output=True
-        )
-        done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+        folder = tmp_path_factory.mktemp("cli")
+        arguments, outputs = list(map(str, arguments)), [folder / "stdout", folder / "stderr"]
+        python = warm_pythons.pop() if warm_pythons else start_python()
+        try:
+            pickle.dump((arguments, dict(os.environ), os.getcwd(), stdin, outputs), python.stdin)
+            python.stdin.flush()
+            status = int(python.stdout.readline())
+        except BaseException:  # The test's time is up, or Ctrl-C.
+            os.killpg(python.pid, signal.SIGKILL)
+            python.communicate()
+            raise
+        warm_pythons.append(python)
+        done = subprocess.CompletedProcess(arguments, status, *(path.read_bytes().decode() for path in outputs))
         assert "fleet_rlm/" not in done.stderr, done.stderr
         return done
 
