@@ -1,5 +1,6 @@
 """A model as a run uses it: counted, retried, and given up at once when the run is cancelled."""
 
+import contextvars
 import copy
 import dataclasses
 import re
@@ -199,10 +200,7 @@ class MeteredLM(BuildsRequests, dspy.BaseLM):
             if self._prompt_grows and isinstance(prompt, dspy.lm15.Request):
                 prompt = vendors.with_cache_marks(lm, prompt)
             with dspy.context(disable_history=False, send_stream=sink):
-                if sink:  # DSPy streams only on AnyIO's threads.
-                    reply = anyio.run(anyio.to_thread.run_sync, lambda: probe(prompt, **options))
-                else:
-                    reply = probe(prompt, **options)
+                reply = _on_anyio_thread(lambda: probe(prompt, **options)) if sink else probe(prompt, **options)
         except dspy.LMError as error:
             raise cleaned(error, self._run.events.redactor) from None
         # With a service that reports no usage, a cached reply looks like any other.
@@ -227,6 +225,15 @@ class _Sink:
         for choice in getattr(chunk, "choices", ())[:1]:
             calls = getattr(choice.delta, "tool_calls", None) or ()
             self.on_text((choice.delta.content or "") + "".join(call.function.arguments or "" for call in calls))
+
+
+def _on_anyio_thread(function: Callable[[], T]) -> T:
+    """DSPy streams only on AnyIO's threads.
+
+    Only the function gets this context: from an async caller's, AnyIO would read that a loop is running here.
+    """
+    context = contextvars.copy_context()
+    return contextvars.Context().run(lambda: anyio.run(anyio.to_thread.run_sync, lambda: context.run(function)))
 
 
 def _is_worth_a_retry(state: tenacity.RetryCallState) -> bool:

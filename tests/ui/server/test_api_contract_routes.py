@@ -3,7 +3,7 @@
 import httpx
 import pytest
 import schemathesis
-from chat_server import _serving
+from chat_server import serving
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis.strategies import one_of
 from schemathesis.checks import not_a_server_error
@@ -57,7 +57,7 @@ def test_errors_have_one_shape_and_quote_no_values(api):
 
 
 def test_a_fault_tells_the_client_nothing():
-    with _serving(config := ServerRuntimeConfig()) as server:
+    with serving(config := ServerRuntimeConfig()) as server:
         server.app.get("/fault")(lambda: {}["hunter2"])
         headers = {"Authorization": f"Bearer {config.token.get_secret_value()}"}
         response = httpx.get(f"http://127.0.0.1:{server.port}/fault", headers=headers)
@@ -79,7 +79,7 @@ def test_generated_requests_get_what_the_document_says():
     config = ServerRuntimeConfig(lm=ScriptedLM(lambda _: "ready"), provider="offline")
     checks = [not_a_server_error, status_code_conformance, content_type_conformance, response_schema_conformance]
     headers = {"Authorization": f"Bearer {config.token.get_secret_value()}"}
-    with _serving(config) as server:
+    with serving(config) as server:
         schema = schemathesis.openapi.from_url(f"http://127.0.0.1:{server.port}/openapi.json", headers=headers)
         schema.config.generation.update(with_security_parameters=False)
         session = httpx.post(f"{schema.get_base_url()}api/v1/sessions", headers=headers).json()["id"]
