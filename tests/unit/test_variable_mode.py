@@ -11,6 +11,7 @@ import pytest
 from fleet_rlm import Budget, Citation, ConfigurationError, SandboxSpec, WorkspaceError, aask, ask
 from fleet_rlm.config import load_settings
 from fleet_rlm.interpreter.runtime import DaytonaSandboxRuntime
+from fleet_rlm.providers.sizing import sized
 from fleet_rlm.runtime.ask import start_ask
 from fleet_rlm.testing import ScriptedLM
 from fleet_rlm.workspace import documents, inputs
@@ -196,8 +197,8 @@ def test_time_can_run_out_before_the_sandbox_is_ready(log):
     ],
 )
 def test_the_sandbox_is_sized_from_the_inputs(name, spec, mib, expected):
-    sized = inputs.sized(SandboxSpec(**spec), name, mib * 2**20)
-    assert (sized.memory_mib, sized.disk_mib) == expected
+    chosen = sized(SandboxSpec(**spec), name, mib * 2**20)
+    assert (chosen.memory_mib, chosen.disk_mib) == expected
 
 
 def test_daytona_v0_grants_the_size_for_the_largest_inputs(emulator_v0, log, monkeypatch):
