@@ -126,8 +126,9 @@ from fleet_rlm import SandboxPool
 
 def tell(event, arguments):
     if event == "exec" and threading.current_thread() is not threading.main_thread():
-        if arguments[0].co_filename.endswith(".py"):
-            print("imported in the background:", arguments[0].co_filename, flush=True)
+        file = arguments[0].co_filename
+        if file.endswith(".py") and "/encodings/" not in file:  # Only a document knows which codec it needs.
+            print("imported in the background:", file, flush=True)
 sys.addaudithook(tell)
 
 with SandboxPool(1, context_paths=sys.argv[1:]) as pool:
@@ -137,7 +138,8 @@ with SandboxPool(1, context_paths=sys.argv[1:]) as pool:
         sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
     faulthandler.dump_traceback_later(30, exit=True)
     with pool() as interp:
-        print(interp.execute("6 * 7"))
+        print(interp.execute("6 * 7"), flush=True)
+os._exit(0)  # As a worker ends. The document converter's native threads were not copied, so it cannot be unloaded.
 """
 
 
