@@ -1,7 +1,10 @@
 """Text copies of PDF, Office and HTML files."""
 
+import ctypes
 import functools
+import io
 import logging
+import os
 import re
 import zipfile
 from collections.abc import Container
@@ -98,9 +101,15 @@ def _missing_from_pdf(path: Path) -> str:
 @functools.cache
 def load_converter() -> Any:
     """MarkItDown, or `None` with a warning if it is not installed."""
+    # It loads ONNX Runtime, whose uploader reports to Microsoft, and hangs a forked child as that exits.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         from markitdown import MarkItDown
     except ImportError:
         logger.warning('PDF, Office and HTML files get no text copy. For that, in a clone: pip install ".[documents]"')
         return None
-    return MarkItDown()
+    converter = MarkItDown()
+    # Never freed: a forked child would wait for ONNX Runtime's threads, which it does not have.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(converter))
+    converter.convert_stream(io.BytesIO(b"<html><p>The first conversion imports more.</p></html>"))
+    return converter
