@@ -53,7 +53,7 @@ async def _delete(request: web.Request) -> web.Response:
 
 
 @routes.post("/api/snapshots/{id}/activate")
-async def _activate(request: web.Request) -> web.Response:
+async def _activate(request: web.Request) -> web.StreamResponse:
     _find(request).activated_at = request.app[CLOUD].now()
     return await _get(request)
 

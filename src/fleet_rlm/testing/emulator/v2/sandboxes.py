@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import secrets
 
 from aiohttp import web
@@ -68,17 +67,21 @@ async def _batch_wait(request: web.Request) -> web.Response:
 
 @routes.get("/sandboxes/search")
 async def _search(request: web.Request) -> web.Response:
+    return reply(api.SandboxSearchPage, _search_page(request))
+
+
+def _search_page(request: web.Request) -> Json:
     require_supported(request.query, ("labels", "status", "limit", "cursor"))
     statuses = request.query.get("status", "running,deleting").split(",")
     found = {place: _describe(request, each) for place, each in labelled(request).items() if each.status in statuses}
-    return reply(api.SandboxSearchPage, page(request, "sandboxes", found))
+    return page(request, "sandboxes", found)
 
 
 @routes.get("/sandboxes")
 async def _list_all(request: web.Request) -> web.Response:
     """For a test that makes search fail. A deployment that has search answers 410 here."""
     require_supported(request.query, ("limit", "cursor"))
-    found = json.loads((await _search(request)).text or "")
+    found = _search_page(request)
     return reply(api.SandboxPage, {"sandboxes": found["sandboxes"], "next_cursor": found.get("next_cursor")})
 
 
