@@ -45,7 +45,7 @@ class _FormatTexts(NamedTuple):
 
 def _format_texts(signature: type[dspy.Signature]) -> _FormatTexts | None:
     """DSPy would build each output's JSON schema again for every message of every prompt."""
-    outputs = tuple((name, field.annotation) for name, field in signature.output_fields.items())
+    outputs: Any = tuple((name, field.annotation) for name, field in signature.output_fields.items())
     # Only classes make a sound key: `Literal["a", "b"]` equals `Literal["b", "a"]`, and reads differently.
     return _texts_for(outputs) if outputs and all(isinstance(kind, type) for _, kind in outputs) else None
 
