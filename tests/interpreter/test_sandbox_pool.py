@@ -139,7 +139,6 @@ with SandboxPool(1, context_paths=sys.argv[1:]) as pool:
     faulthandler.dump_traceback_later(30, exit=True)
     with pool() as interp:
         print(interp.execute("6 * 7"), flush=True)
-os._exit(0)  # As a worker ends. The document converter's native threads were not copied, so it cannot be unloaded.
 """
 
 

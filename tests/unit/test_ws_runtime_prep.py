@@ -30,7 +30,7 @@ def test_dspy_keeps_nobodys_prompts(chat_server):
 def test_a_prompt_that_cannot_be_built_does_not_hold_up_other_turns(chat_server, monkeypatch):
     server = chat_server(say("Fine"))
     with monkeypatch.context() as patch:
-        patch.setattr(dspy.XMLAdapter, "format_field_structure", lambda *_: 1 / 0)
+        patch.setattr(dspy.XMLAdapter, "format_user_message_content", lambda *_, **__: 1 / 0)
         assert server.chat().turn()[-1]["kind"] == "error"
     assert server.chat().turn()[-1]["text"] == "Fine"
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import io
 import logging
 import os
 import re
@@ -111,5 +110,4 @@ def load_converter() -> Any:
     converter = MarkItDown()
     # Never freed: a forked child would wait for ONNX Runtime's threads, which it does not have.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(converter))
-    converter.convert_stream(io.BytesIO(b"<html><p>The first conversion imports more.</p></html>"))
     return converter
