@@ -14,6 +14,7 @@ pytest_plugins = [
     "chat_server",
     "collectors",
     "common_fixtures",
+    "tiers",
 ]
 
 settings.register_profile(

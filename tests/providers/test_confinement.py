@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -11,17 +12,19 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from tiers import PLAIN, refusing
 
 from fleet_rlm import DaytonaInterpreter
 from fleet_rlm.errors import ConfigurationError, ConfinementError
 from fleet_rlm.interpreter.smoke import run_smoke
 from fleet_rlm.providers.offline import exposure, launch
-from fleet_rlm.providers.offline.jail import landlock
+from fleet_rlm.providers.offline.jail import landlock, namespaces
 from fleet_rlm.providers.offline.python import host_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="tests Landlock and seccomp")
 
 NOBODY = 65534
+CLOSED_FAMILIES = ("NETLINK", "PACKET", "VSOCK", "ALG", "TIPC")
 
 ATTEMPTS = """
 import ctypes, errno, fcntl, json, os, resource, signal, socket, subprocess, sys, termios
@@ -54,8 +57,8 @@ def folder(tmp_path):
 
 @pytest.fixture
 def run(folder):
-    def run(*argv, env=None, **options):
-        jailed = launch.spawn(list(argv), folder=folder, env=env or {}, **options)
+    def run(*argv, env=None, namespaces=False, **options):
+        jailed = launch.spawn(list(argv), folder=folder, env=env or {}, namespaces=namespaces, **options)
         try:
             stdout, stderr = jailed.process.communicate(timeout=60)
         finally:
@@ -77,17 +80,6 @@ def expect(run):
         assert json.loads(done.stdout) == outcomes
 
     return expect
-
-
-@pytest.fixture
-def pretend(monkeypatch):
-    """Runs a line in the warden before it starts, to stand in for another kernel."""
-
-    def pretend(line):
-        patched = f"from _fleet_rlm_jail import landlock, libc, seccomp\n{line}\nwarden.main("
-        monkeypatch.setattr(launch, "_BOOT", launch._BOOT.replace("warden.main(", patched))
-
-    return pretend
 
 
 @pytest.fixture(params=[1, 4, None], ids=["abi1", "abi4", "native"])
@@ -309,20 +301,23 @@ def test_only_site_packages_of_the_hosts_path_are_readable(expect, run, tmp_path
     )
 
 
-def test_of_other_sandboxes_and_the_data_folder_only_its_own_volume_is_in_reach(tmp_path, monkeypatch):
+def test_of_other_sandboxes_and_the_data_folder_only_its_own_volume_is_in_reach(tier, tmp_path, monkeypatch):
     home = tmp_path / "share" / "fleet-rlm"
     home.mkdir(parents=True)
     (home / "settings").touch()
     monkeypatch.setenv("FLEET_RLM_HOME", str(home))
     monkeypatch.setattr(exposure, "_SYSTEM", (*exposure._SYSTEM, str(home.parent)))
     with DaytonaInterpreter(volume_name="one") as one, DaytonaInterpreter(volume_name="other") as other:
-        paths = one.run_cell("import os; open('f', 'w').close(); os.path.abspath('f'), save_to_volume('f', '')").value
+        saved = one.run_cell("open('f', 'w').close(); save_to_volume('f', '')").value
+        in_workspace = Path(tempfile.gettempdir(), one.session.sandbox_id, "root/workspace/f")
+        assert in_workspace.exists()
         for attempt in (
-            *(f"open({str(path)!r})" for path in (*paths, home / "settings")),
-            "open(MEMORY_ROOT + '/../new', 'w')",
+            *(f"open({str(path)!r})" for path in (in_workspace, saved, home / "settings")),
             "import os; os.rename(MEMORY_ROOT, MEMORY_ROOT + '2')",
         ):
-            assert "PermissionError" in str(other.run_cell(attempt).error)
+            assert re.search("Permission|No such file|busy", str(other.run_cell(attempt).error))
+        other.run_cell("open(MEMORY_ROOT + '/../new', 'w')")
+        assert sorted(os.listdir(home / "volumes")) == ["one", "other"]
 
 
 def test_a_link_left_by_one_command_grants_nothing_to_the_next(expect, folder, secret):
@@ -339,6 +334,133 @@ def test_memory_and_file_size_are_limited(run, expect):
     )
 
 
+@pytest.fixture
+def expect_apart(best_tier, kernel, expect):
+    """As `expect`, for a sandbox with namespaces."""
+    return lambda outcomes, names=None, **options: expect(
+        {"assert os.getcwd() == '/sandbox'": "ok", **outcomes}, names, namespaces=True, **options
+    )
+
+
+@pytest.fixture
+def beside_a_library(tmp_path_factory):
+    """A folder outside /tmp. A sandbox with namespaces has its `library` in sight, and so all that lies beside that."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        (Path(folder) / "library").mkdir()
+        yield Path(folder)
+
+
+def test_with_namespaces_host_files_are_out_of_reach(expect_apart, secret, beside_a_library):
+    hidden, shown, guest = beside_a_library / "secret", beside_a_library / "library/file", secret.with_name("guest")
+    for file in hidden, shown, guest:
+        file.write_text("secret")
+    before = [fingerprint(file) for file in (secret, hidden, shown, guest)]
+    expect_apart(
+        {
+            "open(secret)": "ENOENT",
+            "open(hidden)": "EACCES",
+            "os.listdir(os.path.dirname(hidden))": "EACCES",
+            "os.chmod(hidden, 0o777)": "EPERM",
+            "assert open(shown).read() == open(guest).read() == 'secret'": "ok",
+            "open(shown, 'a')": "EROFS",
+            "open(guest, 'a')": "EROFS",
+            "os.chmod(guest, 0o777)": "EROFS",
+            "os.utime(shown, (1, 1))": "EPERM",
+            "os.chmod('/proc/self/exe', os.stat('/proc/self/exe').st_mode)": "EPERM",
+            "os.chmod('/dev/null', 0o666)": "EPERM",
+            "os.listdir('/proc/1/root')": "EACCES",
+            "open('/new', 'w')": "EACCES",
+            "assert 'root' not in open('/etc/passwd').read()": "ok",
+        },
+        {"secret": secret, "hidden": hidden, "shown": shown, "guest": guest},
+        site_packages=[shown.parent, guest],
+    )
+    assert [fingerprint(file) for file in (secret, hidden, shown, guest)] == before
+
+
+def test_with_namespaces_only_its_own_listeners_answer(expect_apart, beside_a_library):
+    with contextlib.ExitStack() as stack:
+        tcp = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        places = {"abstract": f"\0{beside_a_library}", "hidden": f"{beside_a_library}/socket"}
+        places["shown"] = f"{beside_a_library}/library/socket"
+        for place in places.values():
+            stack.enter_context(socket.create_server(place, family=socket.AF_UNIX))
+        (datagrams := stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))).bind(places["shown"] + "2")
+        expect_apart(
+            {
+                "socket.socket().connect(tuple(tcp))": "ECONNREFUSED",
+                "assert [line.split(':')[0].strip() for line in open('/proc/net/dev')][2] == 'lo'": "ok",
+                "assert not open('/proc/net/route').readlines()[1:]": "ok",
+                **{f"socket.socket(socket.AF_UNIX).connect({name})": "ECONNREFUSED" for name in places},
+                "socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM).sendto(b'x', shown + '2')": "ECONNREFUSED",
+                **{f"socket.socket(socket.AF_{name}, socket.SOCK_DGRAM)": "EPERM" for name in CLOSED_FAMILIES},
+                "socket.socket(type=socket.SOCK_RAW, proto=1)": "EPERM",
+                "socket.socket(proto=socket.IPPROTO_SCTP)": "EPERM",
+                "own = socket.create_server(('localhost', 0)); socket.create_connection(own.getsockname())": "ok",
+                "own = socket.create_server('/tmp/s', family=1); socket.socket(1).connect('/tmp/s')": "ok",
+            },
+            {"tcp": tcp.getsockname(), **places},
+            site_packages=[beside_a_library / "library"],
+        )
+        datagrams.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            datagrams.recv(1)
+
+
+def test_with_namespaces_the_hosts_processes_and_kernel_are_out_of_reach(expect_apart, bystander):
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as hosts:
+        expect_apart(
+            {
+                "assert {name for name in os.listdir('/proc') if name.isdigit()} == {'1', '2'}": "ok",
+                "os.kill(pid, signal.SIGKILL)": "ESRCH",
+                "os.kill(1, signal.SIGTERM)": "EPERM",
+                "open('/proc/1/mem')": "EACCES",
+                "assert open('/proc/cmdline').read() == '' and os.listdir('/proc/sys') == []": "ok",
+                "open('/proc/self/oom_score_adj', 'w')": "EACCES",
+                "assert os.listdir('/dev/shm') == []; Path(shared).write_text('mine')": "ok",
+                "c('unshare', 0x10000000)": "EPERM",
+                "c('mount', b'tmpfs', b'/tmp', b'tmpfs', 0, None)": "EPERM",
+                "c('shmat', -1, None, 0)": "EPERM",
+                "assert 'CapEff:\\t0000000000000000' in open('/proc/self/status').read()": "ok",
+                "terminal = os.openpty()[1]; termios.tcsetattr(terminal, 0, termios.tcgetattr(terminal))": "ok",
+                "fcntl.ioctl(terminal, termios.TIOCSTI, b'x')": "ENOTTY",
+                "child = subprocess.Popen(['sleep', '60']); os.setpriority(0, child.pid, 19); child.kill()": "ok",
+                "Path('/tmp/a').touch(); os.chmod('/tmp/a', 0o4751); assert os.stat('/tmp/a')[0] == 0o100751": "ok",
+            },
+            {"pid": bystander.pid, "shared": hosts.name},
+        )
+        assert (bystander.poll(), hosts.read()) == (None, b"")
+
+
+def test_with_namespaces_processes_and_shared_memory_are_bounded(best_tier, run, monkeypatch, unavailable):
+    if not namespaces.bounds_processes(os.getuid() == 0):
+        unavailable("this kernel cannot bound this user's processes")
+    monkeypatch.setattr(launch, "MAX_PROCESSES", 20)
+    threads = "import _thread, time\nfor n in range(400): _thread.start_new_thread(time.sleep, (60,))"
+    assert "can't start new thread" in run("python", "-c", threads, namespaces=True).stderr
+    assert (
+        "No space left" in run("sh", "-c", "head -c 60M /dev/zero >/dev/shm/a", namespaces=True, memory_mib=50).stderr
+    )
+
+
+@pytest.mark.parametrize(
+    ("fault", "why"),
+    [
+        (refusing("unshare"), "not permitted"),
+        (refusing("mount"), "cannot mount"),  # as Ubuntu's AppArmor does
+        ("namespaces._NEW_NETWORK = 0; namespaces._SET_INTERFACE_FLAGS = 0x8913", "socket .* within reach"),
+        ("namespaces.furnish = lambda plan: __import__('os').abort()", "crashed"),
+    ],
+    ids=["refused", "no mounts", "the host's network", "crash"],
+)
+def test_where_namespaces_fail_or_half_work_the_plain_tier_is_chosen(best_tier, pretend, fault, why):
+    pretend(fault)
+    with DaytonaInterpreter() as interp:
+        assert (interp.session.isolation, interp.execute("print(6 * 7)").strip()) == (PLAIN, "42")
+    [(_, reason)] = launch._refusals.values()
+    assert re.search(why, reason)
+
+
 NO_LANDLOCK = "landlock.abi = lambda: 0"
 NO_SECCOMP = "seccomp.AUDIT_ARCH = None"
 
@@ -350,7 +472,7 @@ NO_SECCOMP = "seccomp.AUDIT_ARCH = None"
         (NO_SECCOMP, "no filter", "landlock"),
         (f"{NO_LANDLOCK}; {NO_SECCOMP}", "no Landlock", "none"),
         ("landlock.restrict = lambda *_: None", "canary", "seccomp"),
-        ("seccomp.install = lambda _: None", "socket can be opened", "landlock"),
+        ("seccomp.install = lambda _, **__: None", "socket can be opened", "landlock"),
     ],
 )
 def test_it_fails_closed_unless_allowed(run, pretend, folder, fault, cause, isolation):

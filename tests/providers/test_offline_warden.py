@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from subprocess import PIPE
 
+import psutil
 import pytest
 from support import eventually
 
@@ -44,25 +45,23 @@ print("outran the warden")
 """
 
 HOST = """
-import os, signal, sys
+import os, signal, sys, time
+import psutil
 from fleet_rlm import DaytonaInterpreter
 
 interp = DaytonaInterpreter(provider="offline")
-pids = interp.execute(sys.argv[1])
+interp.execute("import subprocess; subprocess.getoutput('setsid sleep 600 >/dev/null 2>&1 &')")
+time.sleep(0.2)  # for the standby of that cell to be replaced
+pids = " ".join(str(child.pid) for child in psutil.Process().children(recursive=True))
 signal.signal(signal.SIGINT, lambda *_: None)
 if os.fork() == 0:  # holds the host's descriptors until the test ends
-    os.read(int(sys.argv[2]), 1)
+    os.read(int(sys.argv[1]), 1)
     os._exit(0)
 print(pids.strip(), flush=True)
 input()
 interp.execute("import os, signal; signal.signal(signal.SIGINT, signal.SIG_IGN)")
 print("alive", flush=True)
 interp.execute("sum(range(10**13))")
-"""
-
-LIST_PROCESSES = """
-import os, subprocess
-print(os.getpid(), os.getppid(), subprocess.getoutput("setsid sleep 600 >/dev/null 2>&1 & echo $!"))
 """
 
 
@@ -119,10 +118,10 @@ def test_daemons_end_with_the_command(spawn, folder):
 
 
 @pytest.mark.parametrize("script", [DAEMON, 'python -c "$0"'], ids=["daemon", "hopping"])
-def test_kill_ends_everything(spawn, folder, script):
+def test_kill_ends_everything(tier, spawn, folder, script):
     reading, writing = os.pipe()
     with open(reading, "rb") as output:
-        jailed = spawn("sh", "-c", f"{script}; sleep 600", HOP, stdout=writing, remove_folder=True)
+        jailed = spawn("sh", "-c", f"{script}; sleep 600", HOP, stdout=writing, remove_folder=True, namespaces=True)
         os.close(writing)
         assert output.readline() == b"up\n"
         jailed.kill()
@@ -132,10 +131,10 @@ def test_kill_ends_everything(spawn, folder, script):
 
 
 @pytest.mark.slow
-def test_a_hostile_folder_is_removed(spawn, folder, tmp_path):
+def test_a_hostile_folder_is_removed(tier, spawn, folder, tmp_path):
     (tmp_path / "kept").mkdir()
     (tmp_path / "kept" / "file").touch()
-    process = spawn("python", "-c", LITTER, str(tmp_path / "kept"), remove_folder=True).process
+    process = spawn("python", "-c", LITTER, str(tmp_path / "kept"), remove_folder=True, namespaces=True).process
     assert process.communicate()[1] == b""
     assert not folder.exists()
     assert (tmp_path / "kept" / "file").exists()
@@ -151,22 +150,26 @@ def test_it_outlives_the_thread_that_started_it(spawn):
 def test_a_sandbox_survives_ctrl_c_but_is_gone_2_s_after_its_host_is_killed(folder):
     with contextlib.ExitStack() as stack:
         held, holding = os.pipe()
-        command = [sys.executable, "-c", HOST, LIST_PROCESSES, str(held)]
+        command = [sys.executable, "-c", HOST, str(held)]
         options = {"env": os.environ | {"TMPDIR": str(folder)}, "pass_fds": [held], "start_new_session": True}
         host = stack.enter_context(subprocess.Popen(command, stdin=PIPE, stdout=PIPE, bufsize=0, **options))
         stack.callback(host.kill)
         stack.callback(os.write, holding, b".")
-        worker, supervisor, daemon = (os.pidfd_open(int(pid)) for pid in host.stdout.readline().split())
+        processes = [psutil.Process(int(pid)) for pid in host.stdout.readline().split()]
         os.killpg(host.pid, signal.SIGINT)
         host.stdin.write(b"\n")
         assert host.stdout.readline() == b"alive\n"
 
         def left():
-            ended = select.select([worker, supervisor, daemon], [], [], 0)[0]
-            return 3 - len(ended), len(os.listdir(folder))
+            return [process for process in processes if is_alive(process)], os.listdir(folder)
 
-        assert left() == (3, 1)
+        assert len(left()[0]) >= 4 and left()[1]  # the warden, the supervisor, the worker and the daemon
         host.kill()
-        eventually(lambda: left() == (0, 0), within=2)
-    for descriptor in (held, holding, worker, supervisor, daemon):
+        eventually(lambda: left() == ([], []), within=2)
+    for descriptor in (held, holding):
         os.close(descriptor)
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != "zombie"

@@ -19,6 +19,7 @@ _SYSTEM = (
     *("/nix/store", "/opt/homebrew/Cellar", "/usr/local/Cellar", "/System/Library", "/private/var/db/timezone"),
     *("/Library/Developer/CommandLineTools", "/var/cache/fontconfig", "/dev/random", "/dev/urandom"),
     *("/etc/ld.so.cache", "/etc/localtime", "/etc/timezone", "/etc/os-release", "/etc/debian_version"),
+    *("/etc/protocols", "/etc/services"),
     *("/etc/locale.alias", "/etc/fonts", "/etc/magic", "/etc/matplotlibrc", "/etc/ssl/certs", "/etc/ssl/openssl.cnf"),
     *map(str, mimetypes.knownfiles),  # it fails on one that exists and cannot be read
     *("/proc/cpuinfo", "/proc/meminfo", "/proc/stat", "/proc/loadavg", "/proc/uptime", "/proc/filesystems"),
@@ -66,6 +67,21 @@ def _expose(python: Python, host_folders: tuple[str, ...], hidden: tuple[Path, .
     return readable, listable
 
 
+def paths_by_name(python: Python) -> list[str]:
+    """The names under which readable files are looked for, with each link on the way from there."""
+    return _with_links((python.executable, python.prefix, python.base_prefix, "/etc/alternatives"))
+
+
+@functools.lru_cache(maxsize=8)
+def _with_links(names: tuple[str, ...]) -> list[str]:
+    found = list(dict.fromkeys(filter(os.path.exists, [*_SYSTEM, *names])))
+    for name in found:
+        link = next((step for step in (*reversed(Path(name).parents), Path(name)) if step.is_symlink()), None)
+        if link:
+            found.append(os.path.normpath(link.parent / link.readlink() / Path(name).relative_to(link)))
+    return found
+
+
 def _existing(paths: Iterable[str]) -> list[str]:
     return list({os.path.realpath(path) for path in paths if os.path.exists(path)})
 
@@ -82,13 +98,13 @@ def startup_environment() -> dict[str, str]:
     return {"LANG": "C.UTF-8"} | ({"LD_LIBRARY_PATH": libraries} if libraries else {})
 
 
-def clean_environment(python: Python, folder: str) -> dict[str, str]:
+def clean_environment(python: Python, folder: str, temporary: str) -> dict[str, str]:
     """The environment of a sandbox in this folder, with none of the host's secrets."""
     return {
         **startup_environment(),
         "PATH": f"{folder}/bin:{os.path.dirname(python.executable)}:/usr/local/bin:/usr/bin:/bin",
         "HOME": f"{folder}/home",
-        **dict.fromkeys(("TMPDIR", "TMP", "TEMP"), f"{folder}/tmp"),
+        **dict.fromkeys(("TMPDIR", "TMP", "TEMP"), temporary),
         **dict.fromkeys(("USER", "LOGNAME"), "sandbox"),
         "PYTHONUTF8": "1",
         "GIT_CONFIG_NOSYSTEM": "1",

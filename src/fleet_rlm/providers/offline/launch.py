@@ -10,10 +10,11 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from signal import NSIG
 from subprocess import PIPE
+from time import monotonic
 from typing import IO, Any
 
 from fleet_rlm.errors import ConfigurationError, ConfinementError, SandboxError
@@ -24,7 +25,10 @@ from fleet_rlm.providers.offline.python import Python, host_python
 
 DEFAULT_MEMORY_MIB = 8192
 DEFAULT_FILE_SIZE_MIB = 16384
+MAX_PROCESSES = 2048 + 32 * (os.cpu_count() or 1)
+"""With threads, of which numerical libraries start one for each processor."""
 STOP_FIFO = "stop"
+_RETRY_NAMESPACES_SECONDS = 60
 # A fork copies the table of pages, so large values are checkpointed faster in large pages. Other C libraries ignore it.
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
@@ -42,6 +46,9 @@ supervisor.main()
 
 Stream = int | IO[Any] | None
 
+_refusals: dict[str, tuple[float, str]] = {}
+"""For each Python that got no namespaces: when to try them again, as each try costs a start, and why not."""
+
 
 class Jailed:
     """A confined command, and everything that it starts."""
@@ -50,11 +57,12 @@ class Jailed:
         self.process = process
         """The warden. It exits with the command's status, or with 128 + the signal that ended the command."""
         self.isolation = "none"
+        self.why_no_namespaces = ""
         self._warden = warden
         self._killing = threading.Lock()
 
     def signal(self, number: int) -> None:
-        """Signal the command, if it still runs."""
+        """Signal the command, if it still runs. With namespaces, this reaches their first process."""
         if number not in range(NSIG):
             raise ValueError(f"There is no signal {number}")
         with contextlib.suppress(OSError):
@@ -94,6 +102,7 @@ def spawn(
     memory_mib: int | None = None,
     file_size_mib: int | None = None,
     allow_unconfined: bool = False,
+    namespaces: bool = False,
     remove_folder: bool = False,
     record: Path | None = None,
     timeout: float = 60,
@@ -105,7 +114,8 @@ def spawn(
 
     Returns once the process has proved that it is confined. `hidden` folders are unreadable even inside a system
     folder. `record` is a folder out of its reach, which lasts as long as it does: a byte written to the FIFO
-    `STOP_FIFO` there lets any of the user's processes end it.
+    `STOP_FIFO` there lets any of the user's processes end it. With `namespaces` it gets a machine of its own, if this
+    one allows that; `folder` must then be new, and it is `$FLEET_RLM_ROOT` wherever it appears.
     """
     require_supported_system()
     _check_environment(env)
@@ -115,30 +125,63 @@ def spawn(
     if site_packages is not None:
         python = python._replace(site_packages=tuple(map(os.path.realpath, site_packages)))
     readable, listable = exposure.readable_paths(python, hidden)
-    plan = Plan(
+    # A path inside the folder needs no grant, and an earlier command could have made it a link to anywhere.
+    shared = [os.path.realpath(path) for path in writable if not path.is_relative_to(folder)]
+    make_plan = functools.partial(
+        Plan,
+        as_root=os.getuid() == 0,
+        folder=root,
         argv=None if argv is None else [*map(os.fspath, argv)],
-        env={**exposure.clean_environment(python, root), **env},
-        cwd=os.path.abspath(cwd or root),
         readable=readable,
         listable=listable,
-        # A path inside the folder needs no grant, and an earlier command could have made it a link to anywhere.
-        writable=[root, *(os.path.realpath(path) for path in writable if not path.is_relative_to(folder))],
+        by_name=exposure.paths_by_name(python),
         site_packages=[*python.site_packages],
-        python_link=exposure.python_link(python, root),
         memory_bytes=(memory_mib or DEFAULT_MEMORY_MIB) * 2**20,
         file_size_bytes=(file_size_mib or DEFAULT_FILE_SIZE_MIB) * 2**20,
-        allow_unconfined=allow_unconfined,
+        processes=MAX_PROCESSES,
         canary=os.path.join(tempfile.gettempdir(), f"fleet-rlm-canary-{os.urandom(8).hex()}"),
         host_pid=os.getpid(),
         stop_fifo=os.path.abspath(record / STOP_FIFO) if record else None,
         remove=([root] if remove_folder else []) + ([os.path.abspath(record)] if record else []),
     )
-    try:
-        return _launch(python.executable, plan, timeout, stdin, stdout, stderr)
-    except TimeoutError:
-        raise SandboxError(f"The offline sandbox did not start within {timeout:g} s") from None
-    except (OSError, EOFError) as error:
-        raise SandboxError(f"The offline sandbox failed to start with {python.executable}: {error}") from error
+
+    def start(*, own_machine: bool) -> Jailed:
+        inside = Plan.ROOT if own_machine else root
+        clean = exposure.clean_environment(python, inside, "/tmp" if own_machine else f"{root}/tmp")
+        plan = make_plan(
+            namespaces=own_machine,
+            env={**clean, **env, **({"FLEET_RLM_ROOT": inside} if namespaces else {})},
+            cwd=os.path.abspath(cwd or inside),
+            writable=[inside, *shared],
+            python_link=exposure.python_link(python, inside),
+            allow_unconfined=allow_unconfined and not own_machine,
+        )
+        try:
+            return _launch(python.executable, plan, timeout, stdin, stdout, stderr)
+        except TimeoutError:
+            raise SandboxError(f"The offline sandbox did not start within {timeout:g} s") from None
+        except (OSError, EOFError) as error:
+            raise SandboxError(f"The offline sandbox failed to start with {python.executable}: {error}") from error
+
+    return (
+        _in_best_tier(start, python.executable) if namespaces and sys.platform == "linux" else start(own_machine=False)
+    )
+
+
+def _in_best_tier(start: Callable[..., Jailed], executable: str) -> Jailed:
+    retry_at, why = _refusals.get(executable, (0, ""))
+    if monotonic() > retry_at:
+        try:
+            return start(own_machine=True)
+        except _NoNamespaces as error:
+            retry_at, why = monotonic() + _RETRY_NAMESPACES_SECONDS, str(error)
+    jailed = start(own_machine=False)
+    jailed.why_no_namespaces, _refusals[executable] = why, (retry_at, why)
+    return jailed
+
+
+class _NoNamespaces(Exception):
+    """They are refused, or half work."""
 
 
 def _launch(executable: str, plan: Plan, timeout: float, stdin: Stream, stdout: Stream, stderr: Stream) -> Jailed:
@@ -162,7 +205,10 @@ def _launch(executable: str, plan: Plan, timeout: float, stdin: Stream, stdout: 
         ours.settimeout(timeout)
         ours.sendall(marshal.dumps(vars(plan)))
         # The report is written, and the socket closed to the command, before any user code runs.
-        layers, problems = marshal.loads(ours.recv(65536))
+        report = ours.recv(65536)
+        layers, problems = marshal.loads(report) if report or not plan.namespaces else ([], ["the set-up crashed"])
+        if problems and plan.namespaces:
+            raise _NoNamespaces("; ".join(problems))
         if problems and not plan.allow_unconfined:
             raise ConfinementError(
                 f"This machine cannot confine an offline sandbox ({'; '.join(problems)}). Set DAYTONA_API_KEY to use "

@@ -51,7 +51,7 @@ class OfflineSandbox:
             (self._root / name).parent.mkdir()
             (self._root / name).touch(0o700 if name.startswith("bin/") else 0o600)
             (self._root / name).write_text(text)
-        env = {**request.spec.env, "FLEET_RLM_ROOT": str(self._root)}
+        env = dict(request.spec.env)
         if volume:
             env |= {"FLEET_RLM_VOLUME": str(volume), "FLEET_RLM_VOLUME_KIND": "folder"}
 
@@ -72,6 +72,7 @@ class OfflineSandbox:
                 memory_mib=request.spec.memory_mib,
                 file_size_mib=request.spec.file_size_mib,
                 allow_unconfined=allow_unconfined,
+                namespaces=True,
                 record=record,
                 timeout=request.timeout,
                 stdin=stdin.fileno(),

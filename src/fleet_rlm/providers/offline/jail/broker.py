@@ -63,7 +63,11 @@ def _change_metadata(caller: int, name: str, arguments: list[int], writable: lis
     file = os.open(_as_seen_by(caller, start, path), os.O_PATH | (0 if follow or not path else os.O_NOFOLLOW))
     try:
         pinned = f"/proc/self/fd/{file}"
-        if not f"{os.readlink(pinned)}/".startswith(tuple(f"{folder}/" for folder in writable)):
+        name_of_file = os.readlink(pinned)
+        if not f"{name_of_file}/".startswith(tuple(f"{folder}/" for folder in writable)):
+            raise PermissionError
+        # /proc/self/exe leads out of a namespace, to a file whose name there may look like one of the sandbox's own.
+        if os.fstat(file).st_nlink and not os.path.samestat(os.fstat(file), os.lstat(name_of_file)):
             raise PermissionError
         if name == "utimensat":
             times = _read(caller, value, 32).ljust(32, b"\0") if value else None

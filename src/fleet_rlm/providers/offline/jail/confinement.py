@@ -6,19 +6,24 @@ import resource
 import sys
 
 from . import landlock, seccomp
+from .canary import Canary, prove_no_socket
 from .plan import Plan
 
 
 class Confinement:
     """Confines the calling process, which must have one thread and no privileges."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, canary: Canary, hosts_canary: Canary) -> None:
+        """With namespaces, `canary` is inside them."""
+        self._canary = canary
         self.layers: list[str] = []
         self.problems: list[str] = []
         self.listener: int | None = None
         _limit_resources(plan)
         if sys.platform == "linux":
             self._confine_linux(plan)
+            if plan.namespaces:
+                self._prove_namespaces(hosts_canary)
         else:
             self._confine_macos(plan)
 
@@ -26,25 +31,32 @@ class Confinement:
         abi = landlock.abi()
         # The filter comes first, because building it reads a file that Landlock hides.
         try:
-            self.listener = seccomp.install(abi)
-            _prove_no_network()
+            self.listener = seccomp.install(abi, own_machine=plan.namespaces)
+            prove_no_socket(_socket.AF_NETLINK if plan.namespaces else _socket.AF_INET)
             self.layers.append("seccomp")
         except OSError as error:
             self.problems.append(f"seccomp: {error}")
         try:
             landlock.restrict(plan, abi)
-            _prove_no_files(plan.canary)
+            self._canary.prove_no_files()
             self.layers.insert(0, "landlock")
         except OSError as error:
             self.problems.append(f"Landlock: {error}")
+
+    def _prove_namespaces(self, hosts_canary: Canary) -> None:
+        try:
+            hosts_canary.prove_elsewhere()
+            self.layers.insert(0, "namespaces")
+        except OSError as error:
+            self.problems.append(str(error))
 
     def _confine_macos(self, plan: Plan) -> None:
         from . import seatbelt
 
         try:
             seatbelt.restrict(plan)
-            _prove_no_files(plan.canary)
-            _prove_no_network()
+            self._canary.prove_no_files()
+            prove_no_socket(_socket.AF_INET)
             self.layers.append("seatbelt")
         except OSError as error:
             self.problems.append(f"Seatbelt: {error}")
@@ -61,15 +73,3 @@ def _limit_resources(plan: Plan) -> None:
         ceiling = resource.getrlimit(kind)[1]
         limit = min(wanted, sys.maxsize if ceiling == resource.RLIM_INFINITY else ceiling)
         resource.setrlimit(kind, (limit, limit))
-
-
-def _prove_no_files(canary: str) -> None:
-    for mode in ("rb", "ab"):
-        with contextlib.suppress(PermissionError), open(canary, mode):
-            raise OSError(f"the canary {canary} is within reach")
-
-
-def _prove_no_network() -> None:
-    with contextlib.suppress(PermissionError), contextlib.closing(_socket.socket()) as probe:
-        probe.bind(("127.0.0.1", 0))
-        raise OSError("a socket can be opened")

@@ -14,7 +14,7 @@ _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1, 2, 4, 8
 _REMOVE_FILE, _MAKE_CHAR, _MAKE_REG, _MAKE_BLOCK = 1 << 5, 1 << 6, 1 << 8, 1 << 11
-_TRUNCATE = 1 << 14
+_TRUNCATE, _IOCTL = 1 << 14, 1 << 15
 _USE_FILE = _READ_FILE | _WRITE_FILE | _TRUNCATE
 _RIGHTS_IN_ABI = {1: 13, 2: 14, 3: 15, 4: 15}  # 16 in later ones
 
@@ -39,13 +39,14 @@ def restrict(plan: Plan, version: int) -> None:
     if not version:
         raise OSError("the kernel has no Landlock, or it is switched off")
     known = (1 << _RIGHTS_IN_ABI.get(version, 16)) - 1
-    tcp = 0b11 if version >= 4 else 0
+    tcp = 0b11 if version >= 4 and not plan.namespaces else 0
     signals_and_abstract_sockets = 0b11 if version >= SIGNAL_ABI else 0
     handled = struct.pack("QQQ", known, tcp, signals_and_abstract_sockets)
     grants = {
         **dict.fromkeys(plan.listable, _READ_DIR),
         **dict.fromkeys(plan.readable, _EXECUTE | _READ_FILE | _READ_DIR),
         **_GRANTED_TO_ALL,
+        **({"/dev/tty": _USE_FILE | _IOCTL} if plan.namespaces else {}),
         **dict.fromkeys(plan.writable, ~(_MAKE_CHAR | _MAKE_BLOCK)),
     }
     ruleset = libc.call("syscall", _CREATE_RULESET, handled, len(handled), 0)
@@ -64,7 +65,7 @@ def _grant(ruleset: int, path: str, rights: int) -> None:
         return  # not on this machine, or out of the user's own reach
     try:
         if not stat.S_ISDIR(os.fstat(target).st_mode):
-            rights &= _EXECUTE | _USE_FILE
+            rights &= _EXECUTE | _USE_FILE | _IOCTL
         libc.call("syscall", _ADD_RULE, ruleset, 1, struct.pack("=Qi", rights, target), 0)
     finally:
         os.close(target)

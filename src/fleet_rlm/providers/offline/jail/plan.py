@@ -4,21 +4,32 @@
 class Plan:
     """Not a dataclass, because importing `dataclasses` would double the time that a sandbox takes to start."""
 
+    ROOT = "/sandbox"
+    """Where a sandbox with namespaces finds its folder: under its own /tmp, emptying that would take the workspace."""
+
+    namespaces: bool
+    as_root: bool
+    folder: str
     argv: list[str] | None
     """`None` runs the driver."""
     env: dict[str, str]
     cwd: str
     readable: list[str]
     listable: list[str]
+    by_name: list[str]
+    """Paths that lead to readable ones through links."""
     writable: list[str]
+    """As the sandbox sees them. The first is its folder."""
     site_packages: list[str]
     python_link: str | None
     """Where to link `python`, if the host's own goes by another name."""
     memory_bytes: int
     file_size_bytes: int
+    processes: int
     allow_unconfined: bool
     canary: str
     host_pid: int
+    """The warden's parent, which is 0 for the one inside the namespaces."""
     stop_fifo: str | None
     remove: list[str]
 

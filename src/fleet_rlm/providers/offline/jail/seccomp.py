@@ -27,7 +27,6 @@ _ABSENT = _fail(errno.ENOSYS)
 _DO_NOTHING = _fail(0)
 
 _REFUSED = (
-    *("socket", "bind", "connect"),
     *("ptrace", "process_vm_readv", "process_vm_writev", "kcmp", "migrate_pages", "move_pages"),
     *("shmget", "shmat", "shmctl", "semget", "semop", "semtimedop", "semctl"),
     *("msgget", "msgsnd", "msgrcv", "msgctl", "mq_open", "mq_unlink", "add_key", "request_key", "keyctl"),
@@ -46,24 +45,37 @@ _RECENT_ALLOWED = (434, 436, 439, 441, 444, 445, 446, 449, 453)
 
 # TCGETS, TCGETS2, TIOCGPGRP, TIOCGWINSZ, FIONREAD, FIONBIO, FIONCLEX, FIOCLEX
 _IOCTLS_ALLOWED = (0x5401, 0x802C542A, 0x540F, 0x5413, 0x541B, 0x5421, 0x5450, 0x5451)
+# Setting up a terminal: not typing into it (TIOCSTI), nor loading another line discipline (TIOCSETD).
+_TERMINAL_IOCTLS = (
+    *(0x5402, 0x5403, 0x5404, 0x402C542B, 0x402C542C, 0x402C542D),  # TCSETS, TCSETSW, TCSETSF, and each with a 2
+    *(0x5409, 0x540A, 0x540B, 0x5411, 0x5414),  # TCSBRK, TCXONC, TCFLSH, TIOCOUTQ, TIOCSWINSZ
+    *(0x540E, 0x5410, 0x5422, 0x5429),  # TIOCSCTTY, TIOCSPGRP, TIOCNOTTY, TIOCGSID
+    *(0x80045430, 0x40045431, 0x5441),  # TIOCGPTN, TIOCSPTLCK, TIOCGPTPEER
+)
 # F_SETOWN, F_SETOWN_EX (both aim signals), F_SETLEASE, F_NOTIFY
 _FCNTLS_REFUSED = (8, 15, 1024, 1026)
 _NEW_NAMESPACES = 0x7E020000
-_AF_UNIX, _SOCK_STREAM, _SOCK_SEQPACKET = 1, 1, 5
+_AF_UNIX, _AF_INET, _AF_INET6 = 1, 2, 10
+_SOCK_STREAM, _SOCK_DGRAM, _SOCK_SEQPACKET = 1, 2, 5
+_DEFAULT_TCP_AND_UDP = (0, 6, 17)
 _SET_MODE_FILTER, _NEW_LISTENER = 1, 8
 
 
-def install(landlock_abi: int) -> int | None:
-    """Filter this process. Returns the descriptor on which the warden is asked, if there is one."""
+def install(landlock_abi: int, *, own_machine: bool) -> int | None:
+    """Filter this process. Returns the descriptor on which the warden is asked, if there is one.
+
+    On a machine of its own, whose network and terminals are not the host's, it may use those.
+    """
+    more = _own_machine_rules() if own_machine else {}
     if AUDIT_ARCH is None:
         raise OSError(f"there is no filter for {MACHINE}")
     try:
-        return _load(_program(landlock_abi, _ASK_WARDEN, _warden_may_read_memory()), _NEW_LISTENER)
+        return _load(_program(landlock_abi, _ASK_WARDEN, _warden_may_read_memory(), more), _NEW_LISTENER)
     except OSError as error:
         # A process can have one listener, and some containers take it. Without it only Landlock can police signals.
         if error.errno != errno.EBUSY or landlock_abi < landlock.SIGNAL_ABI:
             raise
-    _load(_program(landlock_abi, _REFUSE, broker_metadata=False), 0)
+    _load(_program(landlock_abi, _REFUSE, broker_metadata=False, more=more), 0)
     return None
 
 
@@ -81,7 +93,7 @@ def _rules(landlock_abi: int, ask: bytes, broker_metadata: bool) -> dict[str, by
     # Path.touch() takes a success here to mean that the file exists.
     ignore_times = _if(1, (0,), _DO_NOTHING, _if(2, (0,), _REFUSE, _DO_NOTHING))
     rules = {
-        **dict.fromkeys(_REFUSED, _REFUSE),
+        **dict.fromkeys((*_REFUSED, "socket", "bind", "connect"), _REFUSE),
         **dict.fromkeys(_XATTRS, _fail(errno.ENOTSUP)),
         **dict.fromkeys(("chown", "lchown", "fchown", "fchownat"), _DO_NOTHING),
         **dict.fromkeys(("chmod", "fchmod", "fchmodat"), ask if broker_metadata else _DO_NOTHING),
@@ -106,11 +118,23 @@ def _rules(landlock_abi: int, ask: bytes, broker_metadata: bool) -> dict[str, by
     return rules
 
 
-def _program(landlock_abi: int, ask: bytes, broker_metadata: bool) -> bytes:
+def _own_machine_rules() -> dict[str, bytes]:
+    # Other families stay closed: some, such as vsock, know no namespaces, and the rest is kernel code to attack.
+    tcp_or_udp = _if(1, (_SOCK_STREAM, _SOCK_DGRAM), _if(2, _DEFAULT_TCP_AND_UDP, _ALLOW, _REFUSE), _REFUSE, mask=0xF)
+    return {
+        "socket": _if(0, (_AF_UNIX,), _ALLOW, _if(0, (_AF_INET, _AF_INET6), tcp_or_udp, _REFUSE)),
+        "socketpair": _if(0, (_AF_UNIX,), _ALLOW, _REFUSE),
+        "bind": _ALLOW,
+        "connect": _ALLOW,
+        "ioctl": _if(1, _IOCTLS_ALLOWED + _TERMINAL_IOCTLS, _ALLOW, _fail(errno.ENOTTY)),
+    }
+
+
+def _program(landlock_abi: int, ask: bytes, broker_metadata: bool, more: dict[str, bytes]) -> bytes:
     numbers_by_rule: dict[bytes, list[int]] = {_ALLOW: [*_RECENT_ALLOWED]}
     if landlock_abi >= landlock.SIGNAL_ABI:
         numbers_by_rule[_ALLOW].append(_PIDFD_SEND_SIGNAL)
-    for name, rule in _rules(landlock_abi, ask, broker_metadata).items():
+    for name, rule in (_rules(landlock_abi, ask, broker_metadata) | more).items():
         if name in NUMBERS:
             numbers_by_rule.setdefault(rule, []).append(NUMBERS[name])
     return b"".join(

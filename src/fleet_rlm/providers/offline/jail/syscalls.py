@@ -1,4 +1,4 @@
-"""The numbers of the system calls that the filter names."""
+"""The numbers of the system calls that the C library does not wrap, or that the filter names."""
 
 import os
 import sys
@@ -47,6 +47,7 @@ _TABLE = {
     "open": (2, None),
     "openat": (257, 56),
     "perf_event_open": (298, 241),
+    "pivot_root": (155, 41),
     "prlimit64": (302, 261),
     "process_vm_readv": (310, 270),
     "process_vm_writev": (311, 271),

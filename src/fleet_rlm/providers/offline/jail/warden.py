@@ -13,7 +13,8 @@ import struct
 import sys
 import time
 
-from . import broker, libc, processes
+from . import broker, libc, namespaces, processes
+from .canary import Canary
 from .confinement import Confinement
 from .plan import Plan
 from .removal import remove_tree
@@ -30,35 +31,67 @@ def main(host: int) -> None:
     # Signals wait until there is a loop to act on them.
     signal.pthread_sigmask(signal.SIG_SETMASK, _STOP_SIGNALS | _CHECK_SIGNALS)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    if sys.platform == "linux":
-        libc.drop_privileges()
-        libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
-    os.close(os.open(plan.canary, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
-    ours, theirs = _socket.socketpair()
+    hosts_canary = canary = Canary(plan.canary)
+    if plan.namespaces:
+        host = _become_first_process(plan, host, hosts_canary)
+        plan, canary = _as_seen_inside(plan), Canary("/.canary")
+    _become_command(plan, _fork_under_watch(plan, host, canary), canary, hosts_canary)
 
-    command = os.fork()
-    if command == 0:
+
+def _fork_under_watch(plan: Plan, host: int, canary: Canary) -> int:
+    """Returns only in the child, with a socket for its report. The parent is its warden until both end."""
+    if sys.platform == "linux":
+        libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
+    ours, theirs = _socket.socketpair()
+    child = os.fork()
+    if child == 0:
         os.close(host)
         ours.close()
-        _become_command(plan, theirs)
-        return
+        canary.let_go()
+        os.setsid()  # so that it has no terminal, and can never share a process group with the warden
+        if sys.platform == "linux":
+            libc.prctl(libc.PR_SET_PDEATHSIG, signal.SIGKILL)
+        return theirs.detach()
 
     status = _KILLED
     try:
         theirs.close()
-        status = _watch(plan, command, host, ours)
+        if sys.platform == "linux":
+            libc.drop_privileges()
+        status = _watch(plan, child, host, ours, canary)
     finally:
-        processes.end_descendants(command)
+        if plan.host_pid:  # When a namespace's first process ends, the kernel ends the rest.
+            processes.end_descendants(child)
         for folder in plan.remove:
             remove_tree(folder)
     os._exit(status)
 
 
-def _become_command(plan: Plan, warden: _socket.socket) -> None:
-    os.setsid()  # so that it has no terminal, and can never share a process group with the warden
+def _become_first_process(plan: Plan, host: int, canary: Canary) -> int:
+    """Returns in the new namespaces, with a socket to the warden that stays outside them."""
+    try:
+        canary.listen()
+        namespaces.enter()
+        host = _fork_under_watch(plan, host, canary)
+        namespaces.furnish(plan)
+    except OSError as error:
+        canary.remove()
+        os.write(host, marshal.dumps(([], [str(error)])))
+        os._exit(1)
+    return host
+
+
+def _as_seen_inside(plan: Plan) -> Plan:
+    readable, writable = [*plan.readable, *namespaces.OWN_READABLE], [*plan.writable, *namespaces.OWN_WRITABLE]
+    return Plan(
+        **vars(plan) | {"readable": readable, "writable": writable, "host_pid": 0, "stop_fifo": None, "remove": []}
+    )
+
+
+def _become_command(plan: Plan, report_to: int, canary: Canary, hosts_canary: Canary) -> None:
     if sys.platform == "linux":
-        libc.prctl(libc.PR_SET_PDEATHSIG, signal.SIGKILL)
-    confinement = Confinement(plan)
+        libc.drop_privileges()
+    confinement, warden = Confinement(plan, canary, hosts_canary), _socket.socket(fileno=report_to)
     report = marshal.dumps((confinement.layers, confinement.problems))
     if confinement.listener is None:
         warden.send(report)
@@ -103,15 +136,17 @@ def _execute(argv: list[str]) -> None:
         os._exit(127 if missing else 126)
 
 
-def _watch(plan: Plan, command: int, host: int, reports: _socket.socket) -> int:
+def _watch(plan: Plan, command: int, host: int, reports: _socket.socket, canary: Canary) -> int:
     """Serve the command until it is time to end, and return the status to exit with."""
     try:
         report, rights, _, _ = reports.recvmsg(65536, _socket.CMSG_SPACE(4))
     finally:
         reports.close()
-        os.unlink(plan.canary)
+        canary.remove()
+    if plan.namespaces and (not report or marshal.loads(report)[1]):
+        plan.remove, plan.stop_fifo = [], None  # The host tries again in the same folders, without namespaces.
     listener = struct.unpack("i", rights[0][2])[0] if rights else None
-    signals = _signal_pipe()
+    signals = _signal_pipe(outlives_its_parent=bool(plan.host_pid))
     stop = None
     if plan.stop_fifo:
         os.mkfifo(plan.stop_fifo, 0o600)
@@ -144,17 +179,17 @@ def _watch(plan: Plan, command: int, host: int, reports: _socket.socket) -> int:
     return _KILLED
 
 
-def _signal_pipe() -> int:
+def _signal_pipe(*, outlives_its_parent: bool) -> int:
     """A descriptor that yields signal numbers, with a SIGALRM whenever the host may have died."""
     signals, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
     for number in _STOP_SIGNALS | _CHECK_SIGNALS:
         signal.signal(number, lambda *_: None)
-    if sys.platform == "linux":
-        libc.prctl(libc.PR_SET_PDEATHSIG, signal.SIGALRM)  # also sent when only the thread that started us ends
-    else:
+    if sys.platform != "linux":
         signal.setitimer(signal.ITIMER_REAL, 0.5, 0.5)
+    elif outlives_its_parent:
+        libc.prctl(libc.PR_SET_PDEATHSIG, signal.SIGALRM)  # also sent when only the thread that started us ends
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     return signals
 
