@@ -1,5 +1,6 @@
 """What a user can ask of a sandbox."""
 
+import os
 import re
 from typing import Any, Self
 
@@ -36,6 +37,10 @@ class SandboxSpec(Options):
     """A registry reference, such as `python:3.12`."""
     snapshot: str | None = None
     """The name of an image that is already built or registered."""
+    packages: tuple[str, ...] = ()
+    """pip requirements and paths of local projects to add. They are built at first use, and kept."""
+    python: str | None = None
+    """The path of an existing environment, or of its interpreter. Offline only."""
     cpu: PositiveFloat | None = None
     memory_mib: PositiveInt | None = None
     disk_mib: PositiveInt | None = None
@@ -47,6 +52,22 @@ class SandboxSpec(Options):
     """`False` closes the network; domains and CIDR ranges are an allow-list."""
     lease_seconds: PositiveInt = 600
     """How long a Daytona sandbox outlives a host that died."""
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A spec that an earlier version pickled lacks the newer fields."""
+        super().__setstate__(state | {"__dict__": vars(SandboxSpec()) | state["__dict__"]})
+
+    @field_validator("packages", mode="before")
+    @classmethod
+    def _requirements_or_paths(cls, packages: object) -> object:
+        if not isinstance(packages, list | tuple):
+            raise ValueError("give a list of requirements or paths")
+        return tuple(map(_requirement_or_path, packages))
+
+    @field_validator("python", mode="before")
+    @classmethod
+    def _as_text(cls, python: object) -> object:
+        return os.fspath(python) if isinstance(python, os.PathLike) else python
 
     @field_validator("env")
     @classmethod
@@ -69,7 +90,23 @@ class SandboxSpec(Options):
     def _one_source(self) -> Self:
         if self.image and self.snapshot:
             raise ValueError("give image or snapshot, not both")
+        if self.python and (self.image or self.snapshot or self.packages):
+            raise ValueError("python is used as it is, so give no image, snapshot or packages with it")
+        if self.snapshot and self.packages:
+            raise ValueError("a snapshot is used as it is, so give snapshot or packages, not both")
         return self
+
+
+def _requirement_or_path(package: object) -> str:
+    """A path is made absolute, which is how it is told from a requirement later."""
+    text = os.fspath(package) if isinstance(package, os.PathLike) else package
+    if not isinstance(text, str) or text.strip()[:1] in ("", "-") or not text.isprintable():
+        raise ValueError(f"each is a requirement such as numpy>=2 or a path, never an option: not {package!r}")
+    if isinstance(package, os.PathLike) or re.match(r"[.~/]|[\w. -]+/|[A-Za-z]:\\", text):
+        return os.path.abspath(os.path.expanduser(text))
+    if re.search(r"(^|[@+])\s*file:", text, re.IGNORECASE):
+        raise ValueError(f"give a local project by its path, not as {text!r}")
+    return text.strip()
 
 
 class Limits(Options):
