@@ -5,6 +5,7 @@
     checkpoint, open_file, recovery, heap         its copies, for rollback and forks
     runner, cells, notebook, host, media          running a cell
     imports, reloading                            what a cell's `import` gives
+    startup, plain_tier                           making up for what an offline sandbox lacks
     values, arrays, transfer                      values on their way to and from the host
     helpers/                                      what a cell can call
     jobs, citations, survey, folders              the host's other work here, and where things are

@@ -17,6 +17,7 @@ from .imports import prefer_workspace
 from .interrupts import Interrupts
 from .mailbox import Mailbox
 from .notebook import Notebook, advice_for
+from .plain_tier import with_hints
 from .transfer import Transfer
 from .values import Packed, TransferError
 
@@ -105,7 +106,7 @@ class Runner:
                 self._prefer_standby(error)
             if isinstance(error, KeyboardInterrupt) and (names := [t.name for t in threading.enumerate()[1:21]]):
                 self._mailbox.notify(f"Threads that are still running: {', '.join(names)}")
-            return {"error": describe_error(error)}
+            return {"error": with_hints(describe_error(error))}
 
     def _prefer_standby(self, error: BaseException) -> None:
         """Do not carry on from a state in which the next cell could not work."""

@@ -10,11 +10,12 @@ from contextlib import suppress
 from time import monotonic
 
 from .checkpoint import open_descriptors
-from .folders import folder
+from .folders import STARTED_WITH, folder
 from .libc import adopt_orphans
 from .poller import Poller
 from .protocol import Lines, Link, parse_frame
 from .slot import NEVER, Slot
+from .startup import finish_start
 from .transfer import discard
 from .worker import Worker
 
@@ -146,4 +147,6 @@ def _describe_sandbox() -> dict[str, str]:
 
 
 def main() -> None:
+    STARTED_WITH.update(os.environ)
+    finish_start()
     Supervisor().serve()
