@@ -4,6 +4,7 @@ import ast
 import importlib
 import inspect
 import json
+import threading
 from pathlib import Path
 
 import dspy
@@ -54,6 +55,18 @@ def test_the_text_of_a_response_leaves_out_thoughts():
     message = lm15.Message.assistant([lm15.ThinkingPart("Hm."), lm15.TextPart("Yes.")])
     response = lm15.Response(id=None, model="m", message=message, finish_reason="stop", usage=lm15.Usage())
     assert private.response_text(response) == "Yes."
+
+
+def test_chunks_are_sent_on_the_thread_that_calls_the_model():
+    threads = []
+
+    class Sink:
+        async def send(self, chunk):
+            threads.append(threading.current_thread())
+
+    with dspy.context(send_stream=Sink()), private.streaming_here():
+        ScriptedLM(["One two three."])("Count.")
+    assert set(threads) == {threading.current_thread()}
 
 
 def test_a_models_context_window_is_known():

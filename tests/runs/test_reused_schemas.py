@@ -30,3 +30,19 @@ def test_each_agent_has_tools_of_its_own_with_dspys_schemas():
         fresh = dspy.Tool(tool.func)
         assert (tool.args, tool.arg_types, tool.has_kwargs) == (fresh.args, fresh.arg_types, fresh.has_kwargs)
         assert tool.func != first.tools[name].func or name == "ask_user"
+
+
+def test_a_signature_that_is_edited_in_place_is_not_mistaken_for_its_old_self():
+    signature = dspy.Signature("history: dspy.History, question -> answer", "Be brief.")
+    inputs = {"history": dspy.History(messages=[{"question": "Who?", "answer": "Ann."}]), "question": "Why?"}
+
+    def prompt():
+        ours = tolerant_adapter(has_own_types=True).format(signature, [], inputs)
+        assert ours == dspy.XMLAdapter().format(signature, [], inputs)
+        return ours.system
+
+    assert prompt() == prompt()
+    signature.instructions = "Be thorough."
+    assert "Be thorough." in prompt()
+    signature.fields["question"].json_schema_extra["desc"] = "A riddle"
+    assert "A riddle" in prompt()

@@ -1,11 +1,17 @@
-"""Reading a reply whose fields stand among tags that nobody asked for."""
+"""Reading a reply whose fields stand among tags that nobody asked for, and building prompts cheaply."""
 
 import functools
+import inspect
 import re
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, cast
 
 import dspy
 from dspy.utils.exceptions import AdapterParseError
+
+from fleet_rlm.runs.cpu import cpu_bound
 
 # Some chat templates open the tag themselves, so that the reply only closes it.
 _LEADING_THOUGHT = re.compile(
@@ -13,7 +19,23 @@ _LEADING_THOUGHT = re.compile(
 )
 
 
+# Without DSPy's callbacks. It puts them around our methods too, where they run outside the lock.
+_format = inspect.unwrap(dspy.XMLAdapter.format)
+_parse: Callable[..., dict[str, Any]] = inspect.unwrap(dspy.XMLAdapter.parse)
+
+
 class _TolerantAdapter(dspy.XMLAdapter):
+    has_own_types = False
+
+    def __call__(
+        self, lm: Any, lm_kwargs: Any, signature: type[dspy.Signature], demos: Any, inputs: Any
+    ) -> list[dict[str, Any]]:
+        return super().__call__(lm, lm_kwargs, self._reused(signature), demos, inputs)
+
+    def format(self, signature: type[dspy.Signature], demos: Any, inputs: Any) -> Any:
+        with self._computing():
+            return _format(self, self._reused(signature), demos, inputs)
+
     def format_field_structure(self, signature: type[dspy.Signature]) -> str:
         texts = _format_texts(signature)
         return texts.structure if texts else super().format_field_structure(signature)
@@ -23,19 +45,52 @@ class _TolerantAdapter(dspy.XMLAdapter):
         return texts.requirements if texts else super().user_message_output_requirements(signature)
 
     def parse(self, signature: type[dspy.Signature], completion: str) -> dict[str, Any]:
+        with self._computing():
+            return self._read(signature, completion)
+
+    def _computing(self) -> AbstractContextManager[object]:
+        return cpu_bound() if self.has_own_types else nullcontext()
+
+    def _reused(self, signature: type[dspy.Signature]) -> type[dspy.Signature]:
+        return _reused(signature) if self.has_own_types else signature
+
+    def _read(self, signature: type[dspy.Signature], completion: str) -> dict[str, Any]:
         try:
-            return super().parse(signature, completion)
+            return _parse(self, signature, completion)
         except AdapterParseError:
             rest, fields = _LEADING_THOUGHT.sub("", completion), []
             for name in signature.output_fields:
-                if field := _element(name, rest):
-                    fields.append(field)
-                    rest = rest.replace(field, "\n", 1)  # What one field quotes is not another.
+                if found := _element(name, rest):
+                    fields.append(found)
+                    rest = rest.replace(found, "\n", 1)  # What one field quotes is not another.
                 elif name == "plan" and "<plan>" not in rest:
                     fields.append("<plan>(no plan)</plan>")
                 else:
                     raise
-        return super().parse(signature, "\n\n".join(fields))
+        return _parse(self, signature, "\n\n".join(fields))
+
+
+@dataclass(frozen=True)
+class _Content:
+    """A signature, compared by what it says: each agent has its own, and an optimizer may edit that in place."""
+
+    description: tuple[object, ...]
+    signature: Any = field(compare=False)
+
+
+def _reused(signature: Any) -> type[dspy.Signature]:
+    """An equal signature whose `delete` remembers. DSPy would build several classes for every prompt."""
+    fields = ((name, each.annotation, repr(each)) for name, each in signature.fields.items())
+    return _remembering(_Content((signature.instructions, *fields), signature))
+
+
+@functools.lru_cache(maxsize=64)
+def _remembering(content: _Content) -> type[dspy.Signature]:
+    with cpu_bound():
+        twin = content.signature.with_instructions(content.signature.instructions)
+    delete = twin.delete
+    twin.delete = functools.cache(lambda name: _reused(delete(name)))
+    return cast(type[dspy.Signature], twin)
 
 
 class _FormatTexts(NamedTuple):
@@ -72,11 +127,14 @@ def _element(name: str, text: str) -> str | None:
     return None
 
 
-def tolerant_adapter() -> Any:
-    """The adapter that DSPy would use. Its XML one refuses a whole reply for one stray tag, so that is replaced."""
+def tolerant_adapter(*, has_own_types: bool = False) -> Any:
+    """The adapter that DSPy would use. Its XML one refuses a whole reply for one stray tag, so that is replaced.
+
+    `has_own_types` says that no field brings a user's code, so that prompts can be built and read one at a time.
+    """
     chosen = dspy.settings.adapter or dspy.XMLAdapter(use_native_function_calling=True)
     if type(chosen) is not dspy.XMLAdapter:
         return chosen
     adapter = _TolerantAdapter()
-    vars(adapter).update(vars(chosen))
+    vars(adapter).update(vars(chosen), has_own_types=has_own_types)
     return adapter

@@ -4,11 +4,13 @@
 """
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractContextManager, closing
 from types import SimpleNamespace
 from typing import Any
 
 import dspy
+from anyio._core._eventloop import claim_worker_thread
 from dspy.clients.backend_selection import select_backend
 from dspy.clients.call_result import response_text
 from dspy.clients.model_metadata import model_info
@@ -123,6 +125,24 @@ class BuildsRequests:
 
     def _build_adapter_request(self, prompt: Any, options: dict[str, Any] | None) -> dspy.lm15.Request:
         return self.request_for(prompt, options)
+
+
+def streaming_here() -> AbstractContextManager[object]:
+    """Has DSPy call `send_stream.send`, which must never wait, on this thread.
+
+    DSPy sends each chunk with `anyio.from_thread.run`, which would take an event loop and two thread switches.
+    """
+    backend: Any = SimpleNamespace(run_async_from_thread=_run_at_once)
+    return claim_worker_thread(backend, None)
+
+
+def _run_at_once(function: Callable[..., Coroutine[Any, Any, Any]], args: tuple[Any, ...], token: object) -> Any:
+    with closing(function(*args)) as coroutine:
+        try:
+            coroutine.send(None)
+        except StopIteration as done:
+            return done.value
+    raise RuntimeError("A model is called on a thread that has no event loop to wait on.")
 
 
 def input_keys(example: dspy.Example) -> Any:

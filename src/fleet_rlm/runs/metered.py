@@ -1,15 +1,13 @@
 """A model as a run uses it: counted, retried, and given up at once when the run is cancelled."""
 
-import contextvars
 import copy
 import dataclasses
 import re
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
-import anyio
-import anyio.to_thread
 import dspy
 import tenacity
 from dspy import AdapterParseError
@@ -18,7 +16,7 @@ from fleet_rlm.runs import vendors
 from fleet_rlm.runs.adapter import tolerant_adapter
 from fleet_rlm.runs.base import BaseRun
 from fleet_rlm.runs.budget import TOKENS_PER_BYTE, BudgetExceeded, Call, Role, Usage
-from fleet_rlm.runs.dspy_private import BuildsRequests, build_request, response_text
+from fleet_rlm.runs.dspy_private import BuildsRequests, build_request, response_text, streaming_here
 from fleet_rlm.runs.models import cleaned
 from fleet_rlm.threads import in_thread
 
@@ -53,7 +51,7 @@ class MeteredLM(BuildsRequests, dspy.BaseLM):
         self._prompt_grows = self._afresh = False
         self._used_cache = threading.Event()
 
-    def predict(self, predictor: Callable[[], T], *, prompt_grows: bool = False) -> T:
+    def predict(self, predictor: Callable[[], T], *, prompt_grows: bool = False, has_own_types: bool = False) -> T:
         """Call a DSPy predictor on this model. If it cannot read a reply from DSPy's cache, the model is asked afresh.
 
         With `prompt_grows`, later prompts will start with this one, so the vendor is asked to cache it.
@@ -63,7 +61,7 @@ class MeteredLM(BuildsRequests, dspy.BaseLM):
 
         def attempt() -> T:
             try:
-                with dspy.context(lm=twin, adapter=tolerant_adapter()):
+                with dspy.context(lm=twin, adapter=tolerant_adapter(has_own_types=has_own_types)):
                     return predictor()
             except vendors.CutOff as error:
                 raise AdapterParseError("", dspy.Signature, vendors.CUT_OFF) from error
@@ -199,8 +197,8 @@ class MeteredLM(BuildsRequests, dspy.BaseLM):
         try:
             if self._prompt_grows and isinstance(prompt, dspy.lm15.Request):
                 prompt = vendors.with_cache_marks(lm, prompt)
-            with dspy.context(disable_history=False, send_stream=sink):
-                reply = _on_anyio_thread(lambda: probe(prompt, **options)) if sink else probe(prompt, **options)
+            with dspy.context(disable_history=False, send_stream=sink), streaming_here() if sink else nullcontext():
+                reply = probe(prompt, **options)
         except dspy.LMError as error:
             raise cleaned(error, self._run.events.redactor) from None
         # With a service that reports no usage, a cached reply looks like any other.
@@ -225,15 +223,6 @@ class _Sink:
         for choice in getattr(chunk, "choices", ())[:1]:
             calls = getattr(choice.delta, "tool_calls", None) or ()
             self.on_text((choice.delta.content or "") + "".join(call.function.arguments or "" for call in calls))
-
-
-def _on_anyio_thread(function: Callable[[], T]) -> T:
-    """DSPy streams only on AnyIO's threads.
-
-    Only the function gets this context: from an async caller's, AnyIO would read that a loop is running here.
-    """
-    context = contextvars.copy_context()
-    return contextvars.Context().run(lambda: anyio.run(anyio.to_thread.run_sync, lambda: context.run(function)))
 
 
 def _is_worth_a_retry(state: tenacity.RetryCallState) -> bool:

@@ -1,13 +1,15 @@
 """A run's events: numbered, made safe, saved, and kept for any number of readers, each at its own pace."""
 
+import asyncio
 import threading
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from fleet_rlm.runs.events import EventKind, StreamEvent
 from fleet_rlm.runs.redaction import Redactor
 from fleet_rlm.runs.runlog import RunLog
-from fleet_rlm.threads import in_thread, wait_on
+from fleet_rlm.threads import wait_on
 
 EVENT_CHARACTERS = 20_000
 WHOLE_CHARACTERS = 1_000_000
@@ -27,6 +29,7 @@ class EventStream:
         self._room = RUN_CHARACTERS
         self._dropping = False
         self._changed = threading.Condition()
+        self._wakes: list[Callable[[], object]] = []
 
     def add(self, kind: EventKind, text: str, payload: Mapping[str, Any], parent_id: str | None) -> str | None:
         """The event's id; `None` if it was dropped, as the run has ended or has shown too much."""
@@ -56,7 +59,7 @@ class EventStream:
 
     async def afollow(self, after: int = 0) -> AsyncIterator[StreamEvent]:
         """As `follow`, for `async for`."""
-        while events := await in_thread(lambda: self._wait(after)):  # noqa: B023
+        while events := await self._await(after):
             for event in events:
                 yield event
             after += len(events)
@@ -67,6 +70,9 @@ class EventStream:
             self._log.write(event.model_dump(mode="json"))
         self._events.append(event)
         self._changed.notify_all()
+        while self._wakes:
+            with suppress(RuntimeError):  # The reader's loop is closed.
+                self._wakes.pop()()
         return event
 
     def _wait(self, after: int) -> list[StreamEvent]:
@@ -74,6 +80,16 @@ class EventStream:
             while len(self._events) <= after and not self._has_ended():
                 wait_on(self._changed)
             return self._events[after:]
+
+    async def _await(self, after: int) -> list[StreamEvent]:
+        """Without the lock, which a writer holds while it writes to the disk."""
+        loop, changed = asyncio.get_running_loop(), asyncio.Event()
+        while len(self._events) <= after and not self._has_ended():
+            changed.clear()
+            self._wakes.append(lambda: loop.call_soon_threadsafe(changed.set))
+            if len(self._events) <= after and not self._has_ended():  # Read again, now that no event can be missed.
+                await changed.wait()
+        return self._events[after:]
 
     def _has_ended(self) -> bool:
         return bool(self._events) and self._events[-1].is_terminal

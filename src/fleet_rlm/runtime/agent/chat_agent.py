@@ -15,6 +15,7 @@ from dspy.primitives.code_interpreter import CodeInterpreterError
 from fleet_rlm.errors import ConfigurationError, SandboxLost
 from fleet_rlm.forks import tell_of_forks
 from fleet_rlm.runs.budget import Budget, BudgetExceeded
+from fleet_rlm.runs.cpu import cpu_bound
 from fleet_rlm.runs.events import StreamEvent
 from fleet_rlm.runs.models import MissingModel, choose_models
 from fleet_rlm.runs.run import Run
@@ -90,10 +91,11 @@ class RLMReActChatAgent(dspy.Module):
 
     def _equip(self, max_iters: int) -> None:
         """Make all that is bound to this agent's workspace and memory."""
-        tools = [*built_in_tools(self.workspace, self.memory), *self._extra_tools]
-        self._toolbox = Toolbox(tools, self.workspace, self._approvals, self._policy)
-        self.loop = TurnLoop(self._toolbox, max_iters, delegates=True)
-        self.tools_only_loop = TurnLoop(self._toolbox, max_iters, delegates=False)
+        with cpu_bound():
+            tools = [*built_in_tools(self.workspace, self.memory), *self._extra_tools]
+            self._toolbox = Toolbox(tools, self.workspace, self._approvals, self._policy)
+            self.loop = TurnLoop(self._toolbox, max_iters, delegates=True)
+            self.tools_only_loop = TurnLoop(self._toolbox, max_iters, delegates=False)
         self._busy = threading.Lock()
         self._runs: weakref.WeakValueDictionary[str, Running[Any]] = weakref.WeakValueDictionary()
         tell_of_forks(self)

@@ -114,7 +114,7 @@ class TurnLoop(HookedReAct):
             # A second stream would run on from the first, and DSPy drops a refusal from OpenAI's.
             lm = planner.streaming(tokens) if turn.streams and not failures else planner
             try:
-                return lm.predict(partial(self._next_calls, history, told), prompt_grows=True)
+                return lm.predict(partial(self._next_calls, history, told), prompt_grows=True, has_own_types=True)
             except AdapterParseError as error:
                 failures += 1
                 if failures > PARSE_RETRIES:
@@ -154,7 +154,7 @@ class TurnLoop(HookedReAct):
         last_step = partial(self._next_calls, history, inputs | self.turn_budget(None))
         while True:
             try:
-                _, calls = turn.run.closer.amended(as_meant).predict(last_step, prompt_grows=True)
+                _, calls = turn.run.closer.amended(as_meant).predict(last_step, prompt_grows=True, has_own_types=True)
                 for call in calls.tool_calls:
                     if call.name == "submit" and (reply := _reply_in(call)):
                         return reply

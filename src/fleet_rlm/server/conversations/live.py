@@ -23,7 +23,7 @@ from fleet_rlm.server.conversations.files import ConversationFiles
 from fleet_rlm.server.errors import ApiError, as_api_error
 from fleet_rlm.server.storage.records import Manifest, interruption
 from fleet_rlm.server.storage.store import PAGE_EVENTS, Lease, Store
-from fleet_rlm.threads import in_thread, spawn
+from fleet_rlm.threads import in_thread
 
 logger = logging.getLogger(__name__)
 
@@ -226,8 +226,13 @@ class LiveConversation:
 
     async def _record(self, lease: Lease, running: Running[Any], turn: LiveTurn) -> list[StreamEvent]:
         """Save events and then publish them, as many at once as have come. Gives the last ones, unpublished."""
-        loop, arrived = asyncio.get_running_loop(), asyncio.Queue[StreamEvent]()
-        spawn(lambda: [loop.call_soon_threadsafe(arrived.put_nowait, event) for event in running])
+        arrived = asyncio.Queue[StreamEvent]()
+
+        async def collect() -> None:
+            async for event in running:
+                arrived.put_nowait(event)
+
+        collecting = asyncio.create_task(collect())
         unsaved: list[StreamEvent] = []
         while True:
             batch = [await arrived.get(), *(arrived.get_nowait() for _ in range(arrived.qsize()))]
@@ -239,6 +244,7 @@ class LiveConversation:
                 unsaved = []
             await turn.publish(batch)
             await asyncio.sleep(_GATHER_SECONDS)
+        await collecting
         if last.kind == "cancelled" and self._stopped and self._stopped.status == 404:
             return batch
         if last.kind == "cancelled" and self._stopped:
