@@ -2,15 +2,16 @@
 
 import os
 
-# Read once: a cell may change the environment.
-_ROOT = os.environ.get("FLEET_RLM_ROOT", "")
+STARTED_WITH: dict[str, str] = {}
+"""The environment at the start. A cell may change it, and a fork server imports this before it is known."""
+PROJECTS = os.path.join(_ROOT, "projects")
 INSTALLED = ("site-packages", "dist-packages")
 _LIBRARIES = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
 
 
 def folder(name: str) -> str:
     """One of the driver's folders. It is made on each use, since a cell may have removed it."""
-    path = os.path.join(_ROOT, name)
+    path = os.path.join(STARTED_WITH.get("FLEET_RLM_ROOT", ""), name)
     os.makedirs(path, exist_ok=True)
     return path
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from .folders import INSTALLED, is_library
+from .folders import INSTALLED, PROJECTS, is_library
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,8 +18,17 @@ def prefer_workspace(workspace: str) -> None:
     """Before installed packages, but after the standard library, which a repo's `types.py` would break."""
     installed = (index for index, entry in enumerate(sys.path) if os.path.basename(entry) in INSTALLED)
     first = next(installed, len(sys.path))
-    sys.path[first:first] = ["", workspace]
+    sys.path[first:first] = ["", workspace, *_offer_projects()]
     sys.path_hooks.insert(0, _finder_for)
+
+
+def _offer_projects() -> list[str]:
+    """The folder of the spec's local projects, if it has any. Subprocesses get them too, and their commands."""
+    if not os.path.isdir(packages := f"{PROJECTS}/site-packages"):
+        return []
+    for name, path in ("PYTHONPATH", packages), ("PATH", f"{PROJECTS}/bin"):
+        os.environ[name] = os.pathsep.join(filter(None, [path, os.environ.get(name)]))
+    return [packages]
 
 
 def _finder_for(path: str) -> FileFinder:
