@@ -40,6 +40,11 @@ class BaseDaytonaProvider(Provider, Generic[Sdk]):
         self._region = region
 
     def create(self, request: SandboxRequest) -> Sandbox:
+        if request.spec.python:
+            raise ConfigurationError(
+                "Daytona cannot use an environment of this machine (python). Give packages, an image or a snapshot, "
+                "or choose the offline provider."
+            )
         if request.spec.file_size_mib:
             raise ConfigurationError("Daytona cannot limit one file's size (file_size_mib). Use disk_mib for the disk.")
         return self._create(request, account_patience(request.timeout, request.outage_seconds))

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from fleet_rlm import driver
+from fleet_rlm.providers.offline.environments import Environment
 from fleet_rlm.providers.offline.python import Python, is_site_packages
 
 DRIVER = os.path.dirname(os.path.realpath(driver.__file__))
@@ -28,25 +29,19 @@ _SYSTEM = (
 )
 
 
-def readable_paths(python: Python, hidden: Iterable[Path]) -> tuple[list[str], list[str]]:
+def readable_paths(python: Python | Environment, hidden: Iterable[Path]) -> tuple[list[str], list[str]]:
     """The paths that may be read, and the folders that may only be listed."""
     readable, listable = _expose(python, (os.getcwd(), *sys.path), tuple(hidden))
     return [*readable, *python.site_packages, DRIVER], [*listable, "/proc"]
 
 
 @functools.lru_cache(maxsize=8)
-def _expose(python: Python, host_folders: tuple[str, ...], hidden: tuple[Path, ...]) -> tuple[list[str], list[str]]:
-    bases = (python.base_prefix, python.base_exec_prefix)
-    installation = [
-        python.executable,
-        python.stdlib,
-        f"/etc/{os.path.basename(python.stdlib)}",
-        *(f"{prefix}/{name}" for prefix in bases for name in ("bin", "lib", "lib64")),
-        *(f"{python.base_prefix}/{name}" for name in ("Python", "Resources")),  # a macOS framework
-        *(f"{python.prefix}/{name}" for name in ("bin", "pyvenv.cfg")),
-    ]
+def _expose(
+    python: Python | Environment, host_folders: tuple[str, ...], hidden: tuple[Path, ...]
+) -> tuple[list[str], list[str]]:
+    installation, others = (python.readable, python.hidden) if isinstance(python, Environment) else (_parts(python), ())
     # The host's own folders stay private even where they lie inside a system folder.
-    private = {*map(os.path.realpath, hidden)} | {
+    private = {*map(os.path.realpath, hidden), *others} | {
         folder
         for folder in _existing(host_folders)
         if folder not in python.site_packages
@@ -54,7 +49,7 @@ def _expose(python: Python, host_folders: tuple[str, ...], hidden: tuple[Path, .
     }
     readable: list[str] = []
     listable: list[str] = []
-    pending = _existing([*_SYSTEM, *installation])
+    pending = _existing([*_SYSTEM, f"/etc/{os.path.basename(python.stdlib)}", *installation])
     while pending:
         path = pending.pop()
         if any(folder.startswith(f"{path}/") for folder in private):
@@ -67,8 +62,21 @@ def _expose(python: Python, host_folders: tuple[str, ...], hidden: tuple[Path, .
     return readable, listable
 
 
-def paths_by_name(python: Python) -> list[str]:
+def _parts(python: Python) -> tuple[str, ...]:
+    bases = (python.base_prefix, python.base_exec_prefix)
+    return (
+        python.executable,
+        python.stdlib,
+        *(f"{prefix}/{name}" for prefix in bases for name in ("bin", "lib", "lib64")),
+        *(f"{python.base_prefix}/{name}" for name in ("Python", "Resources")),  # a macOS framework
+        *(f"{python.prefix}/{name}" for name in ("bin", "pyvenv.cfg")),
+    )
+
+
+def paths_by_name(python: Python | Environment) -> list[str]:
     """The names under which readable files are looked for, with each link on the way from there."""
+    if isinstance(python, Environment):
+        return _with_links((*python.by_name, "/etc/alternatives"))
     return _with_links((python.executable, python.prefix, python.base_prefix, "/etc/alternatives"))
 
 
@@ -78,7 +86,9 @@ def _with_links(names: tuple[str, ...]) -> list[str]:
     for name in found:
         link = next((step for step in (*reversed(Path(name).parents), Path(name)) if step.is_symlink()), None)
         if link:
-            found.append(os.path.normpath(link.parent / link.readlink() / Path(name).relative_to(link)))
+            target = os.path.normpath(link.parent / link.readlink() / Path(name).relative_to(link))
+            if target not in found and os.path.exists(target):  # With "..", links can lead round in a circle.
+                found.append(target)
     return found
 
 
@@ -86,7 +96,7 @@ def _existing(paths: Iterable[str]) -> list[str]:
     return list({os.path.realpath(path) for path in paths if os.path.exists(path)})
 
 
-def python_link(python: Python, folder: str) -> str | None:
+def python_link(python: Python | Environment, folder: str) -> str | None:
     """Where the sandbox needs a link to make `python` its own, as a system may have only `python3`."""
     beside = Path(python.executable).with_name("python")
     return None if beside.exists() and beside.samefile(python.executable) else f"{folder}/bin/python"
@@ -98,7 +108,7 @@ def startup_environment() -> dict[str, str]:
     return {"LANG": "C.UTF-8"} | ({"LD_LIBRARY_PATH": libraries} if libraries else {})
 
 
-def clean_environment(python: Python, folder: str, temporary: str) -> dict[str, str]:
+def clean_environment(python: Python | Environment, folder: str, temporary: str) -> dict[str, str]:
     """The environment of a sandbox in this folder, with none of the host's secrets."""
     return {
         **startup_environment(),

@@ -13,13 +13,14 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from signal import NSIG
-from subprocess import PIPE
+from subprocess import DEVNULL, PIPE
 from time import monotonic
 from typing import IO, Any
 
 from fleet_rlm.errors import ConfigurationError, ConfinementError, SandboxError
 from fleet_rlm.forks import hold_forks
-from fleet_rlm.providers.offline import exposure
+from fleet_rlm.providers.offline import exposure, fork_server
+from fleet_rlm.providers.offline.environments import Environment
 from fleet_rlm.providers.offline.jail.plan import Plan
 from fleet_rlm.providers.offline.python import Python, host_python
 
@@ -39,12 +40,20 @@ for name in "_fleet_rlm", "_fleet_rlm_jail":
     sys.modules[name] = type(sys)(name)
     sys.modules[name].__path__ = [sys.argv.pop()]
 from _fleet_rlm_jail import warden
-warden.main(int(sys.argv.pop()))
+warden.main(int(sys.argv.pop()), as_server=sys.argv.pop() == "server")
+from _fleet_rlm import supervisor
+supervisor.main()
+"""
+_BOOT_IN_ENVIRONMENT = """\
+import sys
+sys.path[:] = filter(None, sys.path)
+sys.modules["_fleet_rlm"] = type(sys)("_fleet_rlm")
+sys.modules["_fleet_rlm"].__path__ = [sys.argv.pop()]
 from _fleet_rlm import supervisor
 supervisor.main()
 """
 
-Stream = int | IO[Any] | None
+Stream = int | IO[Any]
 
 _refusals: dict[str, tuple[float, str]] = {}
 """For each Python that got no namespaces: when to try them again, as each try costs a start, and why not."""
@@ -53,9 +62,9 @@ _refusals: dict[str, tuple[float, str]] = {}
 class Jailed:
     """A confined command, and everything that it starts."""
 
-    def __init__(self, process: subprocess.Popen[bytes], warden: socket.socket) -> None:
+    def __init__(self, process: Any, warden: socket.socket) -> None:
         self.process = process
-        """The warden. It exits with the command's status, or with 128 + the signal that ended the command."""
+        """The warden, as a `Popen` or a `Forked`. It exits with the command's status, or 128 + its signal."""
         self.isolation = "none"
         self.why_no_namespaces = ""
         self._warden = warden
@@ -97,7 +106,7 @@ def spawn(
     cwd: Path | None = None,
     writable: Sequence[Path] = (),
     hidden: Sequence[Path] = (),
-    python: Python | None = None,
+    python: Python | Environment | None = None,
     site_packages: Sequence[Path] | None = None,
     memory_mib: int | None = None,
     file_size_mib: int | None = None,
@@ -122,6 +131,9 @@ def spawn(
     _cache_bytecode()
     root = os.path.realpath(folder)
     python = python or host_python()
+    warden = python.executable
+    if isinstance(python, Environment):  # The warden is not confined, so it is never this Python.
+        warden, argv = sys.executable, argv or [python.executable, "-c", _BOOT_IN_ENVIRONMENT, exposure.DRIVER]
     if site_packages is not None:
         python = python._replace(site_packages=tuple(map(os.path.realpath, site_packages)))
     readable, listable = exposure.readable_paths(python, hidden)
@@ -135,6 +147,7 @@ def spawn(
         readable=readable,
         listable=listable,
         by_name=exposure.paths_by_name(python),
+        executable=python.executable,
         site_packages=[*python.site_packages],
         memory_bytes=(memory_mib or DEFAULT_MEMORY_MIB) * 2**20,
         file_size_bytes=(file_size_mib or DEFAULT_FILE_SIZE_MIB) * 2**20,
@@ -157,7 +170,7 @@ def spawn(
             allow_unconfined=allow_unconfined and not own_machine,
         )
         try:
-            return _launch(python.executable, plan, timeout, stdin, stdout, stderr)
+            return _launch(warden, plan, timeout, stdin, stdout, stderr)
         except TimeoutError:
             raise SandboxError(f"The offline sandbox did not start within {timeout:g} s") from None
         except (OSError, EOFError) as error:
@@ -185,24 +198,38 @@ class _NoNamespaces(Exception):
 
 
 def _launch(executable: str, plan: Plan, timeout: float, stdin: Stream, stdout: Stream, stderr: Stream) -> Jailed:
+    environment = exposure.startup_environment() | _HUGE_PAGES
+
+    def execute(role: str, host: socket.socket, *streams: Stream) -> subprocess.Popen[bytes]:
+        host.setblocking(True)  # whatever socket.setdefaulttimeout says
+        return subprocess.Popen(
+            [executable, "-I", "-S", "-X", "utf8", "-c", _BOOT, role, str(host.fileno()), _JAIL, exposure.DRIVER],
+            stdin=streams[0],
+            stdout=streams[1],
+            stderr=streams[2],
+            cwd="/",
+            env=environment,
+            pass_fds=[host.fileno()],
+            start_new_session=True,  # Ctrl-C in the host's terminal is for the host to act on
+        )
+
+    def ask_for_a_copy(host: socket.socket) -> bool:
+        descriptors = [stream if isinstance(stream, int) else stream.fileno() for stream in (stdin, stdout, stderr)]
+        if sys.platform != "linux" or plan.argv is not None or min(descriptors) < 0:
+            return False
+        host.setblocking(True)
+        kind = executable, _BOOT, environment, os.geteuid(), os.getegid()
+        return fork_server.SERVER.request(
+            kind, lambda requests: execute("server", requests, DEVNULL, DEVNULL, DEVNULL), [*descriptors, host.fileno()]
+        )
+
     ours, theirs = socket.socketpair()
     with contextlib.ExitStack() as undo:
-        undo.enter_context(ours)
+        undo.enter_context(ours).settimeout(timeout)
         with hold_forks(), theirs:
-            theirs.setblocking(True)  # whatever socket.setdefaulttimeout says
-            process = subprocess.Popen(
-                [executable, "-I", "-S", "-X", "utf8", "-c", _BOOT, str(theirs.fileno()), _JAIL, exposure.DRIVER],
-                stdin=stdin,
-                stdout=stdout,
-                stderr=stderr,
-                cwd="/",
-                env=exposure.startup_environment() | _HUGE_PAGES,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C in the host's terminal is for the host to act on
-            )
-        jailed = Jailed(process, ours)
+            process = None if ask_for_a_copy(theirs) else execute("warden", theirs, stdin, stdout, stderr)
+        jailed = Jailed(process or fork_server.forked(ours), ours)
         undo.callback(jailed.kill)
-        ours.settimeout(timeout)
         ours.sendall(marshal.dumps(vars(plan)))
         # The report is written, and the socket closed to the command, before any user code runs.
         report = ours.recv(65536)

@@ -21,6 +21,7 @@ from typing import IO, Self
 from fleet_rlm.config.providers import OfflineSettings
 from fleet_rlm.errors import ConfigurationError, ImageError, SandboxError
 from fleet_rlm.providers.offline import launch
+from fleet_rlm.providers.offline.environments import Environment, environment_at
 from fleet_rlm.providers.offline.jail.removal import remove_tree
 from fleet_rlm.providers.offline.sandbox import OfflineSandbox
 from fleet_rlm.providers.offline.shelf import Shelf
@@ -75,7 +76,7 @@ class OfflineProvider(Provider):
             record = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
             undo.callback(remove_tree, str(record))
             (record / _LABELS).write_text(json.dumps({**spec.labels, **owner_labels()}))
-            python = self._snapshots.python_for(spec.snapshot)
+            python = self._environment(spec.python) if spec.python else self._snapshots.python_for(spec.snapshot)
             volume = self._open_volume(request.volume_name) if request.volume_name else None
             sandbox = OfflineSandbox(record, request, python, volume, self._home, self._allow_unconfined)
             undo.pop_all()
@@ -126,9 +127,19 @@ class OfflineProvider(Provider):
         with _failing_as(f"The snapshot {recipe.name!r} could not be built", ImageError):
             return self._snapshots.build(recipe, on_log, timeout)
 
+    def recipe_adding(self, packages: tuple[str, ...], *, wheels_only: bool) -> SnapshotRecipe:
+        """For a snapshot of what a sandbox has by default, and these packages."""
+        return self._snapshots.recipe_adding(packages, wheels_only=wheels_only)
+
     def delete_snapshot(self, name: str) -> None:
         with _failing_as(f"The snapshot {name!r} could not be removed", ImageError):
             self._snapshots.delete(name)
+
+    def _environment(self, path: str) -> Environment:
+        environment, volumes = environment_at(path), os.path.realpath(self._volumes.folder)
+        if any(Path(part).is_relative_to(volumes) for part in environment.readable):
+            raise ConfigurationError(f"The Python environment {path} is in a volume, which sandboxes can change.")
+        return environment
 
     def _open_volume(self, name: str) -> Path:
         volume = self._volumes.place_for(name)

@@ -21,6 +21,7 @@ class Plan:
     writable: list[str]
     """As the sandbox sees them. The first is its folder."""
     site_packages: list[str]
+    executable: str
     python_link: str | None
     """Where to link `python`, if the host's own goes by another name."""
     memory_bytes: int

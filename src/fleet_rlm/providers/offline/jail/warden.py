@@ -24,8 +24,12 @@ _CHECK_SIGNALS = {signal.SIGCHLD, signal.SIGALRM}
 _KILLED = 128 + signal.SIGKILL
 
 
-def main(host: int) -> None:
+def main(host: int, *, as_server: bool) -> None:
     """Returns only in the confined process, and only when that is to run the driver."""
+    if as_server:
+        from .fork_server import serve
+
+        host = serve(host)
     with open(host, "rb", closefd=False) as stream:
         plan = Plan(**marshal.load(stream))
     # Signals wait until there is a loop to act on them.
@@ -115,7 +119,7 @@ def _settle_in(plan: Plan) -> None:
     if plan.python_link:
         with contextlib.suppress(FileExistsError):
             os.makedirs(os.path.dirname(plan.python_link), exist_ok=True)
-            os.symlink(sys.executable, plan.python_link)
+            os.symlink(plan.executable, plan.python_link)
     os.chdir(plan.cwd)
     os.environ.clear()
     os.environ.update(plan.env)
