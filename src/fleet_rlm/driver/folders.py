@@ -4,7 +4,6 @@ import os
 
 STARTED_WITH: dict[str, str] = {}
 """The environment at the start. A cell may change it, and a fork server imports this before it is known."""
-PROJECTS = os.path.join(_ROOT, "projects")
 INSTALLED = ("site-packages", "dist-packages")
 _LIBRARIES = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
 

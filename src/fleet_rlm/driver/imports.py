@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from .folders import INSTALLED, PROJECTS, is_library
+from .folders import INSTALLED, folder, is_library
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,9 +24,9 @@ def prefer_workspace(workspace: str) -> None:
 
 def _offer_projects() -> list[str]:
     """The folder of the spec's local projects, if it has any. Subprocesses get them too, and their commands."""
-    if not os.path.isdir(packages := f"{PROJECTS}/site-packages"):
+    if not os.path.isdir(packages := folder("") + "projects/site-packages"):
         return []
-    for name, path in ("PYTHONPATH", packages), ("PATH", f"{PROJECTS}/bin"):
+    for name, path in ("PYTHONPATH", packages), ("PATH", folder("projects/bin")):
         os.environ[name] = os.pathsep.join(filter(None, [path, os.environ.get(name)]))
     return [packages]
 
