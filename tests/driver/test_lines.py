@@ -15,7 +15,7 @@ from fleet_rlm.testing import ScriptedLM
 
 @pytest.fixture(autouse=True)
 def root(tmp_path, monkeypatch):
-    monkeypatch.setattr(folders, "_ROOT", str(tmp_path))
+    monkeypatch.setitem(folders.STARTED_WITH, "FLEET_RLM_ROOT", str(tmp_path))
 
 
 def test_every_reader_agrees_with_grep(tmp_path, monkeypatch):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 
+from ..folders import STARTED_WITH
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
 FOLDERS = ("memory", "artifacts", "buffers", "meta")
-ROOT = os.environ.get("FLEET_RLM_VOLUME", "")
-_IS_OBJECT_STORE = os.environ.get("FLEET_RLM_VOLUME_KIND") == "objects"
 
 
 def save_to_volume(path: str, content: str | bytes) -> str:
@@ -34,9 +34,9 @@ def load_from_volume(path: str, *, binary: bool = False) -> str | bytes:
 
 def resolve(path: str, *, follow: bool = True) -> str:
     """The real place of a path on the volume. Neither `..` nor a link leads out of it."""
-    if not ROOT:
+    if not STARTED_WITH.get("FLEET_RLM_VOLUME"):
         raise RuntimeError("This sandbox has no volume. Pass volume_name= to the interpreter.")
-    root = os.path.realpath(ROOT)
+    root = os.path.realpath(STARTED_WITH["FLEET_RLM_VOLUME"])
     joined = os.path.join(root, path)
     parent, name = os.path.split(joined.rstrip("/"))
     real = os.path.realpath(joined) if follow or name in (".", "..") else os.path.join(os.path.realpath(parent), name)
@@ -49,7 +49,7 @@ def write_whole(path: str, chunks: Iterable[bytes], mode: int = 0o644) -> None:
     """Readers see the old content or the new. An object store has no rename, but shows a file only once it closes."""
     folder = os.path.dirname(path)
     os.makedirs(folder, exist_ok=True)
-    if _IS_OBJECT_STORE and path.startswith(os.path.realpath(ROOT) + "/"):
+    if STARTED_WITH.get("FLEET_RLM_VOLUME_KIND") == "objects" and path.startswith(resolve("") + "/"):
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
             file.writelines(chunks)
         return

@@ -18,8 +18,8 @@ class NewRoot:
     def __init__(self) -> None:
         _mount("", "/", "", _RECURSIVE | _PRIVATE)
         with open("/proc/self/mounts", "rb") as table:
-            points = (line.split()[1].decode("unicode_escape").encode("latin-1") for line in table)
-            self._mount_points = [*map(os.fsdecode, points)]
+            points = {os.fsdecode(line.split()[1].replace(b"\\040", b" ")) for line in table}
+        self._around_mounts = {point[:end] for point in points for end, letter in enumerate(point) if letter == "/"}
         _mount("tmpfs", _BUILDING_SITE, "tmpfs", _NO_SETUID, "mode=755")
 
     def __truediv__(self, path: str) -> str:
@@ -59,7 +59,7 @@ class NewRoot:
             self.bind(path, path)
         elif os.path.isdir(path):
             os.makedirs(self / path, exist_ok=True)
-            if _is_in(path, "/sys") or any(point.startswith(f"{path}/") for point in self._mount_points):
+            if _is_in(path, "/sys") or path in self._around_mounts:
                 self._show_parts(path, wanted)  # The kernel lays no overlay on a folder with mounts in it.
             else:
                 self._overlay(path)
@@ -87,7 +87,7 @@ class NewRoot:
 
 
 def _is_in(path: str, *folders: str) -> bool:
-    return f"{path}/".startswith(tuple(f"{folder}/" for folder in folders))
+    return path.startswith(folders) and any(f"{path}/".startswith(f"{folder}/") for folder in folders)
 
 
 def cover(target: str, source: str) -> None:
