@@ -43,6 +43,7 @@ class Worker:
         folder("artifacts")
         when_imported("linecache", share_sources)
         when_imported("multiprocessing.context", _default_to_fork)
+        when_imported("joblib.externals.loky.reusable_executor", _start_afresh_in_copies)
         self._watch_flock()
 
     def serve(self, name: str) -> NoReturn:
@@ -168,6 +169,17 @@ def _default_to_fork(context: Any) -> None:
     """Python 3.14 defaults to `forkserver`, and macOS to `spawn`. Neither can find the functions that cells define."""
     # Not `set_start_method`, which can be called only once: that is left to the cells.
     context._default_context._default_context = context._concrete_contexts["fork"]
+
+
+def _start_afresh_in_copies(loky: Any) -> None:
+    """joblib keeps its pool for the next call, and a copy has neither that pool's threads nor its pipes."""
+    abandoned = []  # Were it collected, it would tell the original's pool to shut down.
+
+    def abandon() -> None:
+        abandoned.append(loky._executor)
+        loky._executor = None
+
+    os.register_at_fork(after_in_child=abandon)
 
 
 def _end_child(pid: int) -> None:
