@@ -105,7 +105,8 @@ def soak(provider, cells, faults, seed):
             time.sleep(10 if emulator else 0.5)  # An SDK client closes once its connections have expired.
             return held() | {"temporary files": sum(1 for _ in Path(tempfile.tempdir).rglob("*"))}
 
-        before = measure({}, 10)  # The first run starts what a process keeps, such as the shared loop.
+        run_cells(emulator, 1, {})  # The first two runs start what a process keeps: the shared loop, the fork server.
+        before = measure({}, 10)
         started = time.monotonic()
         after = measure(dict(zip(dice.sample(range(cells), faults), drawn, strict=True)), cells)
         left = {name: after[name] - before[name] for name in after}

@@ -5,6 +5,10 @@ import time
 from contextlib import contextmanager
 from http.server import ThreadingHTTPServer
 
+import psutil
+
+from fleet_rlm.providers.offline.fork_server import SERVER
+
 
 def eventually(condition, *, within=30):
     """Wait until `condition()` gives something true, and give that."""
@@ -38,3 +42,9 @@ def refusal(status, message="No."):
     error = ValueError(message)
     error.status = status
     return error
+
+
+def offline_sandboxes():
+    """The wardens that this process has started."""
+    server = SERVER._running and SERVER._running[0].pid
+    return {child for child in psutil.Process().children() if child.pid != server}

@@ -44,7 +44,7 @@ def pretend(monkeypatch):
 def _why_no_namespaces(tmp_path_factory):
     jailed = launch.spawn(["true"], folder=tmp_path_factory.mktemp("probe"), env={}, namespaces=True)
     jailed.kill()
-    return jailed.why_no_namespaces
+    return "" if jailed.isolation == BEST else launch.why_no_namespaces()
 
 
 @pytest.fixture

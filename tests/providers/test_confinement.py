@@ -16,6 +16,7 @@ from tiers import PLAIN, refusing
 
 from fleet_rlm import DaytonaInterpreter
 from fleet_rlm.errors import ConfigurationError, ConfinementError
+from fleet_rlm.interpreter.diagnostics import diagnose
 from fleet_rlm.interpreter.smoke import run_smoke
 from fleet_rlm.providers.offline import exposure, launch
 from fleet_rlm.providers.offline.jail import landlock, namespaces
@@ -457,8 +458,9 @@ def test_where_namespaces_fail_or_half_work_the_plain_tier_is_chosen(best_tier, 
     pretend(fault)
     with DaytonaInterpreter() as interp:
         assert (interp.session.isolation, interp.execute("print(6 * 7)").strip()) == (PLAIN, "42")
-    [(_, reason)] = launch._refusals.values()
-    assert re.search(why, reason)
+    [found] = (finding for finding in diagnose("offline") if finding.subject == "confinement")
+    assert found.status == "ok" and found.detail.startswith(PLAIN)
+    assert re.search(why, found.detail) and "apparmor" in found.remedy
 
 
 NO_LANDLOCK = "landlock.abi = lambda: 0"
@@ -530,6 +532,7 @@ def test_all_this_holds_for_an_ordinary_user():
     with tempfile.TemporaryDirectory() as temporary:
         os.chown(temporary, NOBODY, NOBODY)
         as_nobody["env"] |= {"TMPDIR": temporary, "HOME": temporary}
+        as_nobody["env"]["FLEET_RLM_TEST_NO_SKIPS"] = os.environ.get("FLEET_RLM_TEST_NO_SKIPS", "")
         tests = [__file__, Path(__file__).with_name("test_offline_warden.py")]
         done = subprocess.run(
             [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests], cwd=temporary, **as_nobody

@@ -68,10 +68,12 @@ def test_bytes_go_both_ways_whatever_the_default_socket_timeout(create, inbox):
         socket.setdefaulttimeout(None)
     sandbox.send(b"hello\n")
     assert inbox.data.get(timeout=10) == b"hello\n"
-    assert sandbox.isolation == ("landlock+seccomp" if sys.platform == "linux" else "seatbelt")
+    assert sandbox.isolation.endswith("landlock+seccomp" if sys.platform == "linux" else "seatbelt")
 
 
 def test_delete_is_quiet_and_leaks_nothing(create, inbox):
+    for _ in range(2):  # The second start leaves the fork server.
+        create().delete()
     before = set(os.listdir("/dev/fd")), set(threading.enumerate())
     sandbox = create()
     sandbox.delete()

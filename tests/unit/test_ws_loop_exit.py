@@ -2,8 +2,7 @@
 
 import threading
 
-import psutil
-from support import eventually
+from support import eventually, offline_sandboxes
 
 from fleet_rlm.testing import say, use_tool
 
@@ -19,13 +18,13 @@ def test_a_turn_ends_and_is_saved_with_nobody_connected(chat_server):
 
 
 def test_a_server_that_stops_saves_the_turn_as_interrupted_and_keeps_no_sandbox(chat_server):
-    earlier = set(psutil.Process().children())
+    earlier = offline_sandboxes()
     server = chat_server(use_tool("run_python", code="n = 1"), use_tool("ask_user", question="Well?"))
     chat = server.chat()
     chat.park()
-    assert set(psutil.Process().children()) - earlier
+    assert offline_sandboxes() - earlier
     server.stop()
-    assert not set(psutil.Process().children()) - earlier
+    assert not offline_sandboxes() - earlier
     chat = chat_server().chat(chat.session_id)
     assert chat.read()["turns"][0]["status"] == "interrupted"
     assert "variables and edits" in chat.command("list_documents")["warnings"][0]

@@ -1,8 +1,7 @@
 """One turn at a time, in one process or several, and what an idle conversation gives back."""
 
-import psutil
 import pytest
-from support import eventually
+from support import eventually, offline_sandboxes
 
 from fleet_rlm.testing import say, use_tool
 
@@ -48,9 +47,9 @@ def test_the_lease_is_renewed_and_its_loss_stops_the_turn(database_url, sql, cha
 @pytest.mark.parametrize("limit", [{"idle_seconds": 0.05}, {"max_open_conversations": 1}])
 def test_an_idle_conversation_gives_its_sandbox_back_and_says_so(chat_server, limit):
     server = chat_server(use_tool("run_python", code="n = 1"), QUESTION, *[say("Hi")] * 4, **limit)
-    chat, earlier = server.chat(), set(psutil.Process().children())
+    chat, earlier = server.chat(), offline_sandboxes()
     request = chat.park("Remember me")
-    sandbox = set(psutil.Process().children()) - earlier
+    sandbox = offline_sandboxes() - earlier
     assert sandbox
     chat.reply(request)
     chat.events()

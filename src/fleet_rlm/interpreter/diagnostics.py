@@ -1,8 +1,10 @@
 """What works on this machine, and what to do about the rest."""
 
 import copy
+import os
 import re
 import shutil
+import sys
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, Literal
@@ -25,6 +27,11 @@ from fleet_rlm.runs.models import choose_models, explain
 from fleet_rlm.runs.run import Run
 from fleet_rlm.sandbox.spec import SandboxSpec
 
+_GET_NAMESPACES = (
+    "For those, let this user make namespaces. On Ubuntu: sysctl kernel.apparmor_restrict_unprivileged_userns=0, or an "
+    "AppArmor profile with `userns,` for this Python. Elsewhere: sysctl user.max_user_namespaces. Most containers "
+    "allow none."
+)
 _MODEL_SECONDS = 60
 _SANDBOX_SECONDS = 180
 _REQUEST = "Reply with the one word: ready"
@@ -151,7 +158,23 @@ def _confinement(*, needed: bool) -> Finding:
     if isolation == "none":
         remedy = "Use Daytona, or a Linux kernel with Landlock (5.13 or later)."
         return Finding("confinement", "missing", "none: offline code runs unconfined, as you allowed", remedy)
-    return Finding("confinement", "ok", isolation)
+    return Finding("confinement", "ok", *_tier(isolation))
+
+
+def _tier(isolation: str) -> tuple[str, str]:
+    """What the layers leave out, and how to get that."""
+    if sys.platform != "linux":
+        return isolation, ""
+    from fleet_rlm.providers.offline.jail.namespaces import bounds_processes
+    from fleet_rlm.providers.offline.launch import why_no_namespaces
+
+    if "namespaces" not in isolation:
+        lacks = f"{isolation}, with no /tmp, /proc, terminals or loopback of its own ({why_no_namespaces()})"
+        return lacks, _GET_NAMESPACES
+    if not bounds_processes(as_root=os.getuid() == 0):
+        remedy = "That takes Linux 5.14 for an ordinary user, and 6.14 for root."
+        return f"{isolation}, with no bound on the number of processes", remedy
+    return isolation, ""
 
 
 def _model(lm: Any, *, call: bool) -> Finding:

@@ -49,7 +49,8 @@ import sys
 sys.path[:] = filter(None, sys.path)
 sys.modules["_fleet_rlm"] = type(sys)("_fleet_rlm")
 sys.modules["_fleet_rlm"].__path__ = [sys.argv.pop()]
-from _fleet_rlm import supervisor
+from _fleet_rlm import plain_tier, supervisor
+plain_tier.adapt_if_plain()
 supervisor.main()
 """
 
@@ -66,7 +67,6 @@ class Jailed:
         self.process = process
         """The warden, as a `Popen` or a `Forked`. It exits with the command's status, or 128 + its signal."""
         self.isolation = "none"
-        self.why_no_namespaces = ""
         self._warden = warden
         self._killing = threading.Lock()
 
@@ -189,8 +189,13 @@ def _in_best_tier(start: Callable[..., Jailed], executable: str) -> Jailed:
         except _NoNamespaces as error:
             retry_at, why = monotonic() + _RETRY_NAMESPACES_SECONDS, str(error)
     jailed = start(own_machine=False)
-    jailed.why_no_namespaces, _refusals[executable] = why, (retry_at, why)
+    _refusals[executable] = retry_at, why
     return jailed
+
+
+def why_no_namespaces() -> str:
+    """What kept the last sandbox that was refused namespaces from them."""
+    return max(_refusals.values(), default=(0, ""))[1]
 
 
 class _NoNamespaces(Exception):
