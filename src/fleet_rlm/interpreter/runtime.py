@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fleet_rlm.config.providers import asked_provider, resolve_provider
 from fleet_rlm.errors import ConfigurationError
@@ -20,6 +20,9 @@ from fleet_rlm.sandbox.provider import Provider, SandboxInfo, SandboxRequest, at
 from fleet_rlm.sandbox.spec import Limits, SandboxSpec
 from fleet_rlm.threads import async_twin
 from fleet_rlm.workspace.selection import name_roots
+
+if TYPE_CHECKING:
+    from fleet_rlm.interpreter.projects import Project
 
 _OFFLINE_NOTICE = "fleet-rlm: DAYTONA_API_KEY is not set, so code runs in an offline sandbox on this machine."
 _announced = threading.Lock()
@@ -55,7 +58,6 @@ class DaytonaSandboxRuntime:
         check_type("sandbox_spec", sandbox_spec, SandboxSpec, "a SandboxSpec")
         check_type("limits", limits, Limits, "a Limits")
         phases, limits, spec = phases or Phases(), limits or Limits(), sandbox_spec or SandboxSpec()
-        deadline = monotonic() + self._timeout
         with phases("config"):
             provider = self.provider
             check_workspace(repo_url, repo_ref, context_paths, volume_name)
@@ -64,18 +66,29 @@ class DaytonaSandboxRuntime:
             if spec.snapshot:
                 with_snapshots(provider)
             name_roots(context_paths)  # A mistyped path should cost no sandbox.
+        projects: list[Project] = []
+        if spec.packages:
+            from fleet_rlm.interpreter.packages import prepare  # slow to import
+
+            with phases("packages"):
+                spec, projects = prepare(spec, provider, self._session_on)
+        deadline = monotonic() + self._timeout
         with phases("sandbox_create"):
             connection = Connection(limits)
             sandbox = provider.create(
                 SandboxRequest(spec, connection, self._timeout, limits.outage_seconds, volume_name)
             )
             driver = Driver(sandbox, connection, limits, self._timeout)
+            driver.spec = sandbox_spec or spec
             session = DaytonaSandboxSession(provider.name, sandbox, driver, phases)
         try:
             with phases("driver_start"):
                 driver.greet(deadline)
                 if volume_name:
                     session.prepare_volume()
+            for project in projects:
+                with phases("packages"):
+                    project.install_in(session)
             if repo_url:
                 with phases("repo_clone"):
                     session.check_out(repo_url, repo_ref)
@@ -87,6 +100,11 @@ class DaytonaSandboxRuntime:
                 session.discard()
             raise
         return session
+
+    def _session_on(self, provider: Provider, spec: SandboxSpec) -> DaytonaSandboxSession:
+        runtime = DaytonaSandboxRuntime(timeout=self._timeout)
+        runtime._provider = provider
+        return runtime.create_session(spec)
 
     def resume_session(self, handle: str) -> DaytonaSandboxSession:
         """Take over a detached sandbox, from any process that has the key. `SandboxLost` if it has expired."""

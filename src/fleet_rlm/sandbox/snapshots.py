@@ -27,6 +27,10 @@ class SnapshotRecipe:
     packages: tuple[str, ...]
     base_image: str | None = None
     """None is the provider's own: `DEFAULT_BASE_IMAGE` on Daytona, and this machine's Python offline."""
+    wheels_only: bool = False
+    """Offline: the user did not choose the packages, so nothing of them may run on this machine."""
+    layered: bool = False
+    """Offline: add to what a sandbox has by default."""
 
 
 def content_name(packages: tuple[str, ...], base_image: str | None) -> str:

@@ -9,15 +9,16 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import filelock
 
 from fleet_rlm.errors import ConfigurationError, ImageError
-from fleet_rlm.providers.offline.installer import install
+from fleet_rlm.providers.offline.installer import install, install_apart
 from fleet_rlm.providers.offline.jail.removal import remove_tree
 from fleet_rlm.providers.offline.python import Python, host_python, python_in
 from fleet_rlm.providers.offline.shelf import Shelf
-from fleet_rlm.sandbox.snapshots import SnapshotInfo, SnapshotRecipe, default_recipe
+from fleet_rlm.sandbox.snapshots import SnapshotInfo, SnapshotRecipe, content_name, default_recipe
 
 _METADATA = "snapshot.json"
 _VERSION = 1
@@ -58,11 +59,33 @@ class Snapshots(Shelf):
                 remove_tree(str(folder))
                 with contextlib.ExitStack() as undo:
                     undo.callback(remove_tree, str(folder))
-                    install(folder, recipe.packages, on_log, deadline, lock)
-                    metadata = {"version": _VERSION, "python": python_in(folder)._asdict()}
+                    python = self._install(recipe, folder, on_log, deadline, lock)
+                    metadata = {"version": _VERSION, "python": python._asdict()}
                     (folder / _METADATA).write_text(json.dumps(metadata))
                     undo.pop_all()
         return SnapshotInfo(recipe.name, "ready")
+
+    def recipe_adding(self, packages: tuple[str, ...], *, wheels_only: bool) -> SnapshotRecipe:
+        from fleet_rlm.providers.offline import layers  # slow to import
+
+        name = content_name(packages, layers.fingerprint(self.python_for(None)))
+        return SnapshotRecipe(name, packages, wheels_only=wheels_only, layered=True)
+
+    def _install(
+        self, recipe: SnapshotRecipe, folder: Path, on_log: Callable[[str], object], deadline: float, lock: int
+    ) -> Python:
+        from fleet_rlm.providers.offline import layers
+
+        if recipe.layered:
+            base = self.python_for(None)
+            attempts = [layers.beyond(base, recipe.packages), (recipe.packages, ())]
+            install_apart(folder, attempts, on_log, deadline, lock, wheels_only=recipe.wheels_only)
+            return layers.link(python_in(folder), base)
+        if recipe.wheels_only:
+            install_apart(folder, [(recipe.packages, ())], on_log, deadline, lock, wheels_only=True)
+        else:
+            install(folder, recipe.packages, on_log, deadline, lock)
+        return python_in(folder)
 
     def delete(self, name: str) -> None:
         if name not in self:

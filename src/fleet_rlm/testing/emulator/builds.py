@@ -6,10 +6,11 @@ import shlex
 from collections.abc import Iterator
 from importlib import metadata
 
+from packaging.requirements import InvalidRequirement, Requirement
+
 from fleet_rlm.testing.emulator.refusal import Refusal
 
 _PIP_INSTALL = re.compile(r"(python3? -m )?pip3? install ")
-_REQUIREMENT = re.compile(r"(?P<name>\w[\w.-]*)(\[[\w,.-]+\])?(==(?P<version>[\w.+]+)|[<>~!][<>~!=,\w.*]+)?")
 
 
 class BuildFailed(Exception):
@@ -47,8 +48,10 @@ def install(requirements: list[str]) -> Iterator[str]:
 
 
 def _host_has(requirement: str) -> bool:
-    parts = _REQUIREMENT.fullmatch(requirement)
     try:
-        return parts is not None and parts["version"] in (None, metadata.version(parts["name"]))
-    except metadata.PackageNotFoundError:
+        wanted = Requirement(requirement)
+        if wanted.marker and not wanted.marker.evaluate():
+            return True
+        return not wanted.url and wanted.specifier.contains(metadata.version(wanted.name), prereleases=True)
+    except (InvalidRequirement, metadata.PackageNotFoundError):
         return False

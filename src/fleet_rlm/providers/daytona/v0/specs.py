@@ -28,7 +28,9 @@ def creation(spec: SandboxSpec, target: str | None) -> CreateSandbox:
     return CreateSandbox(
         name=f"fleet-rlm-{uuid.uuid4().hex}",  # names are unique, so a request that is repeated makes one sandbox
         snapshot=spec.snapshot,
-        build_info=CreateBuildInfo(dockerfile_content=dockerfile(SnapshotRecipe("", (), image))) if image else None,
+        build_info=CreateBuildInfo(dockerfile_content=dockerfile(SnapshotRecipe("", spec.packages, image)))
+        if image
+        else None,
         env=spec.env,
         labels={**spec.labels, **owner_labels()},
         target=target,
