@@ -1,4 +1,4 @@
-.PHONY: test test-fast test-matrix test-daytona test-ws test-observability test-live
+.PHONY: test test-fast test-matrix test-daytona test-ws test-observability test-live test-projects
 .PHONY: coverage lint format quality-gate bench
 
 test:
@@ -21,6 +21,9 @@ test-observability:
 
 test-live:
 	uv run pytest -m live
+
+test-projects:
+	uv run python benchmarks/projects.py
 
 coverage:
 	uv run coverage erase

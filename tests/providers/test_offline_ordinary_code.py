@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from fleet_rlm import DaytonaInterpreter
+from fleet_rlm import DaytonaInterpreter, SandboxSpec
 from fleet_rlm.providers.offline import launch
 
 CELLS = {
@@ -43,6 +43,14 @@ CELLS = {
         print(subprocess.check_output(["python", "-c", script], text=True, stdin=subprocess.DEVNULL))
         """,
         sys.version,
+    ),
+    "a child's encoding": (
+        """
+        import subprocess
+        script = "import locale; print(locale.getpreferredencoding(), 'ż')"
+        print(subprocess.check_output(["python", "-c", script], text=True))
+        """,
+        "UTF-8 ż",
     ),
     "threads": (
         """
@@ -87,6 +95,25 @@ CELLS = {
         "import multiprocessing; multiprocessing.set_start_method('fork'); print('set')",
         "set",
     ),
+    "spawn": (
+        """
+        import multiprocessing
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            print(pool.apply(eval, ["__import__('sys').flags.no_site"]))
+        """,
+        "0",
+    ),
+    "duckdb": (
+        """
+        import duckdb, subprocess
+        duckdb.sql("copy (select 6 as x) to 'table.parquet'")
+        script = "import duckdb; print(duckdb.read_parquet('table.parquet').fetchall())"
+        print(duckdb.sql("select 1").fetchall(), subprocess.check_output(["python", "-c", script], text=True))
+        """,
+        "[(1,)] [(6,)]",
+    ),
+    "await and display": ("import asyncio; display(await asyncio.sleep(0, 5))", "5"),
+    "the environment's prefix": ("import sys; print(sys.prefix)", sys.prefix),
     "shutil": (
         """
         import os, pathlib, shutil, subprocess, tempfile
@@ -135,13 +162,163 @@ CELLS = {
         "sandbox sandbox text/html",
     ),
 }
+SLOW_CELLS = {
+    "joblib": (
+        """
+        import joblib, numpy
+        large = numpy.ones(10**6)  # goes through a mapped file
+        print(joblib.Parallel(2)(joblib.delayed(lambda n: int(large.sum()) * n)(n) for n in range(4)))
+        try:
+            joblib.Parallel(2)(joblib.delayed(divmod)(1, n) for n in range(4))
+        except ZeroDivisionError:
+            print("raised")
+        """,
+        "[0, 1000000, 2000000, 3000000]\nraised",
+    ),
+    "scikit-learn": (
+        """
+        from sklearn import cluster, datasets, model_selection
+        points, groups = datasets.make_blobs(90, centers=[[0, 0], [50, 50]], random_state=0)
+        model = cluster.KMeans(2, random_state=0)
+        print(model_selection.cross_val_score(model, points, groups, cv=2, scoring="rand_score", n_jobs=2))
+        print(len(model.fit(points).cluster_centers_))
+        """,
+        "[1. 1.]\n2",
+    ),
+}
+# What only the namespace tier has: the cell, what it prints there, and a part of the hint that it gets without.
+MACHINE_CELLS = {
+    "/tmp": ("open('/tmp/x', 'w').write('kept'); print(run('cat /tmp/x')['stdout'])", "kept", "$TMPDIR"),
+    "/tmp from a library": (
+        "import sqlite3; print(sqlite3.connect('/tmp/x.db').execute('select 1').fetchone())",
+        "(1,)",
+        "$TMPDIR",
+    ),
+    "openpty": ("import os; print(os.isatty(os.openpty()[1]))", "True", "with pipes"),
+    "pty": ("import os, pty; print(os.ttyname(pty.openpty()[1]))", "/dev/pts/0", "with pipes"),
+    "getpwuid": ("import os, pwd; print(pwd.getpwuid(os.getuid()).pw_name)", "sandbox", "getpass.getuser()"),
+    "getpwall": ("import pwd; print(pwd.getpwall()[0].pw_name)", "sandbox", "getpass.getuser()"),
+    "psutil": ("import psutil; print(psutil.Process().memory_info().rss > 0)", "True", "Keep the Popen"),
+    "a search with psutil": (
+        """
+        import psutil, subprocess
+        subprocess.Popen(["sleep", "60"])
+        print(sum(process.info["name"] == "sleep" for process in psutil.process_iter(["name"])))
+        """,
+        "1",
+        "Keep the Popen",
+    ),
+    "/proc": ("print(open('/proc/self/status').read(5))", "Name:", "Keep the Popen"),
+    **{
+        command: (
+            f"""
+            import subprocess
+            subprocess.Popen(["sleep", "60"])
+            print(subprocess.run({command.split()}, check=True, stdout=subprocess.PIPE, text=True).stdout)
+            """,
+            expected,
+            "Keep the Popen",
+        )
+        for command, expected in {"ps -C sleep -o args=": "sleep 60", "pgrep -cx sleep": "1"}.items()
+    },
+    "a server": (
+        """
+        import http.server, threading, urllib.request
+        class Handler(http.server.SimpleHTTPRequestHandler):
+            def log_message(*_): pass
+        open("page", "w").write("served")
+        server = http.server.HTTPServer(("127.0.0.1", 0), Handler)
+        threading.Thread(target=server.handle_request).start()
+        print(urllib.request.urlopen(f"http://localhost:{server.server_port}/page").read().decode())
+        """,
+        "served",
+        "test client",
+    ),
+    "an asyncio server": (
+        """
+        import asyncio
+        server = await asyncio.start_server(lambda _, writer: writer.write(b"served"), "127.0.0.1")
+        reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
+        print((await reader.read(6)).decode())
+        """,
+        "served",
+        "test client",
+    ),
+    "Manager": ("import multiprocessing; print(multiprocessing.Manager().dict(a=1))", "{'a': 1}", "not Manager"),
+    "forkserver": (
+        """
+        import multiprocessing
+        with multiprocessing.get_context("forkserver").Pool(1) as pool:
+            print(pool.apply(eval, ["__import__('sys').flags.no_site"]))
+        """,
+        "0",
+        "not Manager or forkserver",
+    ),
+}
 
 
-@pytest.mark.parametrize("name", CELLS)
-def test_ordinary_code_works(name):
-    code, expected = CELLS[name]
+def run(code, **spec):
+    with DaytonaInterpreter(provider="offline", timeout=100, sandbox_spec=SandboxSpec(**spec)) as interp:
+        return interp.run_cell(textwrap.dedent(code))
+
+
+def assert_prints(code, expected, **spec):
+    result = run(code, **spec)
+    assert (result.error, result.stdout.strip(), result.stderr) == (None, expected, "")
+
+
+@pytest.mark.parametrize("name", [*CELLS, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_CELLS)])
+def test_ordinary_code_works(name, tier):
+    assert_prints(*(CELLS | SLOW_CELLS)[name])
+
+
+@pytest.mark.parametrize("name", MACHINE_CELLS)
+def test_the_namespace_tier_is_a_whole_machine(name, best_tier):
+    assert_prints(*MACHINE_CELLS[name][:2])
+
+
+@pytest.mark.parametrize("name", MACHINE_CELLS)
+def test_the_plain_tier_says_what_to_do_instead(name, plain_tier):
+    code, _, hint = MACHINE_CELLS[name]
+    result = run(code)
+    assert result.error
+    assert hint in result.error + result.stderr
+    assert (result.error + result.stderr).count("This sandbox") == 1
+
+
+@pytest.mark.parametrize("code", ["open('/etc/hostname')", "int('/tmp/x')", "import socket; raise EOFError"])
+def test_other_errors_get_no_hint(code, plain_tier):
+    assert "This sandbox" not in run(code).error
+
+
+def test_duckdb_plans_for_the_memory_that_the_sandbox_has(tier):
+    code = """
+        import duckdb
+        size, unit = duckdb.sql("select current_setting('memory_limit')").fetchall()[0][0].split()
+        print(1 < float(size) < 2, unit)
+        """
+    assert_prints(code, "True GiB", memory_mib=2048)
+
+
+@pytest.mark.slow
+def test_joblib_works_in_a_fork_and_after_a_rollback(tier):
+    cell = "import joblib; print(joblib.Parallel(2)(joblib.delayed(abs)(-n) for n in range(3)))"
     with DaytonaInterpreter(provider="offline", timeout=100) as interp:
-        assert interp.execute(textwrap.dedent(code)).strip() == expected
+        interp.execute(cell)
+        with interp.fork() as copy:
+            assert copy.run_cell(cell).stdout == "[0, 1, 2]\n"
+        assert interp.run_cell(cell).stdout == "[0, 1, 2]\n"
+        assert interp.run_cell("import os; os._exit(1)").error
+        assert interp.run_cell(cell).stdout == "[0, 1, 2]\n"
+
+
+def test_pth_files_are_read_inside_a_cell(tier, tmp_path, monkeypatch):
+    packages = tmp_path / "site-packages"
+    (packages / "inner").mkdir(parents=True)
+    (packages / "inner/nested.py").write_text("import os; user = os.environ['USER']")
+    (packages / "nested.pth").write_text("inner\nimport sys; print('read')\n")
+    monkeypatch.syspath_prepend(packages)
+    assert_prints("print('before'); import nested, json, pytest; print(nested.user)", "before\nread\nsandbox")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="tests Landlock")

@@ -116,7 +116,6 @@ def clean_environment(python: Python | Environment, folder: str, temporary: str)
         "HOME": f"{folder}/home",
         **dict.fromkeys(("TMPDIR", "TMP", "TEMP"), temporary),
         **dict.fromkeys(("USER", "LOGNAME"), "sandbox"),
-        "PYTHONUTF8": "1",
         "GIT_CONFIG_NOSYSTEM": "1",
         "GIT_ATTR_NOSYSTEM": "1",
         "MPLBACKEND": "agg",

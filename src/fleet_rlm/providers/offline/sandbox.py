@@ -15,6 +15,7 @@ from typing import IO
 
 from fleet_rlm.errors import SandboxError, SandboxLost
 from fleet_rlm.providers.offline import launch
+from fleet_rlm.providers.offline.environments import Environment
 from fleet_rlm.providers.offline.python import Python
 from fleet_rlm.sandbox.provider import SandboxRequest
 
@@ -35,7 +36,7 @@ class OfflineSandbox:
         self,
         record: Path,
         request: SandboxRequest,
-        python: Python,
+        python: Python | Environment,
         volume: Path | None,
         home: Path,
         allow_unconfined: bool,
@@ -51,7 +52,8 @@ class OfflineSandbox:
             (self._root / name).parent.mkdir()
             (self._root / name).touch(0o700 if name.startswith("bin/") else 0o600)
             (self._root / name).write_text(text)
-        env = dict(request.spec.env)
+        # duckdb reads this name. It would otherwise plan for all of the machine's memory, and fail where it can spill.
+        env = {"SLURM_MEM_PER_NODE": str(_usable_mib(request.spec.memory_mib)), **request.spec.env}
         if volume:
             env |= {"FLEET_RLM_VOLUME": str(volume), "FLEET_RLM_VOLUME_KIND": "folder"}
 
@@ -176,6 +178,10 @@ class OfflineSandbox:
                 connection.shutdown(socket.SHUT_RDWR)
         with self._sending:
             self._input.close()
+
+
+def _usable_mib(limit: int | None) -> int:
+    return min(limit or launch.DEFAULT_MEMORY_MIB, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2**20)
 
 
 def _socket_pair(ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> tuple[socket.socket, socket.socket]:
