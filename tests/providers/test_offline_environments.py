@@ -3,6 +3,7 @@
 import shlex
 import shutil
 import subprocess
+import sys
 import sysconfig
 import venv
 from pathlib import Path
@@ -61,6 +62,13 @@ def test_another_python_runs_as_it_does_outside(python, how, tmp_path, tier):
     with using(python) as interp:
         assert interp.execute(probe) == expected
         assert interp.execute("run(command)['stdout']", {"command": f"python -c {shlex.quote(probe)}"}) == expected
+
+
+@pytest.mark.slow
+def test_libraries_are_adapted_to_the_tier_there_too(tier):
+    code = "import duckdb, joblib\nduckdb.sql('select 1').fetchall(), joblib.Parallel(2)([joblib.delayed(abs)(-2)] * 2)"
+    with using(sys.prefix) as interp:
+        assert interp.execute(code) == "([(1,)], [2, 2])"
 
 
 def test_pth_files_work_inside_and_only_there(env, secret, tmp_path, tier):

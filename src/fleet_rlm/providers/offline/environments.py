@@ -46,7 +46,7 @@ def _read(path: Path) -> Environment:
     prefix, executable = _locate(path)
     is_venv = (prefix / "pyvenv.cfg").is_file()
     program = _real(executable)
-    if not (is_venv or program.parent == prefix / "bin"):
+    if not (is_venv or program == executable or program.parent == prefix / "bin"):
         raise ValueError(f"it has no pyvenv.cfg, and its interpreter is a link to {program}. Name that, if you mean it")
     home = _home(prefix) if is_venv and program.is_relative_to(prefix) else program.parent  # made with --copies
     base = _real(home).parent

@@ -45,11 +45,12 @@ from _fleet_rlm import supervisor
 supervisor.main()
 """
 _BOOT_IN_ENVIRONMENT = """\
-import sys
+import os, sys
 sys.path[:] = filter(None, sys.path)
 sys.modules["_fleet_rlm"] = type(sys)("_fleet_rlm")
 sys.modules["_fleet_rlm"].__path__ = [sys.argv.pop()]
-from _fleet_rlm import plain_tier, supervisor
+from _fleet_rlm import folders, plain_tier, supervisor
+folders.STARTED_WITH.update(os.environ)
 plain_tier.adapt_if_plain()
 supervisor.main()
 """
