@@ -17,6 +17,7 @@ from fleet_rlm.cli.console import exit_on_ctrl_c, fail, print_json, quiet_librar
 
 
 @options.with_budget
+@options.with_sandbox_spec
 def ask(
     question: Annotated[str, typer.Argument(metavar="QUESTION", help="What you want to know, in quotes.")],
     paths: Annotated[
@@ -30,6 +31,7 @@ def ask(
     skills: options.UseSkills = False,
     scope: options.Scope = None,
     provider: options.Provider = options.AUTO,
+    sandbox_spec: Any = None,
     as_json: options.Json = False,
 ) -> None:
     """Answer a question about files or a repo, with checked citations."""
@@ -74,6 +76,7 @@ def ask(
             budget=budget,
             max_iters=max_iters,
             provider=provider.value,
+            sandbox_spec=sandbox_spec,
             on_event=show,
             skills=fleet_rlm.Skills(scope=scope) if skills or scope else None,
         )

@@ -7,7 +7,7 @@ import re
 import sys
 from importlib.util import decode_source
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -22,9 +22,11 @@ _CALLER = re.compile(r'  File "<cell \d+>".*\n    _run_script.*\n(?: +[~^]+\n)?'
 _CUT = re.compile(r"^\[\.\.\. [\d,]+ bytes of output cut \.\.\.\]$", re.MULTILINE)
 
 
+@options.with_sandbox_spec
 def execute(
     source: Annotated[str, typer.Argument(metavar="[CODE|FILE|-]", help="Python code, a file, or - for stdin.")] = "-",
     provider: options.Provider = options.AUTO,
+    sandbox_spec: Any = None,
     repo: options.Repo = None,
     ref: options.Ref = None,
     context: options.Context = None,
@@ -39,6 +41,7 @@ def execute(
     code = _read_code(source)
     with fleet_rlm.DaytonaInterpreter(
         provider=provider.value,
+        sandbox_spec=sandbox_spec,
         repo_url=repo,
         repo_ref=ref,
         context_paths=context,

@@ -43,23 +43,58 @@ _LIMITS = {
     "max_depth": Annotated[int | None, typer.Option(help="Levels of child RLMs.  [default: 2]")],
     "max_delegations": Annotated[int | None, typer.Option(help="Child RLMs in all.  [default: 8]")],
 }
+_SANDBOX = {
+    "packages": Annotated[
+        list[str] | None, typer.Option("--package", help="A pip requirement or local project to add. Repeatable.")
+    ],
+    "python": Annotated[str | None, typer.Option(help="An existing environment, or its interpreter. Offline only.")],
+    "snapshot": Annotated[str | None, typer.Option(help="The snapshot to start from.")],
+    "image": Annotated[str | None, typer.Option(help="A registry image to start from. Not offline.")],
+}
 
 
 def with_budget(command: Callable[..., None]) -> Callable[..., None]:
     """Put an option for each limit of `Budget` in the place of the command's parameter `budget`."""
+    return _gather(command, "budget", _LIMITS, _budget)
 
+
+def with_sandbox_spec(command: Callable[..., None]) -> Callable[..., None]:
+    """Put the options that say what is installed in the place of the command's parameter `sandbox_spec`."""
+    return _gather(command, "sandbox_spec", _SANDBOX, _sandbox_spec)
+
+
+def _budget(limits: dict[str, Any]) -> object:
+    try:
+        return fleet_rlm.Budget(**limits)
+    except fleet_rlm.ConfigurationError as error:
+        raise typer.BadParameter(str(error).removeprefix("Bad Budget: ").replace("max_", "--max-")) from None
+
+
+def _sandbox_spec(fields: dict[str, Any]) -> object:
+    if empty := [name for name, value in fields.items() if value == ""]:  # as from a shell variable that is not set
+        raise typer.BadParameter(f"--{empty[0]} is empty.")
+    try:
+        spec = fleet_rlm.SandboxSpec(**fields) if fields else None
+        if spec and spec.python:  # A chat or a server would start its first sandbox only much later.
+            from fleet_rlm.providers.offline.environments import environment_at
+
+            environment_at(spec.python)
+        return spec
+    except fleet_rlm.ConfigurationError as error:
+        raise typer.BadParameter(str(error).removeprefix("Bad SandboxSpec: ").replace("Value error, ", "")) from None
+
+
+def _gather(
+    command: Callable[..., None], parameter: str, options: dict[str, Any], make: Callable[[dict[str, Any]], object]
+) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
-        limits = {name: arguments.pop(name) for name in _LIMITS}
-        try:
-            budget = fleet_rlm.Budget(**{name: limit for name, limit in limits.items() if limit is not None})
-        except fleet_rlm.ConfigurationError as error:
-            raise typer.BadParameter(str(error).removeprefix("Bad Budget: ").replace("max_", "--max-")) from None
-        command(**arguments, budget=budget)
+        given = {name: value for name in options if (value := arguments.pop(name)) not in (None, [])}
+        command(**arguments, **{parameter: make(given)})
 
     parameters = []
     for each in inspect.signature(command).parameters.values():
-        limits = [each.replace(name=name, annotation=option) for name, option in _LIMITS.items()]
-        parameters += limits if each.name == "budget" else [each]
+        several = [each.replace(name=name, annotation=option) for name, option in options.items()]
+        parameters += several if each.name == parameter else [each]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return run

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -21,11 +21,13 @@ Roots = Annotated[list[Path] | None, typer.Option("--root", help="A folder that 
 def http_command(*, opens_browser: bool) -> Callable[..., None]:
     """`web` and `serve-api` differ only in this."""
 
+    @options.with_sandbox_spec
     def command(
         host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
         port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
         roots: Roots = None,
         provider: options.Provider = options.AUTO,
+        sandbox_spec: Any = None,
         skills: options.UseSkills = False,
     ) -> None:
         _need("server", *_SERVER_MODULES)
@@ -42,14 +44,20 @@ def http_command(*, opens_browser: bool) -> Callable[..., None]:
                 threading.Thread(target=webbrowser.open, args=[link], daemon=True).start()
 
         _log_problems()
-        config = ServerRuntimeConfig(host=host, port=port, roots=roots, provider=_checked(provider), skills=skills)
+        config = ServerRuntimeConfig(
+            host=host, port=port, roots=roots, provider=_checked(provider), sandbox_spec=sandbox_spec, skills=skills
+        )
         serve(config, started)
 
     return command
 
 
+@options.with_sandbox_spec
 def serve_mcp(
-    roots: Roots = None, provider: options.Provider = options.AUTO, skills: options.UseSkills = False
+    roots: Roots = None,
+    provider: options.Provider = options.AUTO,
+    sandbox_spec: Any = None,
+    skills: options.UseSkills = False,
 ) -> None:
     """Serve MCP on stdin and stdout. Over HTTP, serve-api has it at /mcp."""
     _need("mcp", "mcp", *_SERVER_MODULES)
@@ -59,7 +67,8 @@ def serve_mcp(
     from fleet_rlm.server.mcp.transports import serve_stdio
 
     _log_problems()
-    asyncio.run(serve_stdio(MCPRuntimeConfig(roots=roots, provider=_checked(provider), skills=skills)))
+    config = MCPRuntimeConfig(roots=roots, provider=_checked(provider), sandbox_spec=sandbox_spec, skills=skills)
+    asyncio.run(serve_stdio(config))
 
 
 def _need(extra: str, *modules: str) -> None:

@@ -19,6 +19,7 @@ Approvals = Literal["risky", "all", "never"]
 
 
 @options.with_budget
+@options.with_sandbox_spec
 def chat(
     paths: Annotated[list[str] | None, typer.Argument(metavar="PATH", help="Files and folders.")] = None,
     repo: options.Repo = None,
@@ -42,6 +43,7 @@ def chat(
     skills: options.UseSkills = False,
     scope: options.Scope = None,
     provider: options.Provider = options.AUTO,
+    sandbox_spec: Any = None,
 ) -> None:
     """Talk with an agent that works in a sandbox. The limits are for each turn."""
     resumes = latest or resume is not None
@@ -73,6 +75,7 @@ def chat(
             approval_seconds=24 * 3600,  # Whoever left the terminal will come back to the question.
             finalize_evidence_gate=evidence_gate,
             provider=provider.value,
+            sandbox_spec=sandbox_spec,
             volume_name=volume or None,
             skills=fleet_rlm.Skills(scope=scope) if skills or scope else None,
         ) as agent:
