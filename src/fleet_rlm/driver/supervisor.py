@@ -137,13 +137,16 @@ def _check_alive(slot: Slot) -> None:
 
 
 def _describe_sandbox() -> dict[str, str]:
-    dspy = ""
+    versions: dict[str, str] = {}
     for place in filter(os.path.isdir, reversed(sys.path)):
         with suppress(OSError):
-            for name in os.listdir(place):
-                if name.startswith("dspy-") and name.endswith(".dist-info"):
-                    dspy = name.removeprefix("dspy-").removesuffix(".dist-info")
-    return {"python": sys.version.split()[0], "dspy": dspy, "root": os.path.realpath(folder(""))}
+            records = [name for name in os.listdir(place) if name.endswith((".dist-info", ".egg-info"))]
+            for record in [name for name in records if name.endswith(".dist-info")][:1]:
+                with suppress(FileNotFoundError):  # Offline, a folder may be listed and yet not be readable.
+                    os.close(os.open(f"{place}/{record}/METADATA", os.O_RDONLY))
+            versions.update(record.rpartition(".")[0].partition("-")[::2] for record in records)
+    packages, root = " ".join(versions), os.path.realpath(folder(""))
+    return {"python": sys.version.split()[0], "dspy": versions.get("dspy", ""), "root": root, "packages": packages}
 
 
 def main() -> None:

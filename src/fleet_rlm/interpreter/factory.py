@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
 from fleet_rlm.driver.helpers import HELPERS
+from fleet_rlm.interpreter.equipment import BEFORE_START, with_description
 
 T = TypeVar("T")
 
@@ -20,7 +21,13 @@ class InterpreterFactory(Generic[T]):
 
     def __call__(self) -> T:
         """A new interpreter, not yet started."""
-        return self._kind(**self._keywords)
+        interpreter = self._kind(**self._keywords)
+        interpreter._on_described = self._learn  # type: ignore[attr-defined]
+        return interpreter
+
+    def _learn(self, description: str) -> None:
+        """DSPy reads the instructions from here before each step, by when the sandbox has started."""
+        self.execution_instructions = with_description(self.execution_instructions, description)
 
     def __deepcopy__(self, memo: object) -> "InterpreterFactory[T]":
         return self  # Optimisers copy whole programs, and the copies must still report to the same observers.
@@ -38,7 +45,8 @@ def instructions(
     lines = [
         "Code runs as full CPython in a sandbox. Variables, imports and files last from cell to cell. You see what a "
         "cell prints and the value of its last expression. Threads, subprocesses and await work, but not IPython's "
-        "! and %. Do not count on a network. Write files in the working directory or with tempfile.",
+        "! and %.",
+        BEFORE_START,
         f"A cell may run for {cell_seconds:g} s, tool calls included. {failure}",
     ]
     if repo:

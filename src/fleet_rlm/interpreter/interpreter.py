@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import dataclasses
 import functools
 import inspect
 import keyword
@@ -19,6 +20,7 @@ from dspy.utils import BaseCallback
 
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.forks import finalize_here, tell_of_forks
+from fleet_rlm.interpreter.equipment import describe, explain_shortage, with_description
 from fleet_rlm.interpreter.factory import InterpreterFactory, instructions
 from fleet_rlm.interpreter.runtime import DaytonaSandboxRuntime, check_type, check_workspace
 from fleet_rlm.interpreter.session import DaytonaSandboxSession
@@ -43,6 +45,7 @@ _Method = TypeVar("_Method")
 with_callbacks = cast(Callable[[_Method], _Method], dspy.utils.with_callbacks)
 
 _DEFAULT_TIMEOUT = 900
+_OUR_OWN_CELL = "__import__('_fleet_rlm."
 
 
 class DaytonaInterpreter:
@@ -120,6 +123,9 @@ class DaytonaInterpreter:
             context=bool(context_paths or (session and session.context_paths)),
             volume=bool(volume_name or (session and session.volume_path)),
         )
+        self._on_described: Callable[[str], None] | None = None
+        if session:
+            self._describe(session)
         self.provider = provider
         self._limits = session.driver.limits if session else limits or Limits()
         self._shared_session = session
@@ -298,10 +304,17 @@ class DaytonaInterpreter:
 
     def _adopt(self, session: DaytonaSandboxSession, worker: Worker) -> None:
         self.provider, self._limits = session.provider, session.driver.limits
+        self._describe(session)
         self._running = session, worker
         # On a thread, as the collector may run on the very loop that deleting waits for.
         self._forgotten = finalize_here(self, lambda: spawn(lambda: _release(session, worker)))
         self._forgotten.atexit = False
+
+    def _describe(self, session: DaytonaSandboxSession) -> None:
+        description = describe(session)
+        self.execution_instructions = with_description(self.execution_instructions, description)
+        if self._on_described:
+            self._on_described(description)
 
     def _leave_to_parent(self) -> None:
         self._lifecycle, self._turns, self._cell = threading.RLock(), Turns(), None
@@ -367,6 +380,8 @@ class DaytonaInterpreter:
             try:
                 settings = {"setup": setup, "constants": session.constants}
                 result = worker.run(cell, request, variables, settings, exact_value=exact_value)
+                if not code.startswith(_OUR_OWN_CELL):
+                    result = _with_shortage_explained(result, session, request["code"])
                 return result
             finally:
                 self._emit("cell_end", result=result)
@@ -380,6 +395,13 @@ class DaytonaInterpreter:
 
 
 _waited_on_by: contextvars.ContextVar[tuple[Cell | None, ...]] = contextvars.ContextVar("waited_on_by", default=())
+
+
+def _with_shortage_explained(result: CellResult, session: DaytonaSandboxSession, code: str) -> CellResult:
+    output = f"{result.stdout}\n{result.stderr}\n{result.value_text}"
+    note = explain_shortage(session, code, output, result.error or "")
+    stderr = "\n".join(filter(None, [result.stderr.removesuffix("\n"), note]))
+    return dataclasses.replace(result, stderr=stderr) if note else result
 
 
 def _release(session: DaytonaSandboxSession, worker: Worker) -> None:

@@ -17,6 +17,7 @@ import dspy
 
 from fleet_rlm.errors import ConfigurationError, QuotaError
 from fleet_rlm.forks import at_worker_exit, tell_of_forks
+from fleet_rlm.interpreter.equipment import describe, with_description
 from fleet_rlm.interpreter.interpreter import DaytonaInterpreter
 from fleet_rlm.interpreter.session import DaytonaSandboxSession
 from fleet_rlm.sandbox.files import StrPath
@@ -75,6 +76,7 @@ class SandboxPool:
         """A started interpreter. At the limit this waits, unless one of the pool's own runs is waiting for it."""
         at_worker_exit(_close_pools)
         interpreter = self._take()
+        self.execution_instructions = with_description(self.execution_instructions, describe(interpreter.session))
         if not self._sessions.get(interpreter.session):
             self._sessions[interpreter.session] = asyncio._get_running_loop()
         return interpreter

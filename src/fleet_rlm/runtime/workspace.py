@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, Self
 
 from fleet_rlm.errors import ConfigurationError, SandboxError
 from fleet_rlm.forks import finalize_here, tell_of_forks
+from fleet_rlm.interpreter import equipment
 from fleet_rlm.interpreter.factory import InterpreterFactory
 from fleet_rlm.interpreter.interpreter import DaytonaInterpreter
 from fleet_rlm.interpreter.runtime import DaytonaSandboxRuntime, check_workspace
@@ -208,7 +209,8 @@ class Workspace:
         proven = [skill.recipe.question[:300] for skill in self.skills.trusted()[-10:]] if self.skills else []
         if proven:
             lines.append(f"rlm_query answers these prompts, word for word, at no cost: {proven}")
-        return "\n".join(lines) or "Nothing is loaded."
+        sandbox = equipment.describe(session) if (session := self._session) else equipment.BEFORE_START
+        return "\n".join([*(lines or ["Nothing is loaded."]), sandbox])
 
     def release(self) -> None:
         """Delete the sandbox. What the user gave is sent again to the next one."""

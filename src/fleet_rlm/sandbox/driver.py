@@ -1,6 +1,7 @@
 """The host's handle on the driver of one sandbox."""
 
 import json
+import re
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
@@ -9,7 +10,7 @@ from fleet_rlm.errors import SandboxError, SandboxLost, WorkspaceError
 from fleet_rlm.sandbox.cell import Cell
 from fleet_rlm.sandbox.connection import Connection
 from fleet_rlm.sandbox.provider import Sandbox
-from fleet_rlm.sandbox.spec import Limits
+from fleet_rlm.sandbox.spec import Limits, SandboxSpec
 from fleet_rlm.sandbox.transfer import Transfer
 from fleet_rlm.sandbox.worker import Worker
 from fleet_rlm.threads import cancellable
@@ -24,12 +25,16 @@ class Greeting:
     python: str
     dspy: str
     root: str
+    packages: frozenset[str] | None = None
+    """The names of those installed. A driver that an earlier version started does not say."""
 
 
 class Driver:
     """Greets the driver, and then gives workers and runs jobs."""
 
     greeting: Greeting
+    spec: SandboxSpec | None = None
+    """What the sandbox was made with, unless it was taken over."""
 
     def __init__(self, sandbox: Sandbox, connection: Connection, limits: Limits, timeout: float) -> None:
         self.timeout = timeout
@@ -100,8 +105,8 @@ class Driver:
         if kind != "ready" or body.count("[") + body.count("{") > 50:
             raise ValueError("its first message is not a greeting")
         match json.loads(body):
-            case {"python": str(python), "dspy": str(dspy), "root": str(root)}:
-                self._greetings.put(Greeting(python, dspy, root))
+            case {"python": str(python), "dspy": str(dspy), "root": str(root), **rest}:
+                self._greetings.put(Greeting(python, dspy, root, _names(rest.get("packages"))))
             case _:
                 raise ValueError("its greeting is malformed")
 
@@ -112,3 +117,10 @@ class Driver:
     def close(self, why: str) -> None:
         """End the connection. Later calls raise `SandboxLost` with this reason."""
         self.connection.end(SandboxLost(why))
+
+
+def _names(packages: object) -> frozenset[str] | None:
+    if not isinstance(packages, str):
+        return None
+    names = re.sub(r"[_.]", "-", packages[:100_000].lower()).split()
+    return frozenset(name for name in names if re.fullmatch(r"[a-z0-9-]{1,60}", name))

@@ -5,6 +5,7 @@ from typing import Any
 from fleet_rlm.driver.agent_tools import PAGE_CHARACTERS
 from fleet_rlm.driver.cells import clip
 from fleet_rlm.errors import SandboxError
+from fleet_rlm.interpreter.equipment import explain_shortage
 from fleet_rlm.runtime.agent.tools.base import agent_tool, this_run
 from fleet_rlm.runtime.agent.tools.remote import SandboxTools
 from fleet_rlm.runtime.agent.tools.risk import is_risky_command
@@ -44,7 +45,8 @@ class ExecutionTools(SandboxTools):
         codes = [result.get("exit_code"), *inside.values()] if isinstance(inside, dict) else [None]
         if not all(isinstance(code, int) for code in codes):
             raise SandboxError("The sandbox's reply about a command is malformed.")
-        return result
+        note = explain_shortage(self.workspace.session, command, f"{result.get('stdout')}\n{result.get('stderr')}")
+        return result | ({"note": note.strip()} if note else {})
 
     @agent_tool(risky=is_risky_command)
     def start_background_process(self, command: str) -> dict[str, Any]:
