@@ -67,7 +67,7 @@ def _parts(python: Python) -> tuple[str, ...]:
     return (
         python.executable,
         python.stdlib,
-        *(f"{prefix}/{name}" for prefix in bases for name in ("bin", "lib", "lib64")),
+        *(f"{prefix}/{name}" for prefix in bases for name in ("bin", "lib", "lib64", "include")),
         *(f"{python.base_prefix}/{name}" for name in ("Python", "Resources")),  # a macOS framework
         *(f"{python.prefix}/{name}" for name in ("bin", "pyvenv.cfg")),
     )
