@@ -6,6 +6,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tarfile
 import zipfile
 from importlib.metadata import version
@@ -182,12 +183,12 @@ def test_no_source_that_a_project_leads_to_is_built(project, index, installer, m
         "backend.py": mark,
     }
     with tarfile.open(sdist := index / "source-1.tar.gz", "w:gz") as tar:
-        for name, text in sources.items():
-            member = tarfile.TarInfo(f"source-1/{name}")
+        for path, text in sources.items():
+            member = tarfile.TarInfo(f"source-1/{path}")
             member.size = len(text)
             tar.addfile(member, io.BytesIO(text.encode()))
     wheel(index, "indirect", needs=[f"source @ {sdist.as_uri()}"])
-    with pytest.raises(ImageError, match=r"(?s)source.*only wheels are fetched"):
+    with pytest.raises(ImageError, match=r"(?s)\bsource\b.*Beside a local project"):
         value("1", project(needs=[name]))
 
 
@@ -241,6 +242,24 @@ def test_a_run_tells_of_a_build_the_first_time(project, index):
         lm = ScriptedLM.cells("import mine, tiny; SUBMIT(answer=tiny.VERSION)")
         assert ask("Which?", folder, lm=lm, sandbox_spec=spec, on_event=events.append).answer == "1"
         assert [event.text for event in events if event.payload.get("code") == "building"] == expected
+
+
+def test_a_terminal_shows_the_build(index, monkeypatch):
+    wheel(index, "tiny")
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stderr", terminal)
+    value("1", "tiny")
+    assert "Installing tiny" in terminal.getvalue()
+    assert "Making a virtual environment" in terminal.getvalue()
+
+
+def test_a_build_can_read_pythons_headers(project):
+    run = "import sysconfig; open(sysconfig.get_path('include') + '/Python.h')"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        pytest.skip("this Python has no headers")
+    assert value("import mine; 1", project(run=run)) == 1
 
 
 def test_a_path_is_told_from_a_requirement(tmp_path):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
+from fleet_rlm.errors import ImageError
 from fleet_rlm.runs.run import current_run
 from fleet_rlm.sandbox.provider import Snapshots
 from fleet_rlm.sandbox.snapshots import SnapshotRecipe, without_colours

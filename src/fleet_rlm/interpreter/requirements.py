@@ -47,8 +47,8 @@ def for_extras(requirements: Iterable[Requirement], extra: str) -> Iterator[Requ
         return f'python_version {">" if canonicalize_name(found[1]) == canonicalize_name(extra) else "<"} "0"'
 
     for requirement in requirements:
-        extras = set(map(canonicalize_name, _EXTRA.findall(str(requirement.marker)))) or {""}
-        if canonicalize_name(extra) in extras:
+        extras = _EXTRA.findall(str(requirement.marker)) or [""]
+        if canonicalize_name(extra) in map(canonicalize_name, extras):
             if extra:
                 marker = str(requirement.marker)
                 requirement.marker = None if _EXTRA.fullmatch(marker) else Marker(_EXTRA.sub(decide, marker))

@@ -62,8 +62,8 @@ def install_apart(
         try:
             if packages:
                 # By a relative name, as uv splits this option at spaces.
-                pinned = f"--constraint={constraints.relative_to(folder.parent)}"
-                run([*installer, f"--target={staged}", pinned, "--", *packages])
+                pinned = [f"--constraint={constraints.relative_to(folder.parent)}"] if pins else []
+                run([*installer, f"--target={staged}", *pinned, "--", *packages])
             break
         except ImageError:
             if number == len(attempts) or monotonic() >= deadline:

@@ -56,6 +56,10 @@ def link(layer: Python, base: Python) -> Python:
         content = command.read_bytes()
         if content.startswith(b"#!"):
             content = content.replace(os.fsencode(commands / "python"), os.fsencode(target.with_name("python")), 1)
+        else:
+            with suppress(OSError):  # A program may be large, so it is copied only to another disk.
+                target.hardlink_to(command)
+                continue
         target.write_bytes(content)
         target.chmod(command.stat().st_mode)
     return layer._replace(site_packages=(*layer.site_packages, *base.site_packages))

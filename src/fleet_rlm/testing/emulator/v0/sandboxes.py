@@ -120,8 +120,13 @@ def _fail(cloud: Cloud, sandbox: Sandbox, state: str, reason: str) -> None:
 
 def _pull(cloud: Cloud, dockerfile: str) -> Image:
     base, requirements = builds.parse(dockerfile)
-    require_supported(requirements, ())
-    return cloud.images.pull(base, None)
+    image = cloud.images.pull(base, None)
+    image.has_packages = bool(requirements)
+    try:
+        image.log += builds.install(requirements)
+    except builds.BuildFailed as error:
+        image.status, image.error = "failed", str(error)
+    return image
 
 
 def _is_visible(sandbox: Sandbox) -> bool:
