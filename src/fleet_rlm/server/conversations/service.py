@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.25
+_EVENTS_A_ROUND = 4
+"""Of the event loop, for all followers. Each send gives up the GIL, and a new request waits for the round to end."""
 
 
 class Conversation(Summary):
@@ -46,6 +48,7 @@ class Conversations:
         self._live: dict[tuple[Identity, str], LiveConversation] = {}
         self._work: dict[asyncio.Task[Any], LiveConversation] = {}
         self._clean_ups: set[asyncio.Task[None]] = set()
+        self._next_round = asyncio.Semaphore(_EVENTS_A_ROUND)
         self._chores = [asyncio.create_task(chore) for chore in (self._renew_leases(), self._release_idle())]
 
     @classmethod
@@ -88,6 +91,8 @@ class Conversations:
         """A turn's events after the one of this number, to its end, whichever process runs it."""
         while (events := await self._page(user, session_id, turn_id, after)) is not None:
             for event in events:
+                async with self._next_round:
+                    await asyncio.sleep(0)
                 yield event
             if not events:
                 await asyncio.sleep(_POLL_SECONDS)
