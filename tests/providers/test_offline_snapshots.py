@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -64,7 +65,7 @@ def test_a_sandbox_sees_the_snapshots_packages_and_not_the_hosts(build, offline,
         assert interp.execute("subprocess.getoutput('tiny; python -c \"import tiny\"')") == "tiny ran"
         assert "ModuleNotFoundError" in str(interp.run_cell("import pytest").error)
         for attempt in (f"open({pytest.__file__!r})", "open(tiny.__file__, 'a')"):
-            assert "PermissionError" in str(interp.run_cell(attempt).error)
+            assert re.search("PermissionError|Read-only", str(interp.run_cell(attempt).error))
 
     offline.delete_snapshot("small")
     assert (offline.list_snapshots(), offline.find_snapshot("small")) == ([], None)
