@@ -194,6 +194,11 @@ MACHINE_CELLS = {
         "(1,)",
         "$TMPDIR",
     ),
+    "/tmp from a shell": (
+        "done = run('echo kept > /tmp/x && cat /tmp/x'); assert done['ok'], done['stderr']; print(done['stdout'])",
+        "kept",
+        "$TMPDIR",
+    ),
     "openpty": ("import os; print(os.isatty(os.openpty()[1]))", "True", "with pipes"),
     "pty": ("import os, pty; print(os.ttyname(pty.openpty()[1]))", "/dev/pts/0", "with pipes"),
     "getpwuid": ("import os, pwd; print(pwd.getpwuid(os.getuid()).pw_name)", "sandbox", "getpass.getuser()"),

@@ -24,8 +24,9 @@ _NO_SOCKETS = (
     "This sandbox has no sockets, not even on 127.0.0.1. Call a web app through its test client. In multiprocessing, "
     "use Pool, Queue, Value or Array, and not Manager or forkserver."
 )
+_SEARCHED_CHARS = 20_000
 _REFUSED = "Permission denied|Operation not permitted"
-# Each hint, and what a traceback must hold to get it. Native libraries tell of these only in words.
+# Each hint, and what an error must hold to get it. Native libraries tell of these only in words.
 _HINTS = {
     _NO_PROCESSES: (rf"psutil\.AccessDenied|({_REFUSED}): '/proc/",),
     _NO_USERS: (r"KeyError: .get(pw|gr)\w+\(\)",),
@@ -112,10 +113,12 @@ async def _refuse_server(*_: object, **__: object) -> NoReturn:
     raise PermissionError(_NO_SOCKETS)
 
 
-def with_hints(traceback: str) -> str:
+def with_hints(error: str) -> str:
+    """A traceback, or a failed command's stderr, and what to do about it."""
     if not _is_plain:
-        return traceback
+        return error
     import re
 
-    hints = [hint for hint, signs in _HINTS.items() if all(re.search(sign, traceback) for sign in signs)]
-    return "\n".join([traceback, *(hint for hint in hints if hint not in traceback)])
+    end = error[-_SEARCHED_CHARS:]
+    hints = [hint for hint, signs in _HINTS.items() if hint not in end and all(re.search(sign, end) for sign in signs)]
+    return "\n".join([error.rstrip(), *hints]) if hints else error

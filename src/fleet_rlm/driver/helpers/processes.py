@@ -14,6 +14,7 @@ from contextlib import suppress
 
 from ..folders import folder
 from ..output import bytes_without_redraws, without_redraws
+from ..plain_tier import with_hints
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -68,7 +69,8 @@ def run(command: str, timeout: float | None = None, *, cwd: str | None = None) -
             process.wait()
             raise
     code = process.returncode
-    return _Finished(exit_code=code, stdout=stdout.text(), stderr=stderr.text(), ok=code == 0)
+    errors = with_hints(stderr.text()) if code else stderr.text()
+    return _Finished(exit_code=code, stdout=stdout.text(), stderr=errors, ok=code == 0)
 
 
 def start_background_process(command: str, *, cwd: str | None = None) -> str:
