@@ -17,6 +17,7 @@ import time
 from contextlib import suppress
 
 from .heap import instances, of_types
+from .native_threads import libraries_that_need_threads
 from .open_file import OpenFile
 from .recovery import Recovery, disable
 
@@ -53,6 +54,7 @@ class Checkpoint:
                     self._note(descriptor)
         _flush_appenders([file for file in self._files if file.appends])
         self._threads = [thread.name for thread in threading.enumerate() if thread is not threading.main_thread()]
+        self.broken_libraries = libraries_that_need_threads()
         self._timers = [name for name, timer in _TIMERS.items() if signal.getitimer(timer)[0]]
         getstate = getattr(sys.modules.get("random"), "getstate", None)
         self._random = getstate and getstate()
@@ -130,12 +132,12 @@ class Checkpoint:
             "Shared memory, which stays as it is": _shared_memory(),
             **files,
         }
-        return " ".join(f"{what}: {_listed(names)}." for what, names in losses.items() if names)
+        return " ".join(f"{what}: {listed(names)}." for what, names in losses.items() if names)
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str], most: int = 20) -> str:
     names = list(dict.fromkeys(names))
-    return ", ".join(names[:20]) + (f" and {len(names) - 20} more" if names[20:] else "")
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
 def _is_still(descriptor: int, before: os.stat_result) -> bool:

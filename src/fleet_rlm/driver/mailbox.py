@@ -14,6 +14,8 @@ from .protocol import Lines
 from .transfer import discard
 
 _REQUEST = "run"
+MOVING_SECONDS = 120
+"""The most time from `moving` to `settled`, in which the variables go to a fresh worker."""
 
 
 class Mailbox:

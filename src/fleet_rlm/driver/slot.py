@@ -7,6 +7,8 @@ stopping    a second passes     the group gets SIGKILL
 running     the worker replies  idle; the standby is a cell behind, until the worker names a new one
 any         the worker dies     with a standby: restoring. Without: lost, for good
 restoring   the standby replies idle; the host learns what happened and which state it has
+
+A standby or a fork may first move its variables to an heir, a fresh worker. A cell's clock waits meanwhile.
 """
 
 from __future__ import annotations
@@ -34,11 +36,21 @@ NEVER = float("inf")
 
 
 class Slot:
-    def __init__(self, name: bytes, poller: Poller, to_host: Callable[[bytes], None], output_bytes: int) -> None:
+    def __init__(
+        self,
+        name: bytes,
+        poller: Poller,
+        to_host: Callable[[bytes], None],
+        start_heir: Callable[[dict[str, bool]], None],
+        output_bytes: int,
+    ) -> None:
         self.pid = 0
         self._name = name
         self._poller = poller
         self._to_host = to_host
+        self._start_heir = start_heir
+        self._moving = False
+        self._seconds = 0.0
         self._standby = 0
         self._cells_behind = 0
         self._untold_rollback = ""
@@ -64,7 +76,7 @@ class Slot:
 
     @property
     def wake_at(self) -> float:
-        return min(self._act_at, self._flush_at)
+        return min(NEVER if self._moving else self._act_at, self._flush_at)
 
     def run(self, cell: bytes, body: bytes) -> None:
         if self._cell:  # That is from a host that went away in the middle of it.
@@ -80,7 +92,9 @@ class Slot:
             self._untold_rollback = ""
         else:
             self.tell(b"run", cell, request)
-            self._act_at = monotonic() + float(seconds)
+            self._seconds = float(seconds)
+            self._act_at = monotonic() + self._seconds
+            self._ask_for_time()
 
     def tell(self, kind: bytes, id: bytes, body: bytes) -> None:
         self._poller.write(self._down, b"%b %b %b\n" % (kind, id, body))
@@ -98,7 +112,7 @@ class Slot:
             self.run(*waiting)
         if now >= self._flush_at:
             self._flush(last=False)
-        if now >= self._act_at:
+        if now >= self._act_at and not self._moving:
             if not self._stopped_by:
                 self.stop(self._cell, b"timeout")
             else:
@@ -107,7 +121,8 @@ class Slot:
 
     def on_exit(self, pid: int, status: int | None) -> None:
         if pid == self.pid:
-            self._poller.drain(self._up)  # Its last words may end the cell or name a standby.
+            self._poller.drain(self._up)  # Its last words may end the cell, or name a standby or an heir.
+        if pid == self.pid:
             self._on_death("did not stop when interrupted, and was killed" if self._killed else _explain(status))
         elif pid == self._standby:
             self._standby = 0
@@ -129,7 +144,7 @@ class Slot:
             while os.read(self._down, 65536):
                 pass
         self._act_at, self._killed, self._death = NEVER, False, f"The Python process {how}."
-        self.pid, self._standby = self._standby, 0
+        self.pid, self._standby, self._moving = self._standby, 0, False
         if not _signal_group(self.pid, WAKE):
             self._lost = True
             if self._cell:
@@ -171,6 +186,19 @@ class Slot:
             self.pid = int(id)
         elif kind == b"restored":
             self._on_restored(json.loads(body))
+        elif kind == b"moving":
+            self._moving = True
+            self._ask_for_time()
+        elif kind == b"heir" and self._moving:
+            self._start_heir({"checkpoints": id == b"True", "forked": body == b"True"})
+        elif kind == b"settled" and self._moving:
+            self._moving = False
+            if self._act_at < NEVER:
+                self._act_at = monotonic() + (_GRACE_SECONDS if self._stopped_by else self._seconds)
+
+    def _ask_for_time(self) -> None:
+        if self._moving and self._cell:
+            self._to_host(b"moving %b %b " % (self._name, self._cell))
 
     def _end(self, kind: bytes, body: bytes | str) -> None:
         self._poller.drain(*self._pipes[2:])

@@ -99,7 +99,12 @@ class Supervisor:
             self._slots.pop(name).close()
 
     def _open(self, name: bytes, options: dict[str, bool]) -> None:
-        slot = Slot(name, self._poller, self._send, self._limits["output_bytes"])
+        def start_heir(heir: dict[str, bool]) -> None:
+            with suppress(OSError):  # The copy that asked gives up waiting.
+                if not os.fork():
+                    self._become_worker(name.decode(), heir["checkpoints"], heir, group=slot.pid)
+
+        slot = Slot(name, self._poller, self._send, start_heir, self._limits["output_bytes"])
         if not options["forked"]:  # A fork is started by the worker that it copies.
             try:
                 slot.pid = os.fork() or self._become_worker(name.decode(), options["checkpoints"])
@@ -108,13 +113,14 @@ class Supervisor:
                 raise
         self._slots[name] = slot
 
-    def _become_worker(self, name: str, checkpoints: bool) -> int:
+    def _become_worker(self, name: str, checkpoints: bool, heir: dict[str, bool] | None = None, group: int = 0) -> int:
         try:
+            os.setpgid(0, group)  # Until it takes over, an heir ends with the copy that asked for it.
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             os.dup2(os.open(os.devnull, os.O_RDONLY), _STDIN)
             os.closerange(3, max(open_descriptors()) + 1)
-            Worker(self._limits, checkpoints).serve(name)
+            Worker(self._limits, checkpoints).serve(name, heir)
         except BaseException:
             sys.excepthook(*sys.exc_info())
         finally:

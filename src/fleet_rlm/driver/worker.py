@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import fcntl
 import functools
 import io
@@ -12,7 +13,7 @@ import sys
 from contextlib import suppress
 
 from .cells import share_sources
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, listed
 from .folders import folder, pipe_paths
 from .imports import when_imported
 from .interrupts import Interrupts
@@ -27,11 +28,17 @@ if TYPE_CHECKING:
 
 WAKE = signal.SIGUSR1
 _STOP_SHARING = signal.SIGURG  # One that comes too late is ignored.
+_MOVED = (
+    "so the variables were moved to a new process. Modules were imported again, "
+    "which reset their settings and what they held, such as a default connection's tables."
+)
+_NOT_MOVED = "and the variables could not be moved to a new process. Calls that need those threads will hang."
 
 
 class Worker:
     def __init__(self, limits: dict[str, int], checkpoints: bool) -> None:
         self._checkpoints = checkpoints
+        self._name = ""
         self._standby = 0
         self._checkpoint: Checkpoint | None = None
         self._mailbox = Mailbox()
@@ -39,6 +46,7 @@ class Worker:
         self._interrupts = Interrupts(self._mailbox)
         self._interrupts.guard_handlers()
         self._runner = Runner(self._mailbox, self._transfer, self._interrupts, limits)
+        self._own_builtins = dict(vars(builtins))
         os.chdir(folder("workspace"))
         folder("artifacts")
         when_imported("linecache", share_sources)
@@ -46,8 +54,15 @@ class Worker:
         when_imported("joblib.externals.loky.reusable_executor", _start_afresh_in_copies)
         self._watch_flock()
 
-    def serve(self, name: str) -> NoReturn:
+    def serve(self, name: str, heir: dict[str, bool] | None = None) -> NoReturn:
+        """An `heir` takes over from a copy that cannot go on, once it has loaded that copy's variables."""
         self._connect(name)
+        if heir:
+            from .moving import unpack
+
+            self._report(unpack(name, self._runner, self._announce), forked=heir["forked"])
+        else:
+            self._announce()
         while True:
             while self._checkpoints and not self._leave_standby():
                 pass
@@ -63,13 +78,16 @@ class Worker:
                 self._finish(outcome)
 
     def _connect(self, name: str) -> None:
-        os.setpgid(0, 0)
+        self._name = name
         self._interrupts.listen()
         for descriptor in self._mailbox.descriptors:
             os.close(descriptor)
         incoming, *outgoing = pipe_paths(name)
         self._become_worker([os.open(incoming, os.O_RDONLY), *(os.open(path, os.O_WRONLY) for path in outgoing)])
         self._reset_streams(self._new_streams())
+
+    def _announce(self) -> None:
+        os.setpgid(0, 0)
         self._mailbox.send("up", str(self._mailbox.pid))
 
     def _become_worker(self, descriptors: list[int]) -> None:
@@ -95,7 +113,7 @@ class Worker:
             while signal.sigwait([WAKE, _STOP_SHARING]) != WAKE:
                 checkpoint.stop_sharing()
             self._become_worker(self._mailbox.descriptors)
-            self._mailbox.send("restored", "-", json.dumps(checkpoint.restore(forked=False)))
+            self._restore(checkpoint, forked=False)
             return False
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -136,9 +154,32 @@ class Worker:
         except OSError:
             os._exit(1)
         self._connect(name)
-        if losses := checkpoint.restore(forked=True):
-            print(f"[This interpreter is a fork. {losses}]", file=sys.stderr)
+        self._announce()
+        self._restore(checkpoint, forked=True)
         return None
+
+    def _restore(self, checkpoint: Checkpoint, *, forked: bool) -> None:
+        """In a copy. It goes on itself, unless a library would wait there for threads that it lacks."""
+        if not checkpoint.broken_libraries:
+            self._report(checkpoint.restore(forked=forked), forked=forked)
+            return
+        self._mailbox.send("moving", "-")
+        why = f"{checkpoint.restore(forked=forked)} The threads of {listed(checkpoint.broken_libraries)} were lost"
+        why = why.lstrip()
+        ask_for_heir = functools.partial(self._mailbox.send, "heir", str(self._checkpoints), str(forked))
+        with suppress(Exception):
+            from .moving import move
+
+            if move(self._name, self._runner, self._own_builtins, ask_for_heir, f"{why}, {_MOVED}"):
+                os._exit(0)
+        self._report(f"{why}, {_NOT_MOVED}", forked=forked)
+
+    def _report(self, losses: str, *, forked: bool) -> None:
+        self._mailbox.send("settled", "-")
+        if not forked:
+            self._mailbox.send("restored", "-", json.dumps(losses))
+        elif losses:
+            self._mailbox.notify(f"This interpreter is a fork. {losses}")
 
     def _finish(self, outcome: dict[str, Any]) -> None:
         self._interrupts.allowed = False  # A cell's handler may have raised just as the runner was saying so.

@@ -37,6 +37,7 @@ class Cell:
         self.ending = ""
         self.stopped = False
         self.unbound = False
+        self.waits_for_move = False
         self.raised: BaseException | None = None
         self.events: SimpleQueue[tuple[str, str]] = SimpleQueue()
         self.tools = invoke and Caller(invoke, contextvars.copy_context(), current_scope(), awaiting_loop(), self.abort)
@@ -87,6 +88,10 @@ class Cell:
                 self.events.put((stream, text))
         elif kind == "submit":
             self._submitted = self._submitted or body
+        elif kind == "moving":
+            if not self.waits_for_move:
+                self.waits_for_move = True
+                self.events.put(("", ""))  # The caller has a later deadline now.
         elif kind in _ENDINGS:
             self.end(kind, body)
         else:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from time import monotonic
 from typing import Any
 
+from fleet_rlm.driver.mailbox import MOVING_SECONDS
 from fleet_rlm.driver.values import TransferError
 from fleet_rlm.errors import SandboxError, SandboxLost
 from fleet_rlm.sandbox.cell import Cell
@@ -161,7 +162,7 @@ class Worker:
         deadline = monotonic() + cell.timeout + _STOPPING_SECONDS + self._limits.outage_seconds
         if self._error:
             cell.end("gone")
-        cell.follow(lambda: self._connection.wait(cell.events, deadline))
+        cell.follow(lambda: self._connection.wait(cell.events, deadline + cell.waits_for_move * MOVING_SECONDS))
 
     def _reply(self, id: str, wire: str) -> None:
         self._connection.send(f"reply {self.name} {id} {wire}", *self._transfer.removals())
