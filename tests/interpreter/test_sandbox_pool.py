@@ -13,6 +13,7 @@ import pytest
 from support import eventually
 
 from fleet_rlm import AuthenticationError, ConfigurationError, DaytonaInterpreter, QuotaError, SandboxLost, SandboxPool
+from fleet_rlm.providers.offline.fork_server import SERVER
 from fleet_rlm.testing import ScriptedLM
 from fleet_rlm.threads import spawn
 
@@ -163,6 +164,7 @@ def test_workers_forked_while_a_pool_refills_do_not_keep_it_from_closing(monkeyp
         pool = SandboxPool(1)
         eventually(lambda: pool.ready)
         monkeypatch.setattr(subprocess, "_fork_exec", slowly)
+        SERVER.stop()  # so that the refill starts a process
         pool().shutdown()
         assert starting.wait(30) and workers.submit(abs, -1).result() == 1
         spawn(pool.close).result(30)
