@@ -251,6 +251,18 @@ def test_a_forks_first_cell_is_not_timed_while_the_variables_move(pooled):
         assert "stuck (Stuck)" in text and text.endswith("4")
 
 
+def test_a_fork_that_is_shut_down_on_the_move_leaves_no_pickle(pooled):
+    pooled.execute("""
+import glob, time
+class Stuck:
+    def __reduce__(self): twice(1)
+stuck = Stuck()
+def parcels(): return glob.glob(os.environ["FLEET_RLM_ROOT"] + "/run/*.parcel")""")
+    with pooled.fork():
+        pooled.execute("while not parcels(): time.sleep(0.01)")
+    assert pooled.execute("parcels()") == "[]"
+
+
 def test_if_nothing_can_move_the_copy_goes_on_and_says_what_will_hang(pooled):
     pooled.execute("import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (10, 10)); x = 1")
     assert "could not be moved" in crash(pooled, "x = 2")

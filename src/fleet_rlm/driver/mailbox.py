@@ -10,12 +10,18 @@ import os
 import select
 import threading
 
+from .folders import folder
 from .protocol import Lines
 from .transfer import discard
 
 _REQUEST = "run"
 MOVING_SECONDS = 120
 """The most time from `moving` to `settled`, in which the variables go to a fresh worker."""
+
+
+def moving_paths(worker: str) -> tuple[str, str]:
+    """The pickled variables, and the pipe that tells how far they have come."""
+    return f"{folder('run')}/{worker}.parcel", f"{folder('run')}/{worker}.progress"
 
 
 class Mailbox:

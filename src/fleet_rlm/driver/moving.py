@@ -20,10 +20,9 @@ from time import clock_gettime, monotonic
 from typing import Any, NoReturn
 
 from .checkpoint import listed
-from .folders import folder
 from .heap import of_types
 from .helpers import text
-from .mailbox import MOVING_SECONDS
+from .mailbox import MOVING_SECONDS, moving_paths
 from .pickling import Pickler, counterparts
 from .runner import Runner
 
@@ -42,7 +41,7 @@ def move(
 ) -> bool:
     """In the copy. True once a fresh worker has taken over; it then has the report, with what could not come."""
     counterparts.update(runner=runner, host=runner._host)
-    parcel, fifo = _paths(name)
+    parcel, fifo = moving_paths(name)
     deadline = monotonic() + MOVING_SECONDS
     stuck: set[int] = set()
     try:
@@ -70,7 +69,7 @@ def move(
 def unpack(name: str, runner: Runner, take_over: Callable[[], None]) -> str:
     """In the fresh worker. Returns the report. If anything fails, the process ends."""
     counterparts.update(runner=runner, host=runner._host)
-    parcel, fifo = _paths(name)
+    parcel, fifo = moving_paths(name)
     try:
         with open(fifo, "r+b", buffering=0) as progress, open(parcel, "rb") as file:
             unpickler = pickle.Unpickler(file)
@@ -84,10 +83,6 @@ def unpack(name: str, runner: Runner, take_over: Callable[[], None]) -> str:
             return report
     except BaseException:
         os._exit(1)
-
-
-def _paths(name: str) -> tuple[str, str]:
-    return f"{folder('run')}/{name}.parcel", f"{folder('run')}/{name}.progress"
 
 
 def _pack(parcel: str, progress: io.FileIO, items: list[_Item], stuck: set[int], report: str) -> NoReturn:

@@ -20,6 +20,7 @@ from contextlib import suppress
 from time import monotonic
 
 from .folders import pipe_paths
+from .mailbox import moving_paths
 from .output import Output
 from .poller import Poller
 from .protocol import Lines
@@ -65,10 +66,11 @@ class Slot:
         self._act_at = self._flush_at = NEVER
         self._lines = Lines()
         self._outputs = {"stdout": Output(output_bytes), "stderr": Output(output_bytes)}
-        self._paths = pipe_paths(name.decode())
-        for path in self._paths:
+        pipes = pipe_paths(name.decode())
+        self._paths = [*pipes, *moving_paths(name.decode())]
+        for path in pipes:
             os.mkfifo(path, 0o600)
-        self._pipes = [os.open(path, os.O_RDWR | os.O_NONBLOCK) for path in self._paths]
+        self._pipes = [os.open(path, os.O_RDWR | os.O_NONBLOCK) for path in pipes]
         self._down, self._up, stdout, stderr = self._pipes
         poller.watch(stdout, lambda data: self._on_output("stdout", data))
         poller.watch(stderr, lambda data: self._on_output("stderr", data))
@@ -131,9 +133,10 @@ class Slot:
         _signal_group(self.pid, signal.SIGKILL)
         self._poller.drain(self._up)
         _signal_group(self._standby, signal.SIGKILL)
-        for pipe, path in zip(self._pipes, self._paths, strict=True):
+        for pipe in self._pipes:
             self._poller.forget(pipe)
             os.close(pipe)
+        for path in self._paths:
             with suppress(OSError):
                 os.unlink(path)
 
