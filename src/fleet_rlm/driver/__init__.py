@@ -3,6 +3,7 @@
     supervisor, slot, poller, protocol, output    the process that keeps the connection
     worker, mailbox, interrupts, libc             the process that holds the variables
     checkpoint, open_file, recovery, heap         its copies, for rollback and forks
+    native_threads, moving, pickling              a fresh worker, where a copy would lack native threads
     runner, cells, notebook, host, media          running a cell
     imports, reloading                            what a cell's `import` gives
     startup, plain_tier                           making up for what an offline sandbox lacks

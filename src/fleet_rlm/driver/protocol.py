@@ -11,7 +11,7 @@ so that a host that attaches later starts afresh.
 A message is `<kind> <worker> <id> <body>`:
 
     host to driver   hello, open, close, remove, run, stop, reply
-    driver to host   ready, out, call, submit, done, crashed, lost
+    driver to host   ready, out, call, submit, done, moving, crashed, lost
 """
 
 from __future__ import annotations
