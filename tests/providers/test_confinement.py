@@ -9,18 +9,19 @@ import socket
 import subprocess
 import sys
 import tempfile
+import venv
 from pathlib import Path
 
 import pytest
 from tiers import PLAIN, refusing
 
 from fleet_rlm import DaytonaInterpreter
-from fleet_rlm.errors import ConfigurationError, ConfinementError
+from fleet_rlm.errors import ConfigurationError, ConfinementError, SandboxError
 from fleet_rlm.interpreter.diagnostics import diagnose
 from fleet_rlm.interpreter.smoke import run_smoke
 from fleet_rlm.providers.offline import exposure, launch
 from fleet_rlm.providers.offline.jail import landlock, namespaces
-from fleet_rlm.providers.offline.python import host_python
+from fleet_rlm.providers.offline.python import host_python, python_in
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="tests Landlock and seccomp")
 
@@ -538,3 +539,36 @@ def test_all_this_holds_for_an_ordinary_user():
             [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests], cwd=temporary, **as_nobody
         )
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("top", ["/tmp", "/var/tmp", "/dev/shm"])
+def test_with_namespaces_an_environment_behind_a_link_keeps_its_packages(best_tier, run, top):
+    with tempfile.TemporaryDirectory(" a", dir=top) as place:
+        venv.create(f"{place}/real/venv", symlinks=True)
+        Path(place, "link").symlink_to("real")
+        prefix = f"{place}/link/venv"
+        python = python_in(Path(prefix))._replace(executable=f"{prefix}/bin/python", prefix=prefix)
+        Path(python.site_packages[0], "installed.py").touch()
+        done = run("python", "-c", "import installed", python=python, namespaces=True)
+    assert (done.stderr, done.isolation) == ("", f"namespaces+{PLAIN}")
+
+
+def test_packages_where_the_sandboxes_own_folder_would_be_get_the_plain_tier(pretend, run, beside_a_library):
+    pretend(f"namespaces.Plan.ROOT = {str(beside_a_library)!r}")
+    library = beside_a_library / "library"
+    done = run("ls", library, site_packages=[library], namespaces=True)
+    assert (done.returncode, done.isolation) == (0, PLAIN)
+
+
+def test_a_temporary_folder_with_more_bytes_than_letters_gets_namespaces(best_tier, run, monkeypatch):
+    with tempfile.TemporaryDirectory("語" * 25, dir="/tmp") as place:
+        monkeypatch.setattr(tempfile, "tempdir", place)
+        assert run("true", namespaces=True).isolation == f"namespaces+{PLAIN}"
+
+
+def test_a_set_up_that_hangs_ends_at_the_time_limit_and_leaves_nothing(tier, pretend, run, folder, monkeypatch):
+    pretend("landlock.abi = __import__('signal').pause")
+    monkeypatch.setattr(tempfile, "tempdir", str(folder.parent))
+    with pytest.raises(SandboxError, match="did not start"):
+        run("true", namespaces=True, remove_folder=True, timeout=1)
+    assert not folder.exists() and not list(folder.parent.glob("*canary*"))

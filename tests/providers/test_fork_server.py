@@ -1,5 +1,6 @@
 """Sandboxes after a process's first are copies of one clean process."""
 
+import os
 import subprocess
 import sys
 
@@ -8,7 +9,9 @@ import pytest
 from support import eventually
 
 from fleet_rlm import DaytonaInterpreter, SandboxSpec
-from fleet_rlm.providers.offline.fork_server import SERVER
+from fleet_rlm.errors import SandboxError
+from fleet_rlm.providers.offline import launch
+from fleet_rlm.providers.offline.fork_server import SERVER, Forked
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the fork server")
 
@@ -40,6 +43,28 @@ def test_a_killed_server_costs_no_sandbox():
         SERVER._running[0].wait()
         assert [look(who)[1] for who in "ab"] == ["a", "b"]
         assert running.execute("print(42)").strip() == "42"
+
+
+def test_a_copy_that_comes_too_late_is_ended_and_reaped(tmp_path):
+    look("first"), look("second")
+    server, before = psutil.Process(SERVER._running[0].pid), set(psutil.Process().children())
+    server.suspend()
+    try:
+        with open(os.devnull, "r+") as null, pytest.raises(SandboxError, match="did not start"):
+            launch.spawn(None, folder=tmp_path, env={}, timeout=0.01, stdin=null, stdout=null, stderr=null)
+    finally:
+        server.resume()
+    look("after the late one")
+    eventually(lambda: set(psutil.Process().children()) <= before)
+
+
+def test_a_copy_that_the_program_has_reaped_gets_no_signal(monkeypatch):
+    with subprocess.Popen(["true"]) as reaped:
+        pass
+    signalled = []
+    monkeypatch.setattr(os, "kill", lambda *arguments: signalled.append(arguments))
+    Forked(reaped.pid).terminate()
+    assert signalled == []
 
 
 @pytest.mark.slow

@@ -27,6 +27,7 @@ class Forked:
         self._reaping = threading.Lock()
 
     def terminate(self) -> None:
+        self._reap(os.WNOHANG)  # If the program has reaped it, the id may now be another process's.
         with self._reaping, contextlib.suppress(ProcessLookupError):
             if self._status is None:
                 os.kill(self._pid, signal.SIGTERM)
@@ -90,6 +91,19 @@ SERVER = _Server()
 
 def forked(host_end: socket.socket) -> Forked:
     """The copy that was asked for. It starts by sending its id."""
-    if len(reply := host_end.recv(4, socket.MSG_WAITALL)) < 4:
+    try:
+        reply = host_end.recv(4, socket.MSG_WAITALL)
+    except (TimeoutError, KeyboardInterrupt):  # It will come all the same, and would be left a zombie.
+        threading.Thread(target=_discard, args=[host_end.dup()], name="fleet-rlm-discard", daemon=True).start()
+        raise
+    if len(reply) < 4:
         raise EOFError("the fork server ended")
     return Forked(*struct.unpack("i", reply))
+
+
+def _discard(host_end: socket.socket) -> None:
+    with host_end, contextlib.suppress(OSError, EOFError):
+        host_end.setblocking(True)
+        copy = forked(host_end)
+        copy.terminate()
+        copy.wait()

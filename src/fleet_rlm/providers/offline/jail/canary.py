@@ -48,7 +48,8 @@ class Canary:
             raise OSError("the host's processes are in sight")
         for family, address in self._addresses:
             with contextlib.closing(_socket.socket(family)) as probe:
-                if len(address) < 108 and probe.connect_ex(address) == 0:
+                fits = isinstance(address, tuple) or len(os.fsencode(address)) < 108
+                if fits and probe.connect_ex(address) == 0:
                     raise OSError(f"the host's socket {address!r} is within reach")
 
 

@@ -31,6 +31,6 @@ def serve(requests: int) -> int:
             server.close()
             os.setsid()
             os.write(host, struct.pack("i", os.getpid()))
-            return host
+            return int(host)
         os.close(host)
     os._exit(0)

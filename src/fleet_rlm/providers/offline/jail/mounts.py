@@ -10,6 +10,7 @@ _READ_ONLY, _NO_SETUID, _BIND, _RECURSIVE, _PRIVATE = 1, 2, 0x1000, 0x4000, 0x40
 _MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE = 442, -100, 0x8000
 # Any folder will do that is sure to exist, and of which nothing is to be shown.
 _BUILDING_SITE = "/dev/pts"
+_OPEN_FOLDERS = ("/tmp/", "/dev/shm/")
 
 
 class NewRoot:
@@ -47,8 +48,8 @@ class NewRoot:
         be opened, so there only what is readable is shown.
         """
         self._show_parts("", [path for path in (*readable, *on_the_way) if not _is_in(path, *own)])
-        for path in sorted([*readable, *filter(os.path.islink, on_the_way)]):
-            if path.startswith(("/tmp/", "/dev/shm/")) and not os.path.lexists(self / path):
+        for path in sorted([*readable, *map(_first_link, on_the_way)]):
+            if path.startswith(_OPEN_FOLDERS) and not os.path.lexists(self / path):
                 self._show(path, [path])
 
     def _show(self, path: str, wanted: list[str]) -> None:
@@ -88,6 +89,11 @@ class NewRoot:
 
 def _is_in(path: str, *folders: str) -> bool:
     return path.startswith(folders) and any(f"{path}/".startswith(f"{folder}/") for folder in folders)
+
+
+def _first_link(path: str) -> str:
+    steps = (path[:end] for end, letter in enumerate(f"{path}/") if letter == "/")
+    return next(filter(os.path.islink, steps), "") if path.startswith(_OPEN_FOLDERS) else ""
 
 
 def cover(target: str, source: str) -> None:

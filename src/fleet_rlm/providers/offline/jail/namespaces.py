@@ -50,6 +50,8 @@ def bounds_processes(as_root: bool) -> bool:
 
 def furnish(plan: Plan) -> None:
     """Called in process 1. Afterwards the host's own mounts, network and processes are out of sight."""
+    if any(path.startswith(f"{plan.ROOT}/") for path in (*plan.readable, *plan.by_name, *plan.writable)):
+        raise OSError(f"Python, its packages or the volume lie in {plan.ROOT}, where the sandbox's own folder goes")
     libc.call("unshare", _NEW_MOUNTS | _NEW_NETWORK | _NEW_IPC | _NEW_HOSTNAME)
     _socket.sethostname("sandbox")
     with contextlib.closing(_socket.socket()) as any_socket:

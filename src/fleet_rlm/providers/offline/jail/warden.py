@@ -142,7 +142,12 @@ def _execute(argv: list[str]) -> None:
 
 def _watch(plan: Plan, command: int, host: int, reports: _socket.socket, canary: Canary) -> int:
     """Serve the command until it is time to end, and return the status to exit with."""
+    signals = _signal_pipe(outlives_its_parent=bool(plan.host_pid))
     try:
+        # A set-up can hang, as on a dead mount.
+        while reports.fileno() not in select.select([reports.fileno(), signals], [], [])[0]:
+            if os.getppid() != plan.host_pid or not _STOP_SIGNALS.isdisjoint(os.read(signals, 4096)):
+                return _KILLED
         report, rights, _, _ = reports.recvmsg(65536, _socket.CMSG_SPACE(4))
     finally:
         reports.close()
@@ -150,7 +155,6 @@ def _watch(plan: Plan, command: int, host: int, reports: _socket.socket, canary:
     if plan.namespaces and (not report or marshal.loads(report)[1]):
         plan.remove, plan.stop_fifo = [], None  # The host tries again in the same folders, without namespaces.
     listener = struct.unpack("i", rights[0][2])[0] if rights else None
-    signals = _signal_pipe(outlives_its_parent=bool(plan.host_pid))
     stop = None
     if plan.stop_fifo:
         os.mkfifo(plan.stop_fifo, 0o600)
