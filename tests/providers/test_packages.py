@@ -212,6 +212,30 @@ def test_a_change_of_dependencies_is_said_before_they_are_fetched(project, index
     ]
 
 
+def test_a_requirement_that_the_host_meets_still_binds(index):
+    wheel(index, "iniconfig", "999")
+    with pytest.raises(ImageError, match="Could not install iniconfig<999, iniconfig==999"):
+        value("1", "iniconfig<999", "iniconfig==999")
+
+
+def test_a_marker_that_makes_no_sense_is_no_crash(project):
+    with pytest.raises(ImageError):
+        value("1", project(needs=["absent; os_name ~= 'x' or python_version > '3'"]))
+
+
+@pytest.mark.parametrize("package", ["mine @ /mine", "mine@..", "$HOME/mine", "c++/mine", "mine-1-py3-none-any.whl"])
+def test_an_installer_is_never_given_a_path(index, package):
+    with pytest.raises(ConfigurationError, match="by a path that starts with"):
+        value("1", package)
+
+
+def test_a_project_around_the_data_folder_does_not_steer_the_installer(index, tmp_path, monkeypatch):
+    wheel(index, "tiny")
+    (tmp_path / "pyproject.toml").write_text("[tool.uv]\nrequired-version = '==0.0.1'\n")
+    monkeypatch.setenv("FLEET_RLM_HOME", str(tmp_path / "data"))
+    assert value("import tiny; tiny.VERSION", "tiny") == "1"
+
+
 def test_compiled_code_is_not_sent_to_another_machine(provider, project):
     folder = project(tag="cp311-cp311-linux_x86_64")
     if provider == "offline":

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from fleet_rlm.errors import ImageError
 from fleet_rlm.runs.run import current_run
@@ -32,8 +32,7 @@ class Progress(ExitStack):
 
     def step(self, text: str) -> None:
         self._step = text
-        if run := current_run():
-            run.emit("status", text, code="building")
+        self._emit("status", text, "building")
         self.log("")
 
     def log(self, line: str) -> None:
@@ -48,10 +47,16 @@ class Progress(ExitStack):
         self._live.update(Text(f"{self._step}\n{printable(line)}", no_wrap=True, overflow="ellipsis"), refresh=True)
 
     def warn(self, text: str) -> None:
-        if run := current_run():
-            run.emit("warning", text, code="dependencies_changed")
+        self._emit("warning", text, "dependencies_changed")
         # Also in a run, whose events may have no reader.
-        logger.warning("%s", text)
+        logger.warning("%s", text, extra={"is_event": bool(current_run())})
+        self.log("")
+
+    def _emit(self, kind: Literal["status", "warning"], text: str, code: str) -> None:
+        self.close()  # Its next refresh would erase what a reader of events prints.
+        self._live = None
+        if run := current_run():
+            run.emit(kind, text, code=code)
 
 
 def printable(line: str) -> str:
@@ -67,6 +72,5 @@ def ensure_snapshot(provider: Snapshots, recipe: SnapshotRecipe, shown: Sequence
         try:
             provider.build_snapshot(recipe, progress.log, BUILD_SECONDS)
         except ImageError as error:
-            if recipe.wheels_only:
-                raise ImageError(f"{error}\n{_ONLY_WHEELS}") from error
-            raise
+            hint = f"\n{_ONLY_WHEELS}" if recipe.wheels_only else ""
+            raise ImageError(f"Could not install {names}. {error}{hint}") from error

@@ -5,6 +5,7 @@ alone.
 """
 
 import os
+import re
 from collections.abc import Sequence
 
 from packaging.utils import canonicalize_name
@@ -23,6 +24,10 @@ def prepare(spec: SandboxSpec, provider: Provider, open_session: OpenSession) ->
     """Build what is not built yet. Gives the spec for the provider, and the projects to install in its sandbox."""
     asked = [package for package in spec.packages if not os.path.isabs(package)]
     local = [split_extras(package) for package in spec.packages if os.path.isabs(package)]
+    for package in asked:
+        # An installer would take it for a path, and build a folder there on the host.
+        if re.search(r"[@/]|\.whl$", package) and not re.match(r"([^@/]*@\s*)?[\w+]+://", package):
+            raise ConfigurationError(f"Give a local project by a path that starts with . or /, not as {package!r}.")
     is_offline = isinstance(provider, OfflineProvider)
     if is_offline and spec.image:
         return spec, []  # for the provider to refuse

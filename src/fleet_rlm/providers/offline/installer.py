@@ -53,9 +53,9 @@ def install_apart(
 
     Installers run the environment's Python, and so its `.pth` files: packages go elsewhere, and are moved in last.
     """
-    # Not in the user's folder, where uv would obey the settings of the very project that is not trusted.
     run = functools.partial(_run, on_log=on_log, deadline=deadline, lock=lock, cwd=folder.parent)
-    installer = _make_environment(folder, run, on_log, wheels_only=wheels_only)
+    # uv would obey the settings of a project that is not trusted, even one that the data folder merely lies in.
+    installer = _make_environment(folder, run, on_log, wheels_only=wheels_only, uv_options=["--project=/"])
     staged, constraints = folder / "staged", folder / "constraints.txt"
     for number, (packages, pins) in enumerate(attempts, 1):
         constraints.write_text("".join(f"{pin}\n" for pin in pins))
@@ -82,7 +82,12 @@ def install_apart(
 
 
 def _make_environment(
-    folder: Path, run: Callable[[list[str]], None], on_log: Callable[[str], object], *, wheels_only: bool
+    folder: Path,
+    run: Callable[[list[str]], None],
+    on_log: Callable[[str], object],
+    *,
+    wheels_only: bool,
+    uv_options: Sequence[str] = (),
 ) -> list[str]:
     """Gives the command that installs there."""
     python, uv = str(folder / "bin" / "python"), shutil.which("uv")
@@ -91,7 +96,7 @@ def _make_environment(
     only = ["--only-binary=:all:"] if wheels_only else []
     # Both compile the bytecode, which a sandbox cannot write. Neither may link to a cache, which it cannot read.
     if uv:
-        return [uv, "pip", "install", "--python", python, "--compile-bytecode", "--link-mode=copy", *only]
+        return [uv, "pip", "install", "--python", python, "--compile-bytecode", "--link-mode=copy", *only, *uv_options]
     pip = ["-c", _PIP_THAT_RUNS_NOTHING] if wheels_only else ["-m", "pip"]
     return [python, "-I", "-u", *pip, "install", "--compile", "--disable-pip-version-check", *only]
 

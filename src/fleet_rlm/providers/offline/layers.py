@@ -6,7 +6,7 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from fleet_rlm.providers.offline.python import Python
@@ -25,9 +25,9 @@ def beyond(base: Python, packages: tuple[str, ...]) -> tuple[list[str], list[str
         for found in metadata.distributions(path=[*reversed(base.site_packages)])
         if found.name and not _is_editable(found)
     }
-    missing = []
+    missing, met = [], []
     for package in packages:
-        with suppress(InvalidRequirement):
+        with suppress(ValueError):  # A URL, or a marker that makes no sense, is for the installer to judge.
             wanted = Requirement(package)
             name = canonicalize_name(wanted.name)
             if wanted.marker and not wanted.marker.evaluate():
@@ -35,9 +35,10 @@ def beyond(base: Python, packages: tuple[str, ...]) -> tuple[list[str], list[str
             if wanted.url or name not in versions or not wanted.specifier.contains(versions[name], prereleases=True):
                 versions.pop(name, None)
             elif not wanted.extras:
+                met.append(package)  # It still binds, should another requirement replace the base's version.
                 continue
         missing.append(package)
-    return missing, [f"{name}=={version}" for name, version in versions.items()]
+    return missing, [*met, *(f"{name}=={version}" for name, version in versions.items())]
 
 
 def _is_editable(found: metadata.Distribution) -> bool:
