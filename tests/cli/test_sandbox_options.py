@@ -4,6 +4,7 @@ import asyncio
 import os
 import sys
 import venv
+import zipfile
 
 import pytest
 from mcp import Client, StdioServerParameters
@@ -46,6 +47,35 @@ def test_on_a_server_only_the_operator_chooses(env):
 def test_a_missing_module_names_the_option_once(cli, env):
     done = cli("exec", "import absent")
     assert done.returncode == 1 and done.stderr.count("--package NAME") == 1
+    assert done.stderr.startswith("Warning: ")
+
+
+def write_wheel(folder, name, metadata=""):
+    info, path = f"{name}-1.dist-info", folder / f"{name}-1-py3-none-any.whl"
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr(f"{name}.py", f"NAME = {name!r}")
+        archive.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n{metadata}")
+        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        archive.writestr(f"{info}/RECORD", "")
+    return path
+
+
+def test_a_local_wheel_is_installed_and_its_new_dependency_is_said_once(cli, env, tmp_path, monkeypatch):
+    for name in "UV_OFFLINE", "UV_NO_CACHE", "PIP_NO_INDEX":
+        monkeypatch.setenv(name, "1")
+    for name in "UV_FIND_LINKS", "PIP_FIND_LINKS":
+        monkeypatch.setenv(name, str(tmp_path))
+    done = cli("exec", "--package", write_wheel(tmp_path, "mine"), "import mine; print(mine.NAME)")
+    assert (done.stdout, done.stderr) == ("mine\n", "")
+
+    write_wheel(tmp_path, "tiny")
+    mine = write_wheel(tmp_path, "mine", "Requires-Dist: tiny\n")
+    with ScriptedServer.cells("import mine, tiny; SUBMIT(answer=tiny.NAME)") as model:
+        for name, value in model.environment.items():
+            monkeypatch.setenv(name, value)
+        done = cli("ask", "Which?", "--package", mine, stdin=b"text")
+    assert done.stdout == "tiny\n"
+    assert done.stderr == f"Warning: Since its last build, {mine.name} now needs tiny.\n"
 
 
 def test_the_provider_gets_the_snapshot_and_the_image(cli, env):

@@ -46,7 +46,7 @@ def ask(
     from fleet_rlm.runs.models import choose_models
     from fleet_rlm.runtime.answers import is_no_answer
 
-    quiet_libraries()
+    quiet_libraries(shows_events=True)
     choose_models()  # Before stdin is used up.
     progress, live = Renderer(console_on(sys.stderr)), sys.stderr.isatty()
     spinner = progress.console.status("Working. Ctrl-C cancels.")

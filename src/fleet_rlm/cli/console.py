@@ -68,9 +68,12 @@ class _Warnings(logging.Handler):
             print(f"Warning: {printable(message)}", file=sys.stderr)
 
 
-def quiet_libraries() -> None:
+def quiet_libraries(*, shows_events: bool = False) -> None:
     """Show our own warnings, once each, and no library's log. DSPy sets up its own, so call this after importing it."""
-    logging.basicConfig(handlers=[_Warnings()], force=True)
+    handler = _Warnings()
+    if shows_events:
+        handler.addFilter(lambda record: not getattr(record, "is_event", False))
+    logging.basicConfig(handlers=[handler], force=True)
     logging.captureWarnings(True)
     for name in "dspy", "LiteLLM":
         logging.getLogger(name).setLevel(logging.CRITICAL + 1)

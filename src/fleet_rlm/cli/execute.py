@@ -13,7 +13,7 @@ import typer
 
 import fleet_rlm
 from fleet_rlm.cli import options
-from fleet_rlm.cli.console import fail, print_json, write
+from fleet_rlm.cli.console import fail, print_json, quiet_libraries, write
 
 if TYPE_CHECKING:
     from fleet_rlm.sandbox.results import CellEvent
@@ -39,6 +39,7 @@ def execute(
 ) -> None:
     """Run Python in a new sandbox. Its output shows as it is printed."""
     code = _read_code(source)
+    quiet_libraries()
     with fleet_rlm.DaytonaInterpreter(
         provider=provider.value,
         sandbox_spec=sandbox_spec,

@@ -61,7 +61,7 @@ def chat(
     from fleet_rlm.cli.chat.keyboard import Keyboard
     from fleet_rlm.cli.chat.loop import Chat
 
-    quiet_libraries()
+    quiet_libraries(shows_events=True)
     if sys.platform != "win32":  # A closed window must not leave a sandbox.
         signal.signal(signal.SIGHUP, signal.getsignal(signal.SIGTERM))
     with closing(store.Conversation(store.find(resume or "") if resumes else None)) as conversation:
