@@ -60,6 +60,8 @@ def _fork_under_watch(plan: Plan, host: int, canary: Canary) -> int:
     status = _KILLED
     try:
         theirs.close()
+        if not plan.host_pid:  # Inside the namespaces, code could put its own modules in a Python that lies in /tmp.
+            sys.meta_path.clear()
         if sys.platform == "linux":
             libc.drop_privileges()
         status = _watch(plan, child, host, ours, canary)
