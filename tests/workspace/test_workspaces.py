@@ -1,14 +1,17 @@
 """`context_paths`, and private repos."""
 
 import base64
+import errno
 import http.server
 import os
 import subprocess
+import tempfile
+from contextlib import suppress
 
 import pytest
 from support import http_server
 
-from fleet_rlm import ConfigurationError, DaytonaInterpreter, WorkspaceError
+from fleet_rlm import ConfigurationError, DaytonaInterpreter, SandboxError, SandboxLost, WorkspaceError
 from fleet_rlm.workspace.repos import check_out, without_credentials
 from fleet_rlm.workspace.selection import name_roots, select
 
@@ -182,12 +185,69 @@ def test_a_slip_does_not_send_the_working_directory(paths):
 def test_a_sync_that_failed_half_way_is_made_good(tmp_path, mocker):
     first, second = fill(tmp_path / "first", {"a": "1"}), fill(tmp_path / "second", {"b": "2"})
     with DaytonaInterpreter(context_paths=[first]) as interp:
-        mocker.patch.object(interp.session.driver.transfer, "put", return_value="@" + "0" * 32)
+        mocker.patch.object(interp.session.driver.transfer, "put_files", return_value="@" + "0" * 32)
         with pytest.raises(WorkspaceError):
             interp.session.update_context([second])
         mocker.stopall()
         interp.session.update_context([first])
         assert contents(interp) == {"a": b"1"}
+
+
+def test_a_later_sync_keeps_the_rest_and_shares_nothing_with_the_users_files(tmp_path):
+    root = fill(tmp_path / "root", {"sub/a": "1", "sub/b": "2", "sub/c": "3", "run.sh": "echo ran"})
+    (root / "run.sh").chmod(0o700)
+    with DaytonaInterpreter(context_paths=[root]) as interp:
+        done = interp.session.run("cd ../context/root; echo -n + >> sub/a; mkdir sub/new; ./run.sh")
+        fill(root, {"sub/b": "changed", "sub/new": "4"})
+        (root / "sub/c").unlink()
+        assert interp.session.update_context([root]) == 2
+        assert contents(interp) == {"sub/a": b"1+", "sub/b": b"changed", "sub/new": b"4", "run.sh": b"echo ran"}
+    assert (done["stdout"], (root / "sub/a").read_text()) == ("ran\n", "1")
+
+
+@pytest.mark.parametrize("planted", ["context/root/sub", "context/root", "context", "transfer"])
+def test_the_host_writes_through_no_link_that_code_has_planted(planted, tmp_path):
+    root, outside = fill(tmp_path / "root", {"sub/a": "1"}), fill(tmp_path / "outside", {"a": "mine"})
+    with DaytonaInterpreter(context_paths=[root]) as interp:
+        assert interp.session.run(f"cd ..; rm -r {planted} && ln -s {outside} {planted}")["ok"]
+        fill(root, {"sub/a": "changed", "sub/b": "new"})
+        with suppress(SandboxError):
+            interp.session.update_context([root])
+    assert {path.name: path.read_text() for path in outside.iterdir()} == {"a": "mine"}
+
+
+def test_no_copy_is_written_through_a_link_that_is_sent_with_it(tmp_path):
+    fill(tmp_path, {"file": "sent", "outside/a": "mine"})
+    (tmp_path / "link").symlink_to(tmp_path / "outside")
+    with DaytonaInterpreter() as interp:
+        driver = interp.session.driver
+        sent = driver.transfer.put_files([(tmp_path / "link", "x"), (tmp_path / "file", "x/a")])
+        driver.unpack(sent, "workspace")
+        assert (interp.session.read_file("x/a"), (tmp_path / "outside/a").read_text()) == ("sent", "mine")
+
+
+@pytest.mark.parametrize("kernel_copies", [True, False])
+def test_a_file_that_grows_is_sent_as_it_was_and_one_that_shrinks_is_refused(kernel_copies, tmp_path, mocker):
+    mocker.patch("fleet_rlm.providers.offline.copying._KERNEL_CHUNK_BYTES", 2**20)
+    if not kernel_copies:
+        mocker.patch("os.copy_file_range", side_effect=OSError(errno.EXDEV, "Another disk"), create=True)
+    text = "".join(f"{n}\n" for n in range(500_000))
+    log = fill(tmp_path, {"log": text}) / "log"
+    with DaytonaInterpreter() as interp, log.open("ab", buffering=0) as writer:
+        driver = interp.session.driver
+        driver.unpack(driver.transfer.put_files([(log, "log")], None, lambda _: writer.write(b"more")), "workspace")
+        assert interp.session.read_file("log") == text
+        with pytest.raises(WorkspaceError, match="shrank"):
+            driver.transfer.put_files([(log, "log")], None, lambda _: writer.truncate(0))
+
+
+def test_a_sandbox_that_is_deleted_during_a_copy_leaves_nothing(tmp_path):
+    root = fill(tmp_path, {"a": "1", "b": "2"})
+    with DaytonaInterpreter(provider="offline") as interp:
+        session = interp.session
+        with pytest.raises(SandboxLost):
+            session.driver.transfer.put_files([(root / n, n) for n in "ab"], None, lambda _: session.delete())
+    assert not os.path.exists(os.path.join(tempfile.gettempdir(), session.sandbox_id))
 
 
 @pytest.mark.parametrize(

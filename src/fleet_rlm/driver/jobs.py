@@ -117,15 +117,21 @@ def export(place: str, path: str) -> str:
 
 
 def unpack(archive: str, place: str, path: str = "", stale: list[str] | None = None, clear: bool = False) -> None:
-    """Unpack the host's archive at `path`, after removing what is `stale`, or everything if `clear`."""
-    import tarfile
-
-    root = _locate(place, path)
+    """Put the host's archive or folder at `path`, after removing what is `stale`, or everything if `clear`."""
+    root, sent = _locate(place, path), os.path.join(folder("transfer"), archive[1:])
     for name in os.listdir(root) if clear else stale or ():
         with suppress(FileNotFoundError, NotADirectoryError):
             _remove(os.path.join(root, name))
+    if os.path.isdir(sent):
+        try:
+            _move_contents(sent, root)
+        finally:
+            _remove(sent)
+        return
+    import tarfile
+
     try:
-        with tarfile.open(os.path.join(folder("transfer"), archive[1:])) as tar:
+        with tarfile.open(sent) as tar:
             # Not `extractall`, which renames, and sets modes and times: an object store refuses those.
             for member in tar:
                 target = os.path.normpath(os.path.join(root, member.name))
@@ -144,6 +150,19 @@ def unpack(archive: str, place: str, path: str = "", stale: list[str] | None = N
                     )
     finally:
         discard(archive)
+
+
+def _move_contents(source: str, target: str) -> None:
+    import shutil
+
+    for name in os.listdir(source):
+        old, new = f"{source}/{name}", f"{target}/{name}"
+        if os.path.isdir(old) and os.path.isdir(new) and not (os.path.islink(old) or os.path.islink(new)):
+            _move_contents(old, new)
+            continue
+        with suppress(FileNotFoundError):
+            _remove(new)
+        shutil.move(old, new)  # It copies where it must: the first Landlock lets nothing change its folder.
 
 
 def citations(text: str, roots: list[str]) -> list[dict[str, Any]]:

@@ -13,7 +13,7 @@ from typing import Any
 
 from fleet_rlm.errors import ConfigurationError, SandboxError
 from fleet_rlm.forks import tell_of_forks
-from fleet_rlm.sandbox.archives import everything_in, tar_stream
+from fleet_rlm.sandbox.archives import everything_in
 from fleet_rlm.sandbox.driver import Driver
 from fleet_rlm.sandbox.files import Files, StrPath
 from fleet_rlm.sandbox.handles import Handle
@@ -22,6 +22,7 @@ from fleet_rlm.sandbox.provider import Sandbox, detachable
 from fleet_rlm.stored import refuse_newer
 from fleet_rlm.threads import Closing, async_twin
 from fleet_rlm.workspace.context import Context
+from fleet_rlm.workspace.pipes import with_pipes_read
 from fleet_rlm.workspace.repos import check_out
 from fleet_rlm.workspace.selection import name_roots
 
@@ -97,12 +98,13 @@ class DaytonaSandboxSession(Files, Closing):
 
     def adopt_checkout(self, folder: Path, commit: str) -> None:
         """Replace the workspace with a copy of a checkout on the host."""
-        archive = self.driver.transfer.put(tar_stream(everything_in(folder)))
+        archive = self.driver.transfer.put_files(everything_in(folder))
         self.driver.unpack(archive, "workspace", clear=True)
         self.commit = commit
 
     def update_context(self, paths: Sequence[StrPath]) -> int:
         """Make these the `CONTEXT_PATHS`, as they are now. Returns how many files and folders had to be sent."""
+        paths = with_pipes_read(paths)
         with self._syncing:
             return self._context.sync(name_roots(paths))
 
@@ -134,6 +136,7 @@ class DaytonaSandboxSession(Files, Closing):
         )
         _live.discard(self)
         self.driver.close("The sandbox was detached.")
+        self._context.unpacked = []
         return handle.model_dump_json()
 
     def recall(self, handle: Handle) -> None:
@@ -150,6 +153,7 @@ class DaytonaSandboxSession(Files, Closing):
     def delete(self) -> None:
         """Destroy the sandbox and all that is in it, apart from the volume. Safe to call twice."""
         self.driver.close("The sandbox was deleted.")
+        self._context.unpacked = []
         if self in _live:
             try:
                 self._sandbox.delete()

@@ -28,21 +28,20 @@ _LONG_HEADERS = (
 
 Entry = tuple[Path, str]
 """A path on the host, and its name in the archive."""
+OnUnreadable = Callable[[Entry, OSError], object]
 
 
 def everything_in(folder: Path) -> Iterator[Entry]:
     """A folder that cannot be read is an error, or it would be copied as an empty one."""
-    folders = [folder] if folder.is_dir() else []
-    for parent in folders:
+    folders = [(folder, "")] if folder.is_dir() else []
+    for parent, start in folders:
         for path in parent.iterdir():
-            yield path, path.relative_to(folder).as_posix()
+            yield path, start + path.name
             if stat.S_ISDIR(path.lstat().st_mode):
-                folders.append(path)
+                folders.append((path, f"{start}{path.name}/"))
 
 
-def tar_stream(
-    entries: Iterable[Entry], on_unreadable: Callable[[Entry, OSError], object] | None = None
-) -> Iterator[bytes]:
+def tar_stream(entries: Iterable[Entry], on_unreadable: OnUnreadable | None = None) -> Iterator[bytes]:
     """Links are kept as links. A file that grows meanwhile, such as a log, is sent as it was."""
     for path, name in entries:
         member = tarfile.TarInfo(name)

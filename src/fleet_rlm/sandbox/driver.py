@@ -67,7 +67,7 @@ class Driver:
         return Worker(self.connection, self.transfer, self.limits, name)
 
     def unpack(self, archive: str, place: str, **options: Any) -> None:
-        """Unpack an archive that `transfer.put` has sent."""
+        """Put in its place what `transfer.put_files` has sent, or an archive from `transfer.put`."""
         try:
             self.job("unpack", archive=archive, place=place, **options)
         except OSError as error:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import IO, Any, Protocol, Self, runtime_checkable
 
 from fleet_rlm.errors import ConfigurationError, SandboxError
+from fleet_rlm.sandbox.archives import Entry, OnUnreadable
 from fleet_rlm.sandbox.snapshots import SnapshotInfo, SnapshotRecipe
 from fleet_rlm.sandbox.spec import SandboxSpec
 
@@ -165,6 +166,21 @@ class Detachable(Protocol):
 
     def detach(self, keep_seconds: int) -> dict[str, Any]:
         """Let go of the sandbox, which then lasts this long. Returns JSON data, with no secret, for `attach`."""
+
+
+@runtime_checkable
+class Copying(Protocol):
+    """A sandbox on the host's own disk, to which files go without an archive."""
+
+    def copy(
+        self,
+        name: str,
+        entries: Iterable[Entry],
+        timeout: float,
+        on_unreadable: OnUnreadable | None,
+        on_read: Callable[[int], object],
+    ) -> None:
+        """Make the new folder `$FLEET_RLM_ROOT/transfer/<name>` of copies. `on_read` takes the size of each part."""
 
 
 def with_volumes(provider: Provider) -> Volumes:

@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from fleet_rlm.driver.values import INLINE_BYTES, Packed, TransferError, pack
-from fleet_rlm.sandbox.provider import Sandbox
+from fleet_rlm.sandbox.archives import Entry, OnUnreadable, tar_stream
+from fleet_rlm.sandbox.provider import Copying, Sandbox
 from fleet_rlm.sandbox.spec import Limits
 
 _FILE = re.compile(r"@[0-9a-f]{32}")
@@ -61,6 +62,20 @@ class Transfer:
         self._sandbox.put(name, chunks, self._timeout, on_progress=on_progress)
         return f"@{name}"
 
+    def put_files(
+        self,
+        entries: Iterable[Entry],
+        on_unreadable: OnUnreadable | None = None,
+        on_read: Callable[[int], object] = lambda size: None,
+        on_progress: Callable[[float], None] | None = None,
+    ) -> str:
+        """Send files for `Driver.unpack`, to any place but the volume: as a folder of copies, or else as an archive."""
+        if not isinstance(self._sandbox, Copying):
+            return self.put(_counted(tar_stream(entries, on_unreadable), on_read), on_progress)
+        name = secrets.token_hex(16)
+        self._sandbox.copy(name, entries, self._timeout, on_unreadable, on_read)
+        return f"@{name}"
+
     def take(self, wire: object, max_bytes: int) -> IO[bytes]:
         """Fetch a file that the sandbox names. It is removed there with the next message."""
         if not isinstance(wire, str) or not _FILE.fullmatch(wire):
@@ -105,6 +120,12 @@ class Transfer:
         if not self._sandbox.remote or len(line) < _WORTH_COMPRESSING_BYTES:
             return line
         return min(line, "%" + base64.b64encode(zlib.compress(b"".join(packed.to_chunks()))).decode(), key=len)
+
+
+def _counted(chunks: Iterable[bytes], on_read: Callable[[int], object]) -> Iterator[bytes]:
+    for chunk in chunks:
+        yield chunk
+        on_read(len(chunk))
 
 
 def _compressed(chunks: Iterable[bytes]) -> Iterator[bytes]:

@@ -2,16 +2,18 @@
 
 import logging
 import os
+import stat
 import tempfile
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 from fleet_rlm.driver.helpers.copies import NOTICE, SPARE_SUFFIX
-from fleet_rlm.sandbox.archives import Entry, tar_stream
+from fleet_rlm.sandbox.archives import Entry
 from fleet_rlm.sandbox.driver import Driver
 from fleet_rlm.sandbox.progress import progress_bar
 from fleet_rlm.workspace import documents
 from fleet_rlm.workspace.selection import select
+from fleet_rlm.workspace.unpacking import Unpacked, unpack_archives
 
 logger = logging.getLogger(__name__)
 
@@ -25,12 +27,15 @@ class Context:
 
     def __init__(self, driver: Driver) -> None:
         self.names: list[str] = []
+        self.unpacked: list[Unpacked] = []
         self._driver = driver
         self._sent: dict[str, tuple[int, ...]] = {}
 
     def sync(self, roots: list[Entry]) -> int:
-        """Send what has changed, in one archive, and remove what has gone. Returns how many entries were sent."""
+        """Send what has changed, all at once, and remove what has gone. Returns how many entries were sent."""
         paths = {name: path for root in roots for path, name in select(*root, _warn)}
+        self.unpacked = unpack_archives(roots)
+        paths |= {name: path for archive in self.unpacked for path, name in archive}
         # A document goes again when its copy's name changes, as when a file of that name has come or gone.
         states = {name: (*_state(path), len(_copy_name(name, paths) or "")) for name, path in paths.items()}
         changed = [(paths[name], name) for name, state in states.items() if self._sent.get(name) != state]
@@ -49,8 +54,16 @@ class Context:
                 progress_bar(size, in_bytes=True, show=size > _WORTH_A_BAR_BYTES) as show,
             ):
                 entries = _with_text_copies(changed, paths, Path(folder, "text"))
-                chunks = _counted(tar_stream(entries, skip), show)
-                archive = self._driver.transfer.put(chunks, lambda part: show("Sending files", part * size))
+                done = 0
+
+                def count(more: int) -> None:
+                    nonlocal done
+                    done += more
+                    show("Packing files", done)
+
+                archive = self._driver.transfer.put_files(
+                    entries, skip, count, lambda part: show("Sending files", part * size)
+                )
                 show("Unpacking files", size)
                 # With no record of what is there, as after attaching or a failure just here, start afresh.
                 known, self._sent = self._sent, {}
@@ -68,13 +81,14 @@ def _state(path: Path) -> tuple[int, ...]:
         status = path.lstat()
     except OSError:
         return (0, -1)
-    return (0,) if path.is_dir() and not path.is_symlink() else (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return (0,) if stat.S_ISDIR(status.st_mode) else (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def _copy_name(name: str, taken: Container[str]) -> str | None:
+    if not name.lower().endswith(documents.SUFFIXES):
+        return None
     copy = documents.copy_name(name, taken)
-    fits = len(os.fsencode(os.path.basename(copy))) <= _MAX_NAME_BYTES
-    return copy if fits and name.lower().endswith(documents.SUFFIXES) else None
+    return copy if len(os.fsencode(os.path.basename(copy))) <= _MAX_NAME_BYTES else None
 
 
 def _with_text_copies(entries: list[Entry], taken: dict[str, Path], scratch: Path) -> Iterator[Entry]:
@@ -89,11 +103,3 @@ def _with_text_copies(entries: list[Entry], taken: dict[str, Path], scratch: Pat
         if text:
             scratch.write_text(text, encoding="utf-8", errors="replace")
             yield scratch, copy
-
-
-def _counted(chunks: Iterable[bytes], show: Callable[[str, float], None]) -> Iterator[bytes]:
-    done = 0
-    for chunk in chunks:
-        yield chunk
-        done += len(chunk)
-        show("Packing files", done)

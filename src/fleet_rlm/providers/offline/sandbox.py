@@ -9,14 +9,17 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
 from fleet_rlm.errors import SandboxError, SandboxLost
 from fleet_rlm.providers.offline import launch
+from fleet_rlm.providers.offline.copying import copy_entries
 from fleet_rlm.providers.offline.environments import Environment
+from fleet_rlm.providers.offline.jail.removal import remove_tree
 from fleet_rlm.providers.offline.python import Python
+from fleet_rlm.sandbox.archives import Entry, OnUnreadable
 from fleet_rlm.sandbox.provider import SandboxRequest
 
 _STDERR_TAIL_BYTES = 2000
@@ -114,6 +117,38 @@ class OfflineSandbox:
         except OSError as error:
             raise self._transfer_error(f"A file could not be put in the sandbox: {error}") from error
 
+    def copy(
+        self,
+        name: str,
+        entries: Iterable[Entry],
+        timeout: float,
+        on_unreadable: OnUnreadable | None,
+        on_read: Callable[[int], object],
+    ) -> None:
+        """Code could plant links among the copies, so they are made outside its root, and moved in whole."""
+        deadline = time.monotonic() + timeout
+        draft = self._root.with_name(name)
+        try:
+            with (
+                _made_folder(draft) as folder,
+                contextlib.closing(copy_entries(entries, folder, on_unreadable)) as parts,
+            ):
+                for size in parts:
+                    if time.monotonic() > deadline:
+                        raise TimeoutError(f"it took more than {timeout:g} s")
+                    if self._ended.locked():
+                        raise SandboxLost(f"The offline sandbox {self.id} is gone")
+                    on_read(size)
+            with _made_folder(self._root / "transfer") as folder:
+                os.rename(draft, name, dst_dir_fd=folder)
+        except OSError as error:
+            raise self._transfer_error(f"The files could not be put in the sandbox: {error}") from error
+        finally:
+            if self._ended.locked():
+                self._release()
+            with contextlib.suppress(OSError):
+                remove_tree(str(draft))
+
     def take(self, name: str, max_bytes: int, timeout: float) -> IO[bytes]:
         try:
             descriptor = self._open(name, os.O_RDONLY)
@@ -137,17 +172,13 @@ class OfflineSandbox:
         """The sandbox may have put a link or a FIFO in the place of the file, or of its folder."""
         if "/" in name:
             raise OSError(f"{name!r} is not a plain name")
-        path = self._root / "transfer"
-        with contextlib.suppress(FileExistsError):
-            path.mkdir()
-        folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        try:
+        with _made_folder(self._root / "transfer") as folder:
             return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=folder)
-        finally:
-            os.close(folder)
 
     def _transfer_error(self, message: str) -> SandboxError:
-        return SandboxError(message) if self._root.exists() else SandboxLost(f"The offline sandbox {self.id} is gone")
+        if self._root.exists() and not self._ended.locked():
+            return SandboxError(message)
+        return SandboxLost(f"The offline sandbox {self.id} is gone")
 
     def _read(self) -> None:
         try:
@@ -178,6 +209,19 @@ class OfflineSandbox:
                 connection.shutdown(socket.SHUT_RDWR)
         with self._sending:
             self._input.close()
+            with contextlib.suppress(OSError):  # The warden cannot empty the record while `copy` fills it.
+                remove_tree(str(self._root.parent))
+
+
+@contextlib.contextmanager
+def _made_folder(path: Path) -> Iterator[int]:
+    with contextlib.suppress(FileExistsError):
+        path.mkdir()
+    folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        yield folder
+    finally:
+        os.close(folder)
 
 
 def _usable_mib(limit: int | None) -> int:
