@@ -10,7 +10,7 @@ from itertools import islice
 
 from ..folders import folder
 from .copies import BINARY_DOCUMENTS, NOTICE, text_copy
-from .lines import FALSE_ENDS, has_false_ends, open_lines
+from .lines import FALSE_ENDS, BadFile, declared_encoding, has_false_ends, head_of, open_lines
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,14 +35,19 @@ def read_file(path: Path, start_line: int = 1, end_line: int | None = None, *, e
         raise ValueError(f"Lines count from 1, and end_line is at least start_line; got {start_line} to {end_line}")
     advice = "If it is UTF-16 or Latin-1, pass encoding='utf-16' or 'latin-1'; if binary, use open(path, 'rb')."
     stored = as_stored(path)
+    stored = as_text(stored) if encoding.startswith("utf-8") else stored
+    given = declared_encoding(stored) if encoding == "utf-8-sig" else encoding
+    problem = f"{path} is not {given or 'utf-8'} text"
+    if os.path.isfile(stored) and (compressed := _unread_compression(stored, head_of(stored, encoding=given))):
+        raise ValueError(f"{path} is {compressed}.")
     try:
-        with open_lines(as_text(stored) if encoding.startswith("utf-8") else stored, encoding, "strict") as file:
+        with open_lines(stored, "utf-8" if encoding == "utf-8" else "utf-8-sig", "strict", encoding=given) as file:
             whole = start_line == 1 and end_line is None
             text = file.read() if whole else "".join(islice(file, start_line - 1, end_line))
     except UnicodeError as error:
-        raise ValueError(f"{path} is not {encoding.removesuffix('-sig')} text ({error}). {advice}") from None
+        raise ValueError(f"{problem} ({error}). {advice}") from None
     if "\0" in text[:1024]:
-        raise ValueError(f"{path} is not {encoding.removesuffix('-sig')} text (it has NUL bytes). {advice}")
+        raise ValueError(f"{problem} (it has NUL bytes). {advice}")
     text = text.replace("\r\n", "\n")
     if IN_SANDBOX and whole and has_false_ends(text):
         print(f"[{os.fsdecode(path)} {FALSE_ENDS}; splitlines() miscounts]", file=sys.stderr)
@@ -97,10 +102,9 @@ def _searchable(name: str) -> str:
 def numbered_pieces(path: str, read: Callable[[IO[str]], str], left_out: LeftOut) -> Iterator[tuple[int, bytes]]:
     """What each `read` gives, and the number of its first line. A file may be larger than memory."""
     try:
+        if not has_text(path, head_of(path), left_out):
+            return
         with open_lines(path, "utf-8", "surrogateescape") as file:
-            if b"\0" in os.pread(file.fileno(), 1024, 0):
-                left_out["binary or UTF-16 files"].add(path)
-                return
             number = 1
             while piece := read(file):
                 if number == 1 and piece.startswith(NOTICE):
@@ -109,11 +113,32 @@ def numbered_pieces(path: str, read: Callable[[IO[str]], str], left_out: LeftOut
                     data = piece.encode()
                 except UnicodeEncodeError:
                     data = piece.encode(errors="surrogateescape")
-                    left_out["the bytes that are not UTF-8 in"].add(path)
+                    left_out[f"the bytes that are not {declared_encoding(path) or 'UTF-8'} in"].add(path)
                 yield number, data
                 number += data.count(b"\n")
+    except BadFile as error:
+        left_out[f"the rest of a compressed file ({error.strerror})"].add(path)
     except OSError:
         left_out["what cannot be read"].add(path)
+
+
+def has_text(path: str, head: bytes, left_out: LeftOut) -> bool:
+    """By the `head_of` it. If it has none, `left_out` says why."""
+    if compressed := _unread_compression(path, head):
+        left_out[f"what is {compressed}"].add(path)
+    elif b"\0" in head[:1024]:
+        left_out["binary files, or UTF-16 with no byte-order mark"].add(path)
+    else:
+        return True
+    return False
+
+
+def _unread_compression(path: str, head: bytes) -> str | None:
+    if head.isascii() and b"\0" not in head:  # Most files, and at no cost.
+        return None
+    from .formats import unread_compression
+
+    return unread_compression(path, head)
 
 
 @contextmanager

@@ -1,32 +1,119 @@
-"""What a line is: as for `grep -n`, all up to an LF. Only in a text with no LF at all does a CR end one."""
+"""What a file's text is, however it is compressed or encoded, and what a line is.
+
+As for `grep -n`, a line is all up to an LF. Only in a text with no LF at all does a CR end one.
+"""
 
 from __future__ import annotations
 
+import codecs
+import io
 import os
+
+from ..folders import STARTED_WITH
+from .copies import is_text_copy
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import IO
 
 FALSE_ENDS = r"has \r or the like inside lines: number them with search_files or read_file(path).split('\n') only"
+ENCODING_VARIABLE = "FLEET_RLM_ENCODING"
+MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32-le",  # Before UTF-16's, with which it starts.
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+_WITHOUT_MARK = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}
 _BLOCK_BYTES = 2**13
 
 
-def _has_only_crs(path: str | os.PathLike[str]) -> bool:
+class BadFile(OSError):
+    """A compressed file is truncated, corrupt or a bomb. `strerror` says which, and what to do."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(None, reason)
+
+    def __str__(self) -> str:
+        return f"{self.filename} cannot be read to its end. {self.strerror}."
+
+
+def compression_of(head: bytes) -> str | None:
+    """By a file's first ten bytes, since a pipe has no name, and a download may have been unpacked under its old one."""
+    if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
+        return "bzip2"
+    return "gzip" if head.startswith(b"\x1f\x8b") else "xz" if head.startswith(b"\xfd7zXZ\0") else None
+
+
+def encoding_of(head: bytes, given: str | None) -> str:
+    """A byte-order mark outranks what was given."""
+    if mark := next(filter(head.startswith, MARKS), None):
+        return MARKS[mark]
+    name = codecs.lookup(given).name if given else "utf-8"
+    return _WITHOUT_MARK.get(name, name)
+
+
+def declared_encoding(path: str | os.PathLike[str]) -> str | None:
+    """In a sandbox, what the user said that their files are in. Those that were made here are UTF-8."""
+    if not (encoding := STARTED_WITH.get(ENCODING_VARIABLE)):
+        return None
+    context = os.path.realpath(os.path.join(STARTED_WITH.get("FLEET_RLM_ROOT", ""), "context"))
+    real = os.path.realpath(path)
+    return encoding if real.startswith(context + "/") and not is_text_copy(real) else None
+
+
+def is_plain(path: str | os.PathLike[str], encoding: str | None = None) -> bool:
+    """Whether the bytes on disk are the text, as UTF-8. They may yet be binary, or start with UTF-8's own mark."""
     if not os.path.isfile(path):  # A pipe can be read only once.
+        return True
+    with open(path, "rb", buffering=0) as file:
+        head = file.read(10)
+    return not compression_of(head) and encoding_of(head, encoding or declared_encoding(path)) == "utf-8"
+
+
+def open_utf8(path: str | os.PathLike[str], encoding: str | None = None) -> IO[bytes]:
+    """Any file's text, as UTF-8. Use it in a `with`: if reading ended at a fault, closing raises `BadFile`."""
+    if is_plain(path, encoding):
+        return open(path, "rb")
+    from .unpacking import Utf8Stream
+
+    return io.BufferedReader(Utf8Stream(os.fspath(path), encoding or declared_encoding(path)))
+
+
+def head_of(path: str | os.PathLike[str], size: int = 1024, encoding: str | None = None) -> bytes:
+    """The start of what `open_utf8` gives, or as much as there is before a fault."""
+    head = b""
+    try:
+        with open_utf8(path, encoding) as file:
+            head = file.read(size)
+    except BadFile:
+        pass
+    return head
+
+
+def _has_only_crs(path: str | os.PathLike[str], encoding: str | None) -> bool:
+    if not os.path.isfile(path):
         return False
     has_cr = False
-    with open(path, "rb", buffering=0) as file:
-        while block := file.read(_BLOCK_BYTES):
-            if b"\n" in block:
-                return False
-            has_cr = has_cr or b"\r" in block
+    try:
+        with open_utf8(path, encoding) as file:
+            while block := file.read(_BLOCK_BYTES):
+                if b"\n" in block:
+                    has_cr = False
+                    break
+                has_cr = has_cr or b"\r" in block
+    except BadFile:  # The reader will come to that.
+        pass
     return has_cr
 
 
-def open_lines(path: str | os.PathLike[str], encoding: str = "utf-8-sig", errors: str = "replace") -> IO[str]:
-    """Its lines end in LF or CRLF."""
-    return open(path, encoding=encoding, errors=errors, newline=None if _has_only_crs(path) else "\n")
+def open_lines(
+    path: str | os.PathLike[str], utf8: str = "utf-8-sig", errors: str = "replace", *, encoding: str | None = None
+) -> IO[str]:
+    """`open_utf8` as text, whose lines end in LF or CRLF. With "utf-8" for `utf8`, a byte-order mark stays."""
+    newline = None if _has_only_crs(path, encoding) else "\n"
+    return io.TextIOWrapper(open_utf8(path, encoding), utf8, errors, newline)
 
 
 def has_false_ends(text: str) -> bool:

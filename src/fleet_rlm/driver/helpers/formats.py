@@ -1,0 +1,54 @@
+"""Saying what a file is that has no text, by its first bytes. The host uses this too."""
+
+from __future__ import annotations
+
+import re
+
+_UNREAD_COMPRESSION = {
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": ("Zstandard", "zstd -d"),
+    rb"\x04\x22\x4d\x18|\x02\x21\x4c\x18": ("LZ4", "lz4 -d"),
+    rb"\x1f\x9d": ("compress (.Z)", "uncompress"),
+    rb"LZIP\x01": ("lzip", "lzip -d"),
+    rb"\x89LZO\0": ("lzop", "lzop -d"),
+    rb"\x5d\0\0": ("LZMA", "unlzma"),
+    rb"7z\xbc\xaf\x27\x1c": ("7-Zip", "7z x"),
+    rb"Rar!\x1a\x07": ("RAR", "unrar x"),
+    rb"\xff\x06\0\0sNaPpY": ("Snappy", "snzip -d"),
+    rb"\x1f\x8b|\xfd7zXZ\0|BZh\d1AY&SY": ("two layers of compression", "gunzip, bunzip2 or unxz"),
+}
+_KINDS = {
+    rb"PAR1\x15": "a Parquet file",
+    rb"SQLite format 3\0": "a SQLite database",
+    rb".{8}DUCK\x40\0": "a DuckDB database",
+    rb"ARROW1\0": "an Arrow file",
+    rb"Obj\x01": "an Avro file",
+    rb"\x93NUMPY": "a NumPy array",
+    rb"\x89HDF": "an HDF5 file",
+    rb"\x89PNG": "a PNG image",
+    rb"\xff\xd8\xff": "a JPEG image",
+    rb"GIF8[79]a.{0,800}\0": "a GIF image",
+    rb"RIFF....WEBP": "a WebP image",
+    rb"II\*\0|MM\0\*": "a TIFF image",
+    rb"%PDF-.*\0": "a PDF",
+    rb"PK\x03\x04": "a zip archive",
+    rb".{257}ustar(?:\0|  \0)": "a tar archive",
+    rb"\x7fELF": "an ELF program or core dump",
+    rb"\xd4\xc3\xb2\xa1|\xa1\xb2\xc3\xd4|\n\r\r\n..\0\0": "a packet capture",
+    rb"ElfFile\0": "a Windows event log",
+    rb"LPKSHHRH": "a systemd journal",
+}
+
+
+def unread_compression(path: str, head: bytes) -> str | None:
+    """If it is compressed in a way that is not read: how, and what to do."""
+    found = next((each for start, each in _UNREAD_COMPRESSION.items() if re.match(start, head)), None)
+    if not found and path.endswith(".br"):  # Brotli has no signature.
+        found = "Brotli", "brotli -d"
+    return f"compressed with {found[0]} (unpack it first, with {found[1]})" if found else None
+
+
+def binary_kind(head: bytes) -> str | None:
+    """What it is, unless it is text."""
+    if kind := next((kind for start, kind in _KINDS.items() if re.match(start, head, re.DOTALL)), None):
+        return kind
+    return "binary data, or UTF-16 with no byte-order mark" if b"\0" in head[:1024] else None
