@@ -57,7 +57,7 @@ def ask(
         if live and event.kind == "rlm_executing":  # Not earlier, when the upload has its own bar.
             spinner.start()
 
-    names = dict.fromkeys(paths or ([] if repo else ["-"]))
+    names = dict.fromkeys("-" if path == "/dev/stdin" else path for path in paths or ([] if repo else ["-"]))
 
     def warn_of_unread_stdin() -> bool:
         if is_unread := "-" not in names and _stdin_has_more_than(names):

@@ -59,7 +59,7 @@ def read_lines(path: str, start_line: int, end_line: int | None, encoding: str) 
     last = start_line + _PAGE_LINES - 1 if end_line is None else end_line
     if last < start_line:
         raise ValueError(f"end_line must be at least start_line; got {start_line} to {last}.")
-    if os.path.exists(path) and not os.path.isfile(path):
+    if os.path.exists(stored := files.as_stored(path)) and not os.path.isfile(stored):
         raise IsADirectoryError(f"{path} is not a file. For a folder, use list_files.")
     last = min(last, start_line + PAGE_CHARACTERS)
     lines = list(io.StringIO(files.read_file(path, start_line, last + 1, encoding=encoding)))
@@ -219,7 +219,7 @@ def list_memory(offset: int) -> dict[str, Any]:
 
 def require(paths: list[str]) -> None:
     for path in paths:
-        os.stat(path)
+        os.stat(files.as_stored(path))
 
 
 def measure(path: str) -> dict[str, int]:

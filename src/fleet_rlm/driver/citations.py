@@ -8,7 +8,7 @@ from bisect import bisect_left, bisect_right
 from unicodedata import normalize
 from urllib.parse import unquote
 
-from .helpers.copies import BINARY_DOCUMENTS, text_copy
+from .helpers.copies import BINARY_DOCUMENTS, UNPACKED, text_copy
 from .helpers.lines import open_lines
 
 TYPE_CHECKING = False
@@ -180,6 +180,8 @@ class _Names:
         for root in "", *self._roots:
             if root + name in self._stored:
                 return self._shown(name), [self._stored[root + name]]
+        if (unpacked := name.replace("/context/", f"/context/{UNPACKED}", 1)) in self._stored:
+            return self._shown(unpacked), [self._stored[unpacked]]
         paths = [path for path in self._by_last.get(name.rpartition("/")[2], ()) if path.endswith(f"/{name}")]
         if not paths:
             return None

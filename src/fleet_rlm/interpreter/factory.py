@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from fleet_rlm.driver.helpers import HELPERS
 from fleet_rlm.interpreter.equipment import BEFORE_START, with_description
+from fleet_rlm.workspace.pipes import with_context_read
 
 T = TypeVar("T")
 
@@ -16,7 +17,7 @@ class InterpreterFactory(Generic[T]):
 
     def __init__(self, kind: Callable[..., T], keywords: Mapping[str, Any]) -> None:
         self._kind = kind
-        self._keywords = dict(keywords)
+        self._keywords = with_context_read(keywords)
         self.execution_instructions: str = self().execution_instructions  # type: ignore[attr-defined]
 
     def __call__(self) -> T:
@@ -54,7 +55,7 @@ def instructions(
     if context:
         lines.append(
             "CONTEXT_PATHS lists the user's files and folders. A PDF, Office or HTML file may have its text beside it, "
-            "with .txt added to its name."
+            "with .txt added to its name. To the helpers, a zip or tar in that list is a folder."
         )
     if volume:
         lines.append("MEMORY_ROOT is storage that outlives this run, with the folders memory, artifacts and buffers.")

@@ -23,6 +23,7 @@ from fleet_rlm.interpreter.session import DaytonaSandboxSession
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.threads import async_twin, spawn, wait_on
 from fleet_rlm.workspace import documents
+from fleet_rlm.workspace.pipes import with_context_read
 from fleet_rlm.workspace.selection import name_roots, select
 
 logger = logging.getLogger(__name__)
@@ -57,6 +58,7 @@ class SandboxPool:
             raise ConfigurationError(f"idle_seconds must be a positive number, not {idle_seconds!r}.")
         if "session" in keywords:
             raise ConfigurationError("A pool makes its own sandboxes, so it takes no session.")
+        keywords = with_context_read(keywords)
         example = DaytonaInterpreter(**keywords)
         self.execution_instructions = example.execution_instructions
         self._arguments = {"size": size, "max_sandboxes": max_sandboxes, "idle_seconds": idle_seconds, **keywords}

@@ -19,7 +19,9 @@ from fleet_rlm.sandbox.phases import Phases
 from fleet_rlm.sandbox.provider import Provider, SandboxInfo, SandboxRequest, attaching, with_snapshots, with_volumes
 from fleet_rlm.sandbox.spec import Limits, SandboxSpec
 from fleet_rlm.threads import async_twin
+from fleet_rlm.workspace.pipes import with_pipes_read
 from fleet_rlm.workspace.selection import name_roots
+from fleet_rlm.workspace.unpacking import unpack_archives
 
 if TYPE_CHECKING:
     from fleet_rlm.interpreter.projects import Project
@@ -65,7 +67,8 @@ class DaytonaSandboxRuntime:
                 with_volumes(provider)
             if spec.snapshot:
                 with_snapshots(provider)
-            name_roots(context_paths)  # A mistyped path should cost no sandbox.
+            context_paths = with_pipes_read(context_paths)
+            _held = unpack_archives(name_roots(context_paths))  # A mistyped path or a bomb should cost no sandbox.
         projects: list[Project] = []
         if spec.packages:
             from fleet_rlm.interpreter.packages import prepare  # slow to import

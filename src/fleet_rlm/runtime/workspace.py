@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from fleet_rlm.driver.helpers.copies import ARCHIVES, UNPACKED
 from fleet_rlm.errors import ConfigurationError, SandboxError
 from fleet_rlm.forks import finalize_here, tell_of_forks
 from fleet_rlm.interpreter import equipment
@@ -32,6 +33,7 @@ from fleet_rlm.sandbox.spec import SandboxSpec
 from fleet_rlm.workspace import sources
 from fleet_rlm.workspace.citations import Citation, marked_where_changed, prose, without_sandbox_paths
 from fleet_rlm.workspace.inputs import Inputs
+from fleet_rlm.workspace.pipes import with_pipes_read
 from fleet_rlm.workspace.repos import check_out, without_credentials
 from fleet_rlm.workspace.selection import name_roots
 from fleet_rlm.workspace.web import is_url
@@ -69,6 +71,8 @@ class Workspace:
         self.repo_url: str | None = None
         self.repo_ref: str | None = None
         self.context_paths: list[str] = []
+        self._given: list[StrPath] = []
+        """The copy of a pipe lasts as long as it is held here, and so serves the next sandbox too."""
         self.documents: dict[str, str] = {}
         """Each alias, and the host's path or the URL that it was loaded from. The sandbox follows a change."""
         self.volume_name, self.skills = volume_name, skills
@@ -106,6 +110,7 @@ class Workspace:
 
     def __exit__(self, *_: object) -> None:
         self.release()
+        self._given = []
 
     @property
     def is_started(self) -> bool:
@@ -144,7 +149,9 @@ class Workspace:
         root = session.driver.greeting.root
         # The files of a folder that is the only input go by their paths in it.
         only = session.context_paths if len(session.context_paths) == 1 and not session.commit else []
-        roots = [f"{folder}/" for folder in (session.workspace_path, *only, f"{root}/context")]
+        only = [path for path in only if not path.lower().endswith(ARCHIVES)]
+        roots = [f"{folder}/" for folder in (session.workspace_path, *only)]
+        roots += [f"{root}/context/{UNPACKED}", f"{root}/context/"]
         citations = self._originals().check(text, root, roots)
         if citations and mark_changes:
             citations = marked_where_changed(session.driver, text, roots, citations)
@@ -159,6 +166,7 @@ class Workspace:
     def configure(self, repo_url: StrPath | None, repo_ref: str | None, context_paths: Sequence[StrPath]) -> None:
         """Use this repo and context from now on. If that fails, the earlier ones stay. It starts no sandbox."""
         check_workspace(repo_url, repo_ref, context_paths)
+        context_paths = with_pipes_read(context_paths)
         name_roots(context_paths)
         url = os.fspath(repo_url) if repo_url else None
         url = _absolute(url) if url and os.path.isdir(os.path.expanduser(url)) else url
@@ -170,6 +178,7 @@ class Workspace:
             if repo != (self.repo_url, self.repo_ref):  # Last, as it cannot be undone.
                 self._change_repo(*repo)
                 self.repo_url, self.repo_ref = repo
+            self._given = [path for path in dict.fromkeys([*self._given, *context_paths]) if path in self.context_paths]
 
     def open(self, run: Run, repo_url: StrPath | None, repo_ref: str | None, paths: Sequence[StrPath]) -> list[str]:
         """Send these to a sandbox, within the run's time. Returns where they are there."""

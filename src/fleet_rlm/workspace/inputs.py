@@ -13,14 +13,16 @@ from fleet_rlm.sandbox.archives import everything_in
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.workspace import documents
 from fleet_rlm.workspace.citations import CITATIONS, Citation
+from fleet_rlm.workspace.pipes import is_pipe
 from fleet_rlm.workspace.selection import name_roots, select
+from fleet_rlm.workspace.unpacking import unpack_archives
 
 _BLOCK_BYTES = 4096
 
 
 def refuse_unreadable(paths: Sequence[StrPath]) -> None:
     """Raise for a named path that is missing, closed to us or binary, before it costs a sandbox."""
-    for path, name in name_roots(paths):
+    for path, name in name_roots([path for path in paths if not is_pipe(path)]):
         try:
             if path.is_dir():
                 os.scandir(path).close()
@@ -43,7 +45,10 @@ class Inputs:
         self.size = 0
         self._files: dict[str, str] = {}
         """The host's path for each path under the sandbox's root."""
-        context = (entry for root in name_roots(paths) for entry in select(*root))
+        roots = name_roots(paths)
+        self._unpacked = unpack_archives(roots)
+        context = [entry for root in roots for entry in select(*root)]
+        context += [entry for archive in self._unpacked for entry in archive]
         repo = everything_in(checkout.resolve()) if checkout else ()
         for place, entries in ("workspace", repo), ("context", context):
             for path, name in entries:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
 
+from fleet_rlm.driver.helpers.copies import ARCHIVES
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.workspace import web
 from fleet_rlm.workspace.documents import SUFFIXES
@@ -27,7 +28,7 @@ def permitted(source: str, roots: Sequence[StrPath]) -> Path:
     inside = [(path, path.relative_to(root)) for path in paths for root in real_roots if path.is_relative_to(root)]
     if not inside:
         raise PermissionError(f"{source} is outside the folders that the user has allowed. Ask the user to add it.")
-    allowed = [path for path, rest in inside if not any(map(_is_private, rest.parts))]
+    allowed = [path for path, rest in inside if not any(map(is_private, rest.parts))]
     if not allowed:
         raise PermissionError(f"{source} cannot be loaded: .env files and .git are private.")
     # Path.is_file would quote the host's path if the name is too long.
@@ -36,7 +37,7 @@ def permitted(source: str, roots: Sequence[StrPath]) -> Path:
     raise FileNotFoundError(f"There is no file or folder {source} in the folders that the user has allowed.")
 
 
-def _is_private(name: str) -> bool:
+def is_private(name: str) -> bool:
     return name.lower() == ".git" or name.lower().startswith(".env")
 
 
@@ -55,7 +56,7 @@ def check_alias(alias: str) -> None:
 
 
 def stand_in(source: str, alias: str, folder: Path) -> Path:
-    """A link to a file or folder, or a URL's content. It keeps a suffix that earns it a text copy."""
+    """A link to a file or folder, or a URL's content. It keeps a suffix that earns it a text copy, or unpacking."""
     download = web.fetch(source) if web.is_url(source) else None
     if not download:
         suffix = Path(source).suffix if os.path.isfile(source) else ""
@@ -64,6 +65,10 @@ def stand_in(source: str, alias: str, folder: Path) -> Path:
     else:
         suffix = _OFFICE_SUFFIXES.get(download.media_type) or mimetypes.guess_extension(download.media_type) or ""
     suffix = suffix.lower() if suffix.lower() in SUFFIXES else ""
+    own_name = (urlsplit(source).path if download else source if os.path.isfile(source) else "").lower()
+    if not suffix and not alias.lower().endswith(ARCHIVES):
+        is_zip = download and download.media_type == "application/zip"
+        suffix = ".zip" if is_zip else next(filter(own_name.endswith, ARCHIVES), "")
     path = folder / (alias if alias.lower().endswith(suffix) else alias + suffix)
     if download:
         path.write_bytes(download.content)

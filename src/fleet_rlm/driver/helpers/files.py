@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from itertools import islice
 
 from ..folders import folder
-from .copies import BINARY_DOCUMENTS, NOTICE, text_copy
+from .copies import ARCHIVES, BINARY_DOCUMENTS, NOTICE, UNPACKED, text_copy
 from .lines import FALSE_ENDS, BadFile, declared_encoding, has_false_ends, head_of, open_lines
 
 TYPE_CHECKING = False
@@ -183,9 +183,22 @@ def as_text(path: str) -> str:
     return path
 
 
+def _as_unpacked(path: str) -> str:
+    """An archive that the user named is a folder, so a path may go on inside it."""
+    if not (IN_SANDBOX and any(suffix in path.lower() for suffix in ARCHIVES)):
+        return path
+    context, archive = folder("context") + "/", os.path.abspath(path)
+    inside = archive.removeprefix(context)
+    while not os.path.exists(archive):
+        archive = os.path.dirname(archive)
+    is_file = archive.startswith(context) and os.path.isfile(archive)
+    is_unpacked = is_file and os.path.isdir(context + UNPACKED + archive.removeprefix(context))
+    return context + UNPACKED + inside if is_unpacked else path
+
+
 def as_stored(path: Path) -> str:
     """A name from macOS spells "é" as two characters, and looks the same as one that is typed."""
     from unicodedata import normalize
 
-    path = os.path.expanduser(os.fsdecode(path))
+    path = _as_unpacked(os.path.expanduser(os.fsdecode(path)))
     return next(filter(os.path.exists, (path, normalize("NFC", path), normalize("NFD", path))), path)

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, JsonValue, ValidationError
 
-from fleet_rlm.driver.helpers.copies import text_copy
+from fleet_rlm.driver.helpers.copies import UNPACKED, text_copy
 from fleet_rlm.errors import SandboxError
 from fleet_rlm.interpreter.interpreter import DaytonaInterpreter
 from fleet_rlm.runtime.workspace import Workspace
@@ -51,9 +51,9 @@ class SandboxTools:
             raise SandboxError(f"The sandbox's reply to {function} is malformed.") from None
         if reply.kinds:
             kind = next((kind for kind in _ERRORS if kind.__name__ in reply.kinds), ValueError)
-            raise kind(reply.message.replace(self._context, ""))
+            raise kind(self._shortened(reply.message))
         result = reply.value if isinstance(reply.value, dict) else {"value": reply.value}
-        return result | ({"left_out": reply.notes.replace(self._context, "")} if reply.notes else {})
+        return result | ({"left_out": self._shortened(reply.notes)} if reply.notes else {})
 
     def locate(self, path: str) -> str:
         """An alias or a name of the context comes before a file of the working directory, which is then `./name`."""
@@ -79,8 +79,11 @@ class SandboxTools:
 
     def name_of(self, place: str) -> str:
         """What the model can pass back to mean this path."""
-        name = place.removeprefix(self._context)
+        name = place.removeprefix(self._context + UNPACKED).removeprefix(self._context)
         return f"./{name}" if name == place and self.locate(place) != place else name
+
+    def _shortened(self, text: str) -> str:
+        return text.replace(self._context + UNPACKED, "").replace(self._context, "")
 
     @property
     def _context(self) -> str:

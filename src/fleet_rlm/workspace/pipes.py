@@ -1,0 +1,51 @@
+"""Pipes that are named as inputs, such as `<(kubectl logs api)`. One can be read only once, so a file stands in."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fleet_rlm.errors import WorkspaceError
+from fleet_rlm.forks import finalize_here
+from fleet_rlm.sandbox.files import StrPath
+
+
+class _Copy(str):
+    """The path of a file that lasts as long as this object is held."""
+
+
+def is_pipe(path: StrPath) -> bool:
+    return os.path.exists(full := os.path.expanduser(path)) and Path(full).is_fifo()
+
+
+def with_pipes_read(paths: Sequence[StrPath]) -> Sequence[StrPath]:
+    """With a copy in place of each pipe. Hold the result for as long as the copies are needed."""
+    if not isinstance(paths, list | tuple):  # `name_roots` says what is wrong with it.
+        return paths
+    pipes = dict.fromkeys(path for path in paths if isinstance(path, str | os.PathLike) and is_pipe(path))
+    copies = {pipe: _read(Path(pipe).expanduser()) for pipe in pipes}
+    return [copies.get(path, path) for path in paths] if copies else paths
+
+
+def with_context_read(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The same for an interpreter's keywords, when many are to be made from them."""
+    return {name: with_pipes_read(value) if name == "context_paths" else value for name, value in keywords.items()}
+
+
+def _read(pipe: Path) -> _Copy:
+    folder = tempfile.mkdtemp(prefix="fleet-rlm-pipe-")
+    # The shell's is /dev/fd/63, and "63:12" would be taken for a time, not a citation.
+    copy = _Copy(os.path.join(folder, f"pipe-{pipe.name}" if pipe.name.isdigit() else pipe.name))
+    remove = finalize_here(copy, lambda: shutil.rmtree(folder, ignore_errors=True))
+    try:
+        with pipe.open("rb") as source, open(copy, "wb") as target:
+            shutil.copyfileobj(source, target)
+    except OSError as error:
+        remove()
+        raise WorkspaceError(f"{pipe} cannot be read: {error.strerror}.") from None
+    if not os.path.getsize(copy):
+        remove()
+        raise WorkspaceError(f"Nothing came through the pipe {pipe}. Its command failed, or it was read before.")
+    return copy
