@@ -46,7 +46,7 @@ def test_files_as_people_save_them_arrive_byte_for_byte_and_read_alike(provider,
         }
     assert len(chunks["clean.log"].value) == 2
     assert chunks["clean.log"].value == chunks["crlf and bom.log"].value == chunks["sub/résumé.log"].value
-    assert chunks["empty.log"].value == [] and "UTF-16" in chunks["utf16.log"].error
+    assert chunks["empty.log"].value == [] and chunks["utf16.log"].value == chunks["clean.log"].value
 
 
 def test_a_folder_is_what_git_would_add_without_env_files(tmp_path, git):
@@ -219,11 +219,14 @@ def test_the_host_writes_through_no_link_that_code_has_planted(planted, tmp_path
 def test_no_copy_is_written_through_a_link_that_is_sent_with_it(tmp_path):
     fill(tmp_path, {"file": "sent", "outside/a": "mine"})
     (tmp_path / "link").symlink_to(tmp_path / "outside")
-    with DaytonaInterpreter() as interp:
+    with DaytonaInterpreter(provider="offline") as interp:
         driver = interp.session.driver
         sent = driver.transfer.put_files([(tmp_path / "link", "x"), (tmp_path / "file", "x/a")])
         driver.unpack(sent, "workspace")
         assert (interp.session.read_file("x/a"), (tmp_path / "outside/a").read_text()) == ("sent", "mine")
+        for name in str(tmp_path / "outside/a"), "x/../../a":
+            with pytest.raises(WorkspaceError, match="outside the folder"):
+                driver.transfer.put_files([(tmp_path / "file", name)])
 
 
 @pytest.mark.parametrize("kernel_copies", [True, False])
@@ -233,7 +236,7 @@ def test_a_file_that_grows_is_sent_as_it_was_and_one_that_shrinks_is_refused(ker
         mocker.patch("os.copy_file_range", side_effect=OSError(errno.EXDEV, "Another disk"), create=True)
     text = "".join(f"{n}\n" for n in range(500_000))
     log = fill(tmp_path, {"log": text}) / "log"
-    with DaytonaInterpreter() as interp, log.open("ab", buffering=0) as writer:
+    with DaytonaInterpreter(provider="offline") as interp, log.open("ab", buffering=0) as writer:
         driver = interp.session.driver
         driver.unpack(driver.transfer.put_files([(log, "log")], None, lambda _: writer.write(b"more")), "workspace")
         assert interp.session.read_file("log") == text

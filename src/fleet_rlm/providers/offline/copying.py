@@ -27,6 +27,8 @@ def copy_entries(
             made.add(name)
 
     for path, name in entries:
+        if name.startswith("/") or ".." in name.split("/"):
+            raise WorkspaceError(f"{name!r:.200} would lie outside the folder that it is sent to.")
         make_folder(name.rpartition("/")[0])
         try:
             status = os.lstat(path)
