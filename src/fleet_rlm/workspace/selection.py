@@ -65,7 +65,7 @@ def _walk(root: Path, folder: Path, name: str, rules: _Rules, left_out: _LeftOut
         is_folder = item.is_dir(follow_symlinks=False)
         if item.name == ".git" or item.name.startswith(".env") or _is_ignored(item.path + "/" * is_folder, rules):
             continue
-        path = Path(item.path)
+        path = folder / item.name
         if item.is_symlink() and (
             path.readlink().is_absolute() or not Path(os.path.realpath(path)).is_relative_to(root)
         ):
