@@ -8,7 +8,7 @@ import pytest
 
 from fleet_rlm import ask, chunk_by_headers
 from fleet_rlm.driver import agent_tools, citations, folders
-from fleet_rlm.driver.helpers import files, search
+from fleet_rlm.driver.helpers import files, scan, search
 from fleet_rlm.driver.helpers.search import grep
 from fleet_rlm.testing import ScriptedLM
 
@@ -28,8 +28,8 @@ def test_every_reader_agrees_with_grep(tmp_path, monkeypatch):
         printed = subprocess.run(["grep", "-an", "hit", path], capture_output=True, env=os.environ | {"LC_ALL": "C"})
         rows = [row.partition(":") for row in printed.stdout.decode().split("\n")[:-1]]
         expected = {int(number): line.removeprefix("\ufeff").removesuffix("\r") for number, _, line in rows}
-        for module in search, citations:
-            monkeypatch.setattr(module, "_BLOCK_CHARACTERS", dice.randint(1, 9))
+        for module, size in (scan, "_BLOCK_BYTES"), (scan, "_LARGE_BYTES"), (citations, "_BLOCK_CHARACTERS"):
+            monkeypatch.setattr(module, size, dice.randint(1, 9))
 
         assert {hit["line"]: hit["text"] for hit in search.search_files("hit", path)} == expected
         assert grep(text, "hit") == grep(path, "hit") == list(expected.values())

@@ -10,7 +10,7 @@ from itertools import islice
 
 from ..folders import folder
 from .copies import ARCHIVES, BINARY_DOCUMENTS, NOTICE, UNPACKED, text_copy
-from .lines import FALSE_ENDS, BadFile, declared_encoding, has_false_ends, head_of, open_lines
+from .lines import FALSE_ENDS, BadFile, count_lfs, declared_encoding, has_false_ends, head_of, open_lines
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -113,13 +113,17 @@ def numbered_pieces(path: str, read: Callable[[IO[str]], str], left_out: LeftOut
                     data = piece.encode()
                 except UnicodeEncodeError:
                     data = piece.encode(errors="surrogateescape")
-                    left_out[f"the bytes that are not {declared_encoding(path) or 'UTF-8'} in"].add(path)
+                    note_bad_bytes(path, left_out)
                 yield number, data
-                number += data.count(b"\n")
+                number += count_lfs(data)
     except BadFile as error:
         left_out[f"the rest of a compressed file ({error.strerror})"].add(path)
     except OSError:
         left_out["what cannot be read"].add(path)
+
+
+def note_bad_bytes(path: str, left_out: LeftOut) -> None:
+    left_out[f"the bytes that are not {declared_encoding(path) or 'UTF-8'} in"].add(path)
 
 
 def has_text(path: str, head: bytes, left_out: LeftOut) -> bool:
@@ -193,7 +197,8 @@ def _as_unpacked(path: str) -> str:
         archive = os.path.dirname(archive)
     is_file = archive.startswith(context) and os.path.isfile(archive)
     is_unpacked = is_file and os.path.isdir(context + UNPACKED + archive.removeprefix(context))
-    return context + UNPACKED + inside if is_unpacked else path
+    start = "" if not os.path.isabs(path) and os.getcwd() + "/" == context else context
+    return start + UNPACKED + inside if is_unpacked else path
 
 
 def as_stored(path: Path) -> str:

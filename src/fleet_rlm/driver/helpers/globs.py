@@ -28,6 +28,8 @@ def matches(glob: list[str], parts: list[str]) -> bool:
     if not glob:
         return not parts
     if glob[0] == "**":
+        if "**" not in glob[1:]:
+            return matches(glob[1:], parts[max(0, len(parts) - len(glob) + 1) :])
         return any(matches(glob[1:], parts[skipped:]) for skipped in range(len(parts) + 1))
     # A name may itself have brackets, as in app/[id]/page.tsx.
     fits = bool(parts) and (parts[0] == glob[0] or fnmatchcase(parts[0], glob[0].replace("[^", "[!")))
@@ -53,12 +55,14 @@ class Globs:
                 if not wanted or glob.endswith("/"):
                     self._rules.append((wanted, [*parts, "*", "**"]))
         self._otherwise = not any(wanted for wanted, _ in self._rules)
+        if self._rules == [(True, ["**", "*"])]:  # The default, which need not be tried on each of many files.
+            self._rules, self._otherwise = [], True
 
-    def want(self, folder: list[str], inside: list[str]) -> bool:
+    def want(self, folder: list[str], rest: str) -> bool:
         """A glob starts in the folder that is searched, or by naming that folder."""
         for wanted, glob in reversed(self._rules):
             starts = [at for at, name in enumerate(folder) if [name] == glob[:1]]
-            if any(matches(glob, folder[at:] + inside) for at in (len(folder), *starts)):
+            if any(matches(glob, folder[at:] + parts_of(rest)) for at in (len(folder), *starts)):
                 return wanted
         return self._otherwise
 
@@ -83,11 +87,11 @@ def select(globs: list[str], paths: Iterable[str], left_out: LeftOut) -> list[st
     return list(found)
 
 
-def _entries(path: str, left_out: LeftOut) -> list[tuple[list[str], list[str], str, str]]:
-    """Of each file that a path means: the parts of the folder and of the rest, its name, and why it is unreadable."""
+def _entries(path: str, left_out: LeftOut) -> list[tuple[list[str], str, str, str]]:
+    """Of each file that a path means: the parts of the folder, the rest, its name, and why it is unreadable."""
     if os.path.isfile(path):
         *parents, name = parts_of(path)
-        return [(parents, [name], path, "")]
+        return [(parents, name, path, "")]
     if os.path.isdir(path):
         return list(_walk(path, left_out))
     found = []
@@ -99,13 +103,13 @@ def _entries(path: str, left_out: LeftOut) -> list[tuple[list[str], list[str], s
         if not rest:
             found += _entries(root or ".", left_out)
         elif os.path.isdir(root or "."):
-            found += [entry for entry in _walk(root or ".", left_out) if matches([*rest, "**"], entry[1])]
+            found += [entry for entry in _walk(root or ".", left_out) if matches([*rest, "**"], parts_of(entry[1]))]
     if not found:
         raise FileNotFoundError(f"No file matches {path!r}. As in the shell, only ** looks into folders.")
     return found
 
 
-def _walk(root: str, left_out: LeftOut) -> Iterator[tuple[list[str], list[str], str, str]]:
+def _walk(root: str, left_out: LeftOut) -> Iterator[tuple[list[str], str, str, str]]:
     folders, root_parts = [root], parts_of(root)
     for parent in folders:
         try:
@@ -120,8 +124,9 @@ def _walk(root: str, left_out: LeftOut) -> Iterator[tuple[list[str], list[str], 
             if entry.is_dir(follow_symlinks=False):
                 if entry.name != ".git":
                     folders.append(entry.path)
+            elif entry.is_file(follow_symlinks=False) or os.path.isfile(entry):
+                yield root_parts, entry.path[len(root) :], shown, ""
             elif os.path.isdir(entry):
                 left_out["links to folders"].add(shown)
             else:
-                trouble = "" if os.path.isfile(entry) else "broken links and special files"
-                yield root_parts, parts_of(entry.path[len(root) :]), shown, trouble
+                yield root_parts, entry.path[len(root) :], shown, "broken links and special files"

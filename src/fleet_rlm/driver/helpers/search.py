@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections import deque
+from contextlib import closing
 from itertools import islice
 
 from . import files
@@ -13,15 +14,15 @@ from .text import note, split_lines
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator, Sequence
+    from collections.abc import Sequence
     from typing import Any
 
     from .files import Paths
     from .globs import LeftOut
+    from .scan import Scan
 
     Pattern = str | re.Pattern[str] | Sequence[str]
 
-_BLOCK_CHARACTERS = 2**16  # Each read allocates this much, however small the file.
 _POSIX_CLASSES = {
     "alnum": "a-zA-Z0-9",
     "alpha": "a-zA-Z",
@@ -66,11 +67,12 @@ def hits(
     regex: re.Pattern[str], paths: Paths, glob: Paths, start: int, stop: int | None, *, fixed: bool = False
 ) -> list[dict[str, Any]]:
     """A slice of what `search_files` finds. Nothing is read past its end."""
-    with files.noting_left_out("search_files") as left_out:
+    with files.noting_left_out("search_files") as left_out, _scan(regex, glob, paths, 0, left_out) as scan:
         every = (
             {"path": name, "line": number, "text": line}
-            for name in _text_files(glob, paths, left_out)
-            for number, line in _lines_of(name, regex.search, left_out)
+            for name, candidates in scan
+            for number, line in candidates
+            if regex.search(line)
         )
         found = list(islice(every, start, stop))
         if not found and (why := _why_no_match(regex, fixed)):
@@ -78,19 +80,11 @@ def hits(
     return found
 
 
-def _text_files(glob: Paths, path: Paths, left_out: LeftOut) -> list[str]:
-    return list(dict.fromkeys(map(files.as_text, files.matching_files(glob, path, left_out))))
+def _scan(regex: re.Pattern[str], glob: Paths, path: Paths, context: int, left_out: LeftOut) -> closing[Scan]:
+    from .scan import Scan
 
-
-def _lines_of(path: str, wanted: Callable[[str], object], left_out: LeftOut) -> Iterator[tuple[int, str]]:
-    for first, data in files.numbered_pieces(
-        path, lambda file: file.read(_BLOCK_CHARACTERS) + file.readline(), left_out
-    ):
-        block = data.decode("utf-8-sig" if first == 1 else "utf-8", "replace")
-        lines = block.replace("\r\n", "\n").removesuffix("\n").split("\n") if block else []
-        for number, line in enumerate(lines, first):
-            if wanted(line):
-                yield number, line
+    names = list(dict.fromkeys(map(files.as_text, files.matching_files(glob, path, left_out))))
+    return closing(Scan(regex, names, context, left_out))
 
 
 def grep(
@@ -134,11 +128,11 @@ def _grep_files(paths: Paths, regex: re.Pattern[str], context: int) -> list[str]
         note("grep was given names of files, and searched the files")
     is_one = isinstance(paths, (str, os.PathLike)) and os.path.isfile(files.as_stored(paths))
     found: list[list[str]] = []
-    with files.noting_left_out("grep") as left_out:
-        for name in _text_files("*", paths, left_out):
+    with files.noting_left_out("grep") as left_out, _scan(regex, "*", paths, context, left_out) as scan:
+        for name, candidates in scan:
             before: deque[str] = deque(maxlen=context)
             unfinished: deque[tuple[int, list[str]]] = deque()
-            for number, line in _lines_of(name, (lambda line: True) if context else regex.search, left_out):
+            for number, line in candidates:
                 shown = line if is_one else f"{name}:{number}:{line}"
                 while unfinished and unfinished[0][0] < number:
                     unfinished.popleft()

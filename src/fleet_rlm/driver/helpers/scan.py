@@ -1,0 +1,150 @@
+"""Reading files for a search: only the lines that may match, for `re` to decide. This is loaded on first use."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from contextlib import suppress
+
+from . import files
+from .copies import NOTICE
+from .lines import compression_of, count_lfs, declared_encoding, encoding_of
+from .needles import Needles
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import re
+    from collections.abc import Iterable, Iterator
+
+    from .globs import LeftOut
+    from .ripgrep import Ripgrep
+
+_BLOCK_BYTES = 2**18
+_LARGE_BYTES = 2**16  # A smaller file is read in one go, sooner than `rg` could be told of it.
+_BYTES_WORTH_A_PROCESS = 2**23
+_FILES_PER_PROCESS = 500
+
+
+class Scan:
+    """Of each path, in their order: the lines that may match, with `context` lines around them, and maybe others."""
+
+    def __init__(self, regex: re.Pattern[str], paths: list[str], context: int, left_out: LeftOut) -> None:
+        self._needles, self._paths, self._context, self._left_out = Needles(regex), paths, context, left_out
+        self._ripgrep: Ripgrep | None = None
+        self._planned = 0
+
+    def __iter__(self) -> Iterator[tuple[str, Iterable[tuple[int, str]]]]:
+        for at, path in enumerate(self._paths):
+            head = self._ordinary_head(path)
+            if head is None:
+                yield path, self._read(path)
+            elif len(head) < _LARGE_BYTES:
+                if (places := self._needles.places(head)) != []:
+                    yield path, self._lines_at(places, 1, head)
+            else:
+                if at >= self._planned:
+                    self._plan(at, head)
+                yield path, self._from_ripgrep(path)
+
+    def close(self) -> None:
+        if self._ripgrep:
+            self._ripgrep.close()
+            self._ripgrep = None
+
+    def _ordinary_head(self, path: str) -> bytes | None:
+        """The start of a file, unless that needs unpacking, decoding or a note, or CRs may end its lines."""
+        try:
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                head = b""
+                while len(head) < _LARGE_BYTES and (more := os.read(descriptor, _LARGE_BYTES - len(head))):
+                    head += more
+            finally:
+                os.close(descriptor)
+        except OSError:
+            return None
+        is_small = len(head) < _LARGE_BYTES
+        is_ordinary = (
+            (b"\n" in head or (is_small and b"\r" not in head))
+            and (head.isascii() or _is_utf_8(head if is_small else head[: head.rfind(b"\n")]))
+            and not compression_of(head)
+            and encoding_of(head, declared_encoding(path)) == "utf-8"
+            and not head.startswith(NOTICE.encode())
+            and files.has_text(path, head[:1024], defaultdict(set))
+        )
+        return head if is_ordinary else None
+
+    def _plan(self, start: int, sample: bytes) -> None:
+        """Start `rg` on the large files among the next, if it is there and would be faster."""
+        self.close()
+        self._planned = start + _FILES_PER_PROCESS
+        self._needles.prefer_rarest(sample)
+        # Bytes that are not UTF-8 are noticed only in the lines that `rg` gives. They can hide no ASCII needle.
+        if self._needles.places(sample) is None or not all(map(bytes.isascii, self._needles.texts)):
+            return
+        sizes = {}
+        for path in self._paths[start : self._planned]:
+            with suppress(OSError):
+                if "\n" not in path and (size := os.path.getsize(path)) >= _LARGE_BYTES and self._ordinary_head(path):
+                    sizes[path] = size
+        if sizes and sum(sizes.values()) >= _BYTES_WORTH_A_PROCESS:
+            from .ripgrep import Ripgrep
+
+            with suppress(OSError):
+                self._ripgrep = Ripgrep(self._needles, sizes, self._context)
+
+    def _from_ripgrep(self, path: str) -> Iterator[tuple[int, str]]:
+        """What it does not give is read here."""
+        done = 0
+        if self._ripgrep and path in self._ripgrep.sizes:
+            try:
+                for done, line in self._ripgrep.lines(path):
+                    if not _is_utf_8(line):
+                        files.note_bad_bytes(path, self._left_out)
+                    yield done, _split(done, line)[0]
+                return
+            except OSError:
+                self.close()
+        yield from (each for each in self._read(path) if each[0] > done) if done else self._read(path)
+
+    def _read(self, path: str) -> Iterator[tuple[int, str]]:
+        pieces = files.numbered_pieces(path, lambda file: file.read(_BLOCK_BYTES) + file.readline(), self._left_out)
+        for first, block in pieces:
+            if first == 1:
+                self._needles.prefer_rarest(block[:_LARGE_BYTES])
+            places = self._needles.places(block)
+            if self._context and places is not None:
+                places += [0, len(block) - 1]  # A match in the next block, or the last, has its context here.
+            yield from self._lines_at(places, first, block)
+
+    def _lines_at(self, places: list[int] | None, number: int, block: bytes) -> Iterator[tuple[int, str]]:
+        """`number` is that of the block's first line."""
+        if places is None:
+            yield from enumerate(_split(number, block), number)
+            return
+        done = 0
+        for place in sorted(places):
+            start, end = place + 1, place
+            for _ in range(self._context + 1):
+                start = block.rfind(b"\n", done, max(0, start - 1)) + 1
+                end = block.find(b"\n", end) + 1 or len(block)
+                if not start and end == len(block):
+                    break
+            start = max(start, done)
+            number += count_lfs(block[done:start])
+            lines = _split(number, block[start:end])
+            yield from enumerate(lines, number)
+            number, done = number + len(lines), end
+
+
+def _split(first: int, data: bytes) -> list[str]:
+    text = data.decode("utf-8-sig" if first == 1 else "utf-8", "replace")
+    return text.replace("\r\n", "\n").removesuffix("\n").split("\n") if text else []
+
+
+def _is_utf_8(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
