@@ -137,7 +137,7 @@ def test_bad_input_and_bad_usage(cli, serve, log):
     assert "DSPY_LM_MODEL=" in failure(log)
     serve(ScriptedServer([]))
     assert failure("absent.log").startswith(f"1 Error: {os.path.abspath('absent.log')} does not exist")
-    assert failure(stdin="ERROR".encode("utf-16")).startswith("1 Error: stdin has NUL bytes")
+    assert failure(log, "--encoding", "klingon").startswith("1 Error: encoding must be")
     assert failure().startswith("1 Error: stdin is empty")
     assert failure(log, "--max-cost", 0).startswith("2 Error: Invalid value: --max-cost")
     assert on_a_terminal("ask", "Why?")[0] == 2

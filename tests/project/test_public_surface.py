@@ -109,6 +109,8 @@ def extends(new, old):
     """Whether `new` is the call `old`, with more keywords that have defaults."""
     (name, _, mine), (old_name, _, theirs) = new.partition("("), old.partition("(")
     mine, theirs = (re.findall(r"[^, ][^,]*", text.removesuffix(")")) for text in (mine, theirs))
+    if name.startswith("mcp "):  # Its fields go by name.
+        return name == old_name and set(theirs) <= set(mine)
     star = next((place for place, each in enumerate(mine) if re.fullmatch(r"\*\w*", each)), len(mine))
     kept = mine[: star + 1] + [each for each in mine[star + 1 :] if each in theirs or "=" not in each]
     return name == old_name and kept in (theirs, [*theirs, "*"])

@@ -43,7 +43,7 @@ def test_a_long_line_is_cut_and_says_so(tool):
 
 
 def test_what_cannot_be_read_is_explained(agent, tool):
-    agent.workspace.session.write_file("d/wide.txt", "héllo\n".encode("utf-16"))
+    agent.workspace.session.write_file("d/wide.txt", "héllo\n".encode("utf-16-le"))
     for error, message, args in [
         (FileNotFoundError, "nope", {"path": "nope"}),
         (IsADirectoryError, "list_files", {"path": "d"}),

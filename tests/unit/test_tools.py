@@ -68,10 +68,10 @@ def test_files_as_people_save_them_read_like_a_clean_one(interp):
 
 def test_read_file_names_the_cause(interp):
     write(interp, {"wide": "é".encode("utf-16"), "bare": "a".encode("utf-16-le"), "latin": "é".encode("latin-1")})
-    for name in ("wide", "bare", "latin"):
+    for name in ("bare", "latin"):
         with pytest.raises(CodeExecutionError, match=f"{name} is not utf-8 text.*UTF-16 or Latin-1"):
             interp.execute(f"read_file({name!r})")
-    assert value(interp, "read_file('wide', encoding='utf-16')") == "é"
+    assert value(interp, "read_file('wide', encoding='utf-16')") == value(interp, "read_file('wide')") == "é"
     with pytest.raises(CodeExecutionError, match="Lines count from 1"):
         interp.execute("read_file('wide', 0)")
     for call in ("read_file('no')", "list_files('no')", "find_files('*', 'no')", "search_files('x', 'no')"):
@@ -100,11 +100,11 @@ def test_search_counts_lines_across_blocks(interp):
 
 
 def test_search_says_what_it_left_out(interp):
-    write(interp, {"a": "hit\nhit\n", "latin": b"hit \xe9\n", "wide": "hit".encode("utf-16")})
+    write(interp, {"a": "hit\nhit\n", "latin": b"hit \xe9\n", "wide": "hit".encode("utf-16-le")})
     interp.execute("os.symlink('.', 'loop'); os.symlink('nowhere', 'broken'); os.mkfifo('pipe')")
     cell = interp.run_cell("print([match['path'] for match in search_files('hit')])")
     assert cell.stdout == "['a', 'a', 'latin']\n"
-    for note in ("UTF-16 files: wide", "not UTF-8 in: latin", "folders: loop", "special files: broken, pipe"):
+    for note in ("order mark: wide", "not UTF-8 in: latin", "folders: loop", "special files: broken, pipe"):
         assert note in cell.stderr
     assert "limit=1; next is a:2" in interp.run_cell("search_files('hit', 'a', limit=1)").stderr
     assert interp.run_cell("search_files('hit', 'a', limit=2)").stderr == ""

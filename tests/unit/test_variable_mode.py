@@ -131,10 +131,6 @@ def test_bad_input_costs_no_sandbox_and_no_run(tmp_path, log, monkeypatch):
         answered("", [log])
     with pytest.raises(ConfigurationError, match="question"):
         ask(" ", log, lm=ScriptedLM([]))
-    for content in b"\x7fELF\0\0", "ERROR\n".encode("utf-16"):
-        log.write_bytes(content)
-        with pytest.raises(WorkspaceError, match=r"app\.log .* binary or UTF-16"):
-            answered("", log)
     assert not (load_settings().home / "runs").exists()
     with pytest.raises(WorkspaceError, match="not found"):
         answered("", repo_url=tmp_path / "absent")

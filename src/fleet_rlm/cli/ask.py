@@ -25,6 +25,7 @@ def ask(
     ] = None,
     repo: options.Repo = None,
     ref: options.Ref = None,
+    encoding: options.Encoding = None,
     output: Annotated[str | None, typer.Option(help='Answer in typed JSON: "count: int, worst: list[str]".')] = None,
     budget: Any = None,
     max_iters: options.MaxIters = 20,
@@ -72,6 +73,7 @@ def ask(
             *(_spool_stdin(Path(folder, "stdin")) if name == "-" else name for name in names),
             repo_url=repo,
             repo_ref=ref,
+            encoding=encoding,
             output=output,
             budget=budget,
             max_iters=max_iters,
@@ -91,7 +93,7 @@ def ask(
         show_answer(console_on(sys.stdout), result.text, report["citations"])
     else:  # stdout holds nothing but the JSON.
         print_json(result.answer)
-        show_citations(progress.console, [each for each in report["citations"] if live or not each["verified"]])
+        show_citations(progress.console, [each for each in report["citations"] if live or each["problem"]])
     if not result.text.strip():
         progress.line("Warning: The model's answer is empty.", "yellow")
     if live:

@@ -27,6 +27,7 @@ Repo = Annotated[str | None, typer.Option(help="A git URL or folder to check out
 Ref = Annotated[str | None, typer.Option(help="The repo's branch, tag or commit.")]
 Context = Annotated[list[Path] | None, typer.Option(help="A file or folder for CONTEXT_PATHS. Repeatable.")]
 Volume = Annotated[str | None, typer.Option(help="The volume to have at MEMORY_ROOT.")]
+Encoding = Annotated[str | None, typer.Option(help="What the files are in, if not UTF-8: cp1252, shift_jis, ...")]
 MaxIters = Annotated[int, typer.Option(min=1, help="Steps before the model must answer.")]
 UseSkills = Annotated[bool, typer.Option("--skills", help="Learn from this run, and replay what has proven itself.")]
 Scope = Annotated[

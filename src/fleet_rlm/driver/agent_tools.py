@@ -15,7 +15,7 @@ from . import jobs
 from .cells import clip
 from .folders import folder
 from .helpers import HELPERS, files, processes, text, volume
-from .helpers.lines import with_lf
+from .helpers.lines import MARKS, compression_of, declared_encoding, encoding_of, text_size, with_lf
 from .helpers.search import hits, line_pattern
 from .output import without_redraws
 
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 PAGE_CHARACTERS = 16_000
 _PAGE_LINES = 400
 _MATCH_CHARACTERS = 400
-_MARKS = {b"\xef\xbb\xbf": "utf-8", b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be", b"": "utf-8"}
 _REWRITTEN_BYTES = 2**24  # No model writes a larger file out again, so what replaces one is new.
 _NOT_UTF_8 = re.compile("[\udc80-\udcff]")
 _TIMED_OUT = 124  # as `timeout` has it
@@ -93,9 +92,9 @@ def _page(name: str, rest: list[Any], offset: int) -> dict[str, Any]:
 
 def edit(path: str, old: str, new: str) -> dict[str, Any]:
     path = files.as_stored(path)
-    mark, original = _load(path)
+    mark, encoding, original = _load(path)
     if _NOT_UTF_8.search(original):
-        raise ValueError(f"{path} is not UTF-8 text. Change it with run_python.")
+        raise ValueError(f"{path} is not {encoding.upper()} text. Change it with run_python.")
     # The model is shown LF, whatever the file has.
     content, old = with_lf(original), text.plain(old)
     starts = [match.start() for match in islice(re.finditer(f"(?={re.escape(old)})", content), 6)]
@@ -106,19 +105,20 @@ def edit(path: str, old: str, new: str) -> dict[str, Any]:
         where = ", ".join(map(str, lines[:5])) + " and more" * (len(lines) > 5)
         raise ValueError(f"`old` is in {path} more than once, at lines {where}. Add the text around it.")
     edited = _with_ends_of(original, content.replace(old, text.plain(new)))
-    return _store(path, mark + edited.encode(_MARKS[mark])) | {"line": lines[0]}
+    return _store(path, mark + edited.encode(encoding)) | {"line": lines[0]}
 
 
 def write(path: str, content: str) -> dict[str, Any]:
     """What reading does not show stays as the file has it: its encoding, byte-order mark and line ends."""
     path = files.as_stored(path)
     if not os.path.isfile(path) or os.path.getsize(path) > _REWRITTEN_BYTES:
-        return _store(path, content.encode())
-    mark, original = _load(path)
+        _refuse_compressed(path)
+        return _store(path, content.encode(declared_encoding(path) or "utf-8"))
+    mark, encoding, original = _load(path)
     if "\0" in original or (_NOT_UTF_8.search(original) and not content.isascii()):
-        raise ValueError(f"{path} is not UTF-8 text. Change it with run_python, or delete it first to replace it.")
+        raise ValueError(f"{path} is not {encoding.upper()} text. Change it with run_python, or delete it first.")
     kept = content if "\r\n" in content else _with_ends_of(original, content)
-    data = mark + kept.removeprefix("\ufeff" if mark else "").encode(_MARKS[mark])
+    data = mark + kept.removeprefix("\ufeff" if mark else "").encode(encoding)
     if data != content.encode():
         return _store(path, data) | {"kept": "the file's own line ends, encoding and byte-order mark"}
     return _store(path, data)
@@ -150,12 +150,23 @@ def _alike_at_start(old: list[str], new: list[str]) -> int:
     return next((at for at in range(shorter) if old[at] != new[at]), shorter)
 
 
-def _load(path: str) -> tuple[bytes, str]:
-    """Its byte-order mark and its text."""
+def _refuse_compressed(path: str) -> None:
+    if os.path.isfile(path):
+        from .helpers.formats import unread_compression
+
+        with open(path, "rb") as file:
+            head = file.read(1024)
+        if compression_of(head) or unread_compression(path, head):
+            raise ValueError(f"{path} is compressed. Write its text to another file, or change it with run_python.")
+
+
+def _load(path: str) -> tuple[bytes, str, str]:
+    """Its byte-order mark, its encoding and its text."""
+    _refuse_compressed(path)
     with open(path, "rb") as file:
         data = file.read()
-    mark = next(filter(data.startswith, _MARKS))
-    return mark, data[len(mark) :].decode(_MARKS[mark], "surrogateescape")
+    mark, encoding = next(filter(data.startswith, MARKS), b""), encoding_of(data, declared_encoding(path))
+    return mark, encoding, data[len(mark) :].decode(encoding, "surrogateescape")
 
 
 def _store(path: str, data: bytes) -> dict[str, Any]:
@@ -224,7 +235,14 @@ def require(paths: list[str]) -> None:
 
 def measure(path: str) -> dict[str, int]:
     found = files.find_files("*", path)
-    return {"files": len(found), "size_bytes": sum(map(os.path.getsize, found))}
+    return {"files": len(found), "size_bytes": sum(map(_text_size, found))}
+
+
+def _text_size(path: str) -> int:
+    try:
+        return text_size(path)
+    except OSError:  # The chunks will tell of it.
+        return os.path.getsize(path)
 
 
 def next_chunk(path: str, size: int, start: int) -> dict[str, Any] | None:

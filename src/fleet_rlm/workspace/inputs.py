@@ -2,12 +2,12 @@
 
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
 from fleet_rlm.driver import citations
-from fleet_rlm.driver.helpers.copies import BINARY_DOCUMENTS
+from fleet_rlm.driver.helpers.copies import UNPACKED
 from fleet_rlm.errors import WorkspaceError
 from fleet_rlm.sandbox.archives import everything_in
 from fleet_rlm.sandbox.files import StrPath
@@ -18,31 +18,26 @@ from fleet_rlm.workspace.selection import name_roots, select
 from fleet_rlm.workspace.unpacking import unpack_archives
 
 _BLOCK_BYTES = 4096
+_SEARCH_SECONDS = 3
 
 
 def refuse_unreadable(paths: Sequence[StrPath]) -> None:
-    """Raise for a named path that is missing, closed to us or binary, before it costs a sandbox."""
-    for path, name in name_roots([path for path in paths if not is_pipe(path)]):
+    """Raise for a named path that is missing or closed to us, before it costs a sandbox."""
+    for path, _ in name_roots([path for path in paths if not is_pipe(path)]):
         try:
             if path.is_dir():
                 os.scandir(path).close()
-                continue
-            with path.open("rb") as file:
-                head = file.read(1024)
+            else:
+                path.open("rb").close()
         except OSError as error:
             raise WorkspaceError(f"{path} cannot be read: {error.strerror}.") from None
-        if b"\0" in head and not name.lower().endswith(BINARY_DOCUMENTS):
-            raise WorkspaceError(
-                f"{name} has NUL bytes, so it is binary or UTF-16 (PowerShell's > writes that). Save it as UTF-8 "
-                "text, or unpack it. To send it as it is, name its folder."
-            )
 
 
 class Inputs:
     """Citations are checked here and not in the sandbox, where code can change the files to suit its answer."""
 
-    def __init__(self, paths: Sequence[StrPath], checkout: Path | None) -> None:
-        self.size = 0
+    def __init__(self, paths: Sequence[StrPath], checkout: Path | None, encoding: str | None = None) -> None:
+        self.size, self._encoding = 0, encoding
         self._files: dict[str, str] = {}
         """The host's path for each path under the sandbox's root."""
         roots = name_roots(paths)
@@ -60,8 +55,17 @@ class Inputs:
     def __len__(self) -> int:
         return len(self._files)
 
-    def check(self, text: str, root: str, roots: list[str]) -> list[Citation]:
-        """`root` is the sandbox's, and the user's names for files start at one of `roots`."""
+    def context_files(self) -> Iterator[tuple[str, str]]:
+        """Each one's name for the user, and its path."""
+        for name, path in self._files.items():
+            if name.startswith("/context/"):
+                yield name.removeprefix("/context/").removeprefix(UNPACKED), path
+
+    def check(self, text: str, root: str, roots: list[str], origins: dict[str, str]) -> list[Citation]:
+        """`root` is the sandbox's, and the user's names for files start at one of `roots`.
+
+        `origins` has the user's own path for each file or folder of the sandbox that has one.
+        """
         sent = set(self._files.values())
         files = {root + name: path for name, path in self._files.items()}
         copies = {
@@ -75,9 +79,18 @@ class Inputs:
             if path not in sent:
                 raise OSError("It is a link to a file that was not sent")
             if name in files:
-                return citations.open_text(path)
+                return citations.open_text(path, self._encoding if name.startswith(f"{root}/context/") else None)
             if (copy := documents.to_text(Path(path))) is None:
                 raise OSError("The document has no text copy")
             return io.StringIO(copy, newline=None)
 
-        return CITATIONS.validate_python(citations.check(text, files | copies, roots, opener))
+        def host_path(name: str) -> str | None:
+            if name in copies and name not in files:
+                name = next(document for document, path in files.items() if path == copies[name])
+            for place, origin in origins.items():
+                if f"{name}/".startswith(f"{place}/"):
+                    return origin + name[len(place) :] if os.path.isdir(origin) else origin
+            return None
+
+        found = citations.check(text, files | copies, roots, opener, origins=origins, search_seconds=_SEARCH_SECONDS)
+        return CITATIONS.validate_python([each | {"host_path": host_path(each.get("file", ""))} for each in found])

@@ -24,6 +24,7 @@ def chat(
     paths: Annotated[list[str] | None, typer.Argument(metavar="PATH", help="Files and folders.")] = None,
     repo: options.Repo = None,
     ref: options.Ref = None,
+    encoding: options.Encoding = None,
     mode: Annotated[Mode | None, typer.Option(help="With tools, child RLMs, or both.  [default: auto]")] = None,
     volume: Annotated[
         str | None, typer.Option(help=f'Where lasting notes are kept; "" for nowhere.  [default: {DEFAULT_VOLUME}]')
@@ -77,6 +78,7 @@ def chat(
             provider=provider.value,
             sandbox_spec=sandbox_spec,
             volume_name=volume or None,
+            encoding=encoding,
             skills=fleet_rlm.Skills(scope=scope) if skills or scope else None,
         ) as agent:
             if saved:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import re
 
 _UNREAD_COMPRESSION = {
@@ -52,3 +53,12 @@ def binary_kind(head: bytes) -> str | None:
     if kind := next((kind for start, kind in _KINDS.items() if re.match(start, head, re.DOTALL)), None):
         return kind
     return "binary data, or UTF-16 with no byte-order mark" if b"\0" in head[:1024] else None
+
+
+def is_utf8(sample: bytes) -> bool:
+    """It may end within a character."""
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(sample)
+    except UnicodeDecodeError:
+        return False
+    return True

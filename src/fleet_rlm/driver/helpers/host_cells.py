@@ -8,17 +8,13 @@ import sys
 import threading
 
 from ..cells import register_source
-from ..folders import files_under, folder
-from ..output import without_redraws
-from .files import as_text
-from .lines import FALSE_ENDS, has_false_ends, open_lines
+from ..folders import folder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 _PREVIEW_CHARACTERS = 1000
-_SAMPLE_CHARACTERS = 2**18
 _LISTED = 30
 
 
@@ -53,38 +49,13 @@ def _enter_files(paths: list[str]) -> list[str]:
 
 
 def _preview_files(paths: list[str]) -> tuple[str, int, str]:
+    from .previews import preview
+
     room = max(100, 4 * _PREVIEW_CHARACTERS // max(len(paths), 4))
-    described = [_folder(path, room) if os.path.isdir(path) else _file(path, room) for path in paths[:_LISTED]]
-    total = sum(size for size, _ in described) + sum(sum(_sizes(path)) for path in paths[_LISTED:])
+    described = [preview(path, room) for path in paths[:_LISTED]]
+    total = sum(size for size, _ in described) + sum(map(os.path.getsize, filter(os.path.isfile, paths[_LISTED:])))
     more = [f"... and {len(paths) - _LISTED:,} more"] if len(paths) > _LISTED else []
     return "list of paths", total, "\n\n".join([*(text for _, text in described), *more]) or "(none)"
-
-
-def _file(path: str, room: int) -> tuple[int, str]:
-    size = os.path.getsize(path)
-    if (copy := as_text(path)) != path:
-        return size, f"{path}: {size:,} bytes. Its text is in {_file(copy, room)[1]}"
-    with open_lines(path) as file:
-        sample = file.read(_SAMPLE_CHARACTERS).replace("\r\n", "\n").removesuffix("\r")
-    shown = without_redraws(sample)
-    head, ending = shown[:room], "..." * (len(shown) > room or size > _SAMPLE_CHARACTERS)
-    if "\0" in head:
-        return size, f"{path}: {size:,} bytes, binary or UTF-16"
-    warning = f" (it {FALSE_ENDS})" * has_false_ends(sample)
-    return size, f"{path}: {size:,} bytes{warning}, starting:\n{head.rstrip()}{ending}"
-
-
-def _folder(path: str, room: int) -> tuple[int, str]:
-    sizes = _sizes(path)
-    names = sorted(entry.name + "/" * entry.is_dir() for entry in os.scandir(path) if entry.name != ".git")
-    listing = ", ".join(names)
-    if len(listing) > room:
-        listing = f"{listing[:room].rpartition(', ')[0]}, ... ({len(names):,} in all)"
-    return sum(sizes), f"{path}/: a folder of {len(sizes):,} files and {sum(sizes):,} bytes. At its top: {listing}"
-
-
-def _sizes(path: str) -> list[int]:
-    return [os.lstat(file).st_size for file in files_under(os.path.realpath(path))]
 
 
 def _run_script(source: str, name: str) -> None:

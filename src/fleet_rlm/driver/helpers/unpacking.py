@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import codecs
 import io
+import os
+from contextlib import suppress
 
 from .lines import BadFile, compression_of, encoding_of
 
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
     from typing import IO, Any
 
 _BLOCK_BYTES = 2**16
+_ESTIMATE_BYTES = 2**19
 _RATIO = 200  # Logs shrink 5 to 50 times.
 _SUSPECT_BYTES = 2**24
 _BOMB_BYTES = 2**28
@@ -107,16 +110,28 @@ def _is_bomb(path: str, compression: str) -> bool:
 def _with_excess(file: IO[bytes], compression: str) -> Iterator[tuple[bytes, int]]:
     """Each block, and how far the text has outgrown the ratio. A stretch that shrinks little earns no credit."""
     excess = position = 0
-    for block in _unpacked(file, compression):
+    for block in decompressed(file, compression):
         excess = max(0, excess - _RATIO * (file.tell() - position)) + len(block)
         position = file.tell()
         yield block, excess
 
 
-def _unpacked(file: IO[bytes], compression: str) -> Iterator[bytes]:
+def estimated_size(path: str, compression: str) -> float:
+    """Of all that it unpacks to, by how much its start does."""
+    size = position = 0
+    with open(path, "rb") as file, suppress(BadFile):
+        for block in decompressed(file, compression, 512):
+            # Input is taken only when all before it has been unpacked.
+            if size > _SUSPECT_BYTES or (size > _ESTIMATE_BYTES and file.tell() > position):
+                return size * os.path.getsize(path) / position
+            size, position = size + len(block), file.tell()
+    return size
+
+
+def decompressed(file: IO[bytes], compression: str, step: int = _BLOCK_BYTES) -> Iterator[bytes]:
     """Not `bz2.open` or `lzma.open`, which take a corrupt second stream for the end of the file."""
     data = b""
-    while data := data or file.read(_BLOCK_BYTES):
+    while data := data or file.read(step):
         if not (data := data.lstrip(b"\0")):  # Padding
             continue
         stream, corruption = _decompressor(compression)
@@ -127,7 +142,7 @@ def _unpacked(file: IO[bytes], compression: str) -> Iterator[bytes]:
                 raise BadFile(f"Its {compression} data is corrupt ({error}). Get another copy") from None
             yield block
             data = getattr(stream, "unconsumed_tail", b"")
-            if not (block or data or stream.eof or (data := file.read(_BLOCK_BYTES))):
+            if not (block or data or stream.eof or (data := file.read(step))):
                 raise BadFile(f"Its {compression} data is truncated, so its end is missing. Get another copy")
         data = stream.unused_data
 

@@ -64,6 +64,7 @@ class RLMReActChatAgent(dspy.Module):
         volume_name: str | None = None,
         runs_folder: StrPath | None = None,
         skills: Skills | None = None,
+        encoding: str | None = None,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         if max_iters < 1 or max_history_turns < 0:
@@ -80,6 +81,7 @@ class RLMReActChatAgent(dspy.Module):
             volume_name=volume_name,
             roots=roots,
             skills=skills,
+            encoding=encoding,
         )
         self._extra_tools = tuple(tool if isinstance(tool, dspy.Tool) else dspy.Tool(tool) for tool in extra_tools)
         self._approvals, self._policy = approvals, policy
@@ -327,7 +329,7 @@ class RLMReActChatAgent(dspy.Module):
             return turn.result(stopped_before_a_step(turn.run, Chat, error).assistant_response, error.limit)
         loop = self.loop if mode == "auto" else self.tools_only_loop
         outcome = loop(turn=turn, **inputs, workspace=self.workspace.describe())
-        return turn.result(outcome.assistant_response, outcome.stopped_by)
+        return turn.result(outcome.assistant_response, outcome.stopped_by, message)
 
 
 class DaytonaWorkbenchChatAgent(RLMReActChatAgent):

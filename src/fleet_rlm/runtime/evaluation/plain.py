@@ -7,6 +7,8 @@ from typing import Any
 import dspy
 
 from fleet_rlm.driver.helpers.copies import BINARY_DOCUMENTS
+from fleet_rlm.driver.helpers.formats import binary_kind, unread_compression
+from fleet_rlm.driver.helpers.lines import BadFile, head_of, open_lines, text_size, with_lf
 from fleet_rlm.errors import ConfigurationError, WorkspaceError
 from fleet_rlm.runs.budget import TOKENS_PER_BYTE, Budget
 from fleet_rlm.runs.dspy_private import model_info
@@ -71,8 +73,22 @@ def _text(paths: Sequence[str], window: int) -> str:
     copies = {name: documents.to_text(path) for path, name in files if name.lower().endswith(BINARY_DOCUMENTS)}
     if unread := [name for name, copy in copies.items() if copy is None]:
         raise WorkspaceError(f"{unread[0]} has no text to put in a prompt.")
-    size = sum(len(copies.get(name) or "") or path.stat().st_size for path, name in files)
+    size = sum(len(copies.get(name) or "") or _size(path) for path, name in files)
     if (tokens := round(size * TOKENS_PER_BYTE)) > window:
         raise TooLong(f"The text is about {tokens:,} tokens, and the window is {window:,}. It was not sent.")
-    texts = (f"# {name}\n{copies.get(name) or path.read_text('utf-8-sig', 'replace')}" for path, name in files)
-    return "\n\n".join(texts)
+    return "\n\n".join(f"# {name}\n{copies.get(name) or _read(path)}" for path, name in files)
+
+
+def _size(path: Path) -> int:
+    try:
+        return text_size(path)
+    except BadFile as error:
+        raise WorkspaceError(str(error)) from None
+
+
+def _read(path: Path) -> str:
+    head = head_of(path)
+    if kind := unread_compression(str(path), head) or binary_kind(head):
+        return f"(Not shown: it is {kind}.)"
+    with open_lines(path) as file:
+        return with_lf(file.read())

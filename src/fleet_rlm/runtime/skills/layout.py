@@ -28,7 +28,7 @@ class Survey(BaseModel):
     """The first, middle and last lines of a few files."""
     inputs: int = 1
     marks: list[str] = []
-    """`CRLF` and `BOM`, if a sample has them."""
+    """`CRLF`, `BOM` and `compression or another encoding`, if a sample has them."""
     found: list[str]
     """Those of the words asked for that are anywhere in the input."""
 

@@ -52,6 +52,7 @@ class SandboxTools:
         if reply.kinds:
             kind = next((kind for kind in _ERRORS if kind.__name__ in reply.kinds), ValueError)
             raise kind(self._shortened(reply.message))
+        self.workspace.warn_of_unread_text(self._shortened(reply.notes))
         result = reply.value if isinstance(reply.value, dict) else {"value": reply.value}
         return result | ({"left_out": self._shortened(reply.notes)} if reply.notes else {})
 
