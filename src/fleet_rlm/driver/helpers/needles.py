@@ -41,7 +41,7 @@ class Needles:
         if self.blind:
             block = block.lower()
             if not block.isascii():
-                texts = texts + [each.encode() for each in "".join(FOLDS.values())]
+                texts = texts + [fold for fold in map(str.encode, "".join(FOLDS.values())) if fold[0] in block]
         found: list[int] = []
         most = _FEW_FINDS + len(block) // _BYTES_PER_RARE_FIND
         for text in texts:

@@ -15,11 +15,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     import re
     from collections.abc import Iterable, Iterator
+    from typing import IO, AnyStr
 
     from .globs import LeftOut
     from .ripgrep import Ripgrep
 
-_BLOCK_BYTES = 2**18
+_BLOCK_BYTES = 2**16
 _LARGE_BYTES = 2**16  # A smaller file is read in one go, sooner than `rg` could be told of it.
 _BYTES_WORTH_A_PROCESS = 2**23
 _FILES_PER_PROCESS = 500
@@ -37,14 +38,14 @@ class Scan:
         for at, path in enumerate(self._paths):
             head = self._ordinary_head(path)
             if head is None:
-                yield path, self._read(path)
+                yield path, self._lines_in(files.numbered_pieces(path, _next_block, self._left_out))
             elif len(head) < _LARGE_BYTES:
                 if (places := self._needles.places(head)) != []:
                     yield path, self._lines_at(places, 1, head)
             else:
                 if at >= self._planned:
                     self._plan(at, head)
-                yield path, self._from_ripgrep(path)
+                yield path, self._of_large_file(path)
 
     def close(self) -> None:
         if self._ripgrep:
@@ -54,7 +55,7 @@ class Scan:
     def _ordinary_head(self, path: str) -> bytes | None:
         """The start of a file, unless that needs unpacking, decoding or a note, or CRs may end its lines."""
         try:
-            descriptor = os.open(path, os.O_RDONLY)
+            descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
             try:
                 head = b""
                 while len(head) < _LARGE_BYTES and (more := os.read(descriptor, _LARGE_BYTES - len(head))):
@@ -66,7 +67,7 @@ class Scan:
         is_small = len(head) < _LARGE_BYTES
         is_ordinary = (
             (b"\n" in head or (is_small and b"\r" not in head))
-            and (head.isascii() or _is_utf_8(head if is_small else head[: head.rfind(b"\n")]))
+            and _is_utf_8(head if is_small else head[: head.rfind(b"\n")])
             and not compression_of(head)
             and encoding_of(head, declared_encoding(path)) == "utf-8"
             and not head.startswith(NOTICE.encode())
@@ -93,25 +94,40 @@ class Scan:
             with suppress(OSError):
                 self._ripgrep = Ripgrep(self._needles, sizes, self._context)
 
-    def _from_ripgrep(self, path: str) -> Iterator[tuple[int, str]]:
-        """What it does not give is read here."""
+    def _of_large_file(self, path: str) -> Iterator[tuple[int, str]]:
+        """What `rg` does not give is read here."""
         done = 0
         if self._ripgrep and path in self._ripgrep.sizes:
             try:
                 for done, line in self._ripgrep.lines(path):
-                    if not _is_utf_8(line):
-                        files.note_bad_bytes(path, self._left_out)
+                    self._check_bytes(path, line)
                     yield done, _split(done, line)[0]
                 return
             except OSError:
                 self.close()
-        yield from (each for each in self._read(path) if each[0] > done) if done else self._read(path)
+        rest = self._lines_in(self._plain_blocks(path))
+        yield from (each for each in rest if each[0] > done) if done else rest
 
-    def _read(self, path: str) -> Iterator[tuple[int, str]]:
-        pieces = files.numbered_pieces(path, lambda file: file.read(_BLOCK_BYTES) + file.readline(), self._left_out)
-        for first, block in pieces:
+    def _plain_blocks(self, path: str) -> Iterator[tuple[int, bytes]]:
+        """As `numbered_pieces`, without its way through text and back."""
+        try:
+            with open(path, "rb") as file:
+                number = 1
+                while block := _next_block(file):
+                    self._check_bytes(path, block)
+                    yield number, block
+                    number += count_lfs(block)
+        except OSError:
+            self._left_out["what cannot be read"].add(path)
+
+    def _check_bytes(self, path: str, data: bytes) -> None:
+        if not _is_utf_8(data):
+            files.note_bad_bytes(path, self._left_out)
+
+    def _lines_in(self, blocks: Iterable[tuple[int, bytes]]) -> Iterator[tuple[int, str]]:
+        for first, block in blocks:
             if first == 1:
-                self._needles.prefer_rarest(block[:_LARGE_BYTES])
+                self._needles.prefer_rarest(block[:_BLOCK_BYTES])
             places = self._needles.places(block)
             if self._context and places is not None:
                 places += [0, len(block) - 1]  # A match in the next block, or the last, has its context here.
@@ -122,8 +138,11 @@ class Scan:
         if places is None:
             yield from enumerate(_split(number, block), number)
             return
-        done = 0
+        done = line_end = 0
         for place in sorted(places):
+            if place < line_end:  # Or a very long line would be gone through for each.
+                continue
+            line_end = block.find(b"\n", place) + 1 or len(block)
             start, end = place + 1, place
             for _ in range(self._context + 1):
                 start = block.rfind(b"\n", done, max(0, start - 1)) + 1
@@ -137,6 +156,10 @@ class Scan:
             number, done = number + len(lines), end
 
 
+def _next_block(file: IO[AnyStr]) -> AnyStr:
+    return file.read(_BLOCK_BYTES) + file.readline()
+
+
 def _split(first: int, data: bytes) -> list[str]:
     text = data.decode("utf-8-sig" if first == 1 else "utf-8", "replace")
     return text.replace("\r\n", "\n").removesuffix("\n").split("\n") if text else []
@@ -144,7 +167,6 @@ def _split(first: int, data: bytes) -> list[str]:
 
 def _is_utf_8(data: bytes) -> bool:
     try:
-        data.decode()
+        return data.isascii() or bool(data.decode())
     except UnicodeDecodeError:
         return False
-    return True
