@@ -70,7 +70,7 @@ def read_lines(path: str, start_line: int, end_line: int | None, encoding: str) 
 
 
 def list_paths(path: str, glob: str | list[str], offset: int) -> dict[str, Any]:
-    found = files.find_files(glob or "*", path) if glob or os.path.isfile(path) else files.list_files(path)
+    found = files.find_files(glob, path) if glob else files.list_files(path)
     return _page("paths", found[offset:], offset) | {"total": len(found)}
 
 

@@ -1,10 +1,9 @@
-"""Unpacking the zips and tars that are named as inputs, on the host and within limits, so that they read like folders."""
+"""Unpacking the zips and tars that are named as inputs, on the host and within limits, to be read like folders."""
 
-import bz2
 import copy
 import errno
-import gzip
 import io
+import itertools
 import logging
 import lzma
 import os
@@ -16,12 +15,14 @@ import tempfile
 import weakref
 import zipfile
 import zlib
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from fleet_rlm.driver.helpers.copies import ARCHIVES, UNPACKED
+from fleet_rlm.driver.helpers.lines import compression_of
+from fleet_rlm.driver.helpers.unpacking import decompressed
 from fleet_rlm.errors import WorkspaceError
 from fleet_rlm.forks import finalize_here
 from fleet_rlm.sandbox.archives import Entry, _BoundedMember, everything_in
@@ -39,11 +40,6 @@ _MAX_FOLDER_DEPTH = 100
 _ZIP_INDEX_BYTES = 24 * 2**20
 _TAR_HEADER_BYTES = 2**20
 _CHUNK_BYTES = 2**18
-_OPENERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ": lzma.open,
-}
 _BAD_NAME = (errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EILSEQ, errno.EINVAL)
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, ValueError, RuntimeError)
 
@@ -93,6 +89,10 @@ def unpack_archives(roots: Iterable[Entry]) -> list[Unpacked]:
     return found
 
 
+def _blocks(file: IO[bytes], size: int = _CHUNK_BYTES) -> Iterator[bytes]:
+    return iter(lambda: file.read(size), b"")
+
+
 class _Rationed(io.BufferedReader):
     """zipfile reads its whole index at once, and makes an object of each line."""
 
@@ -108,16 +108,18 @@ class _Rationed(io.BufferedReader):
 class _TarStream:
     """What tarfile reads, forwards only. It would hold a header of any length in memory."""
 
-    def __init__(self, file: IO[bytes], count: Callable[[int], None]) -> None:
-        self._file, self._count, self._position = file, count, 0
-        self.limit, self.last = _TAR_HEADER_BYTES, b""
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self._blocks, self._position = blocks, 0
+        self.limit, self.last, self.unread = _TAR_HEADER_BYTES, b"", bytearray()
 
     def read(self, size: int) -> bytes:
         if not 0 <= size <= self.limit - self._position:
             raise ValueError("a header is too long")
-        self.last = self._file.read(size)
+        while len(self.unread) < size and (block := next(self._blocks, None)) is not None:
+            self.unread += block
+        self.last = bytes(self.unread[:size])
+        del self.unread[:size]
         self._position += len(self.last)
-        self._count(len(self.last))
         return self.last
 
     def tell(self) -> int:
@@ -147,9 +149,10 @@ class _Unpacker:
                     if why := self._place(member, mode, content, folder, name, nesting):
                         left_out.setdefault(why, []).append(f"{member!r:.200}")
         except (*_DAMAGE, OSError, OverflowError, MemoryError) as error:
-            if isinstance(error, OSError) and error.errno:  # The disk's fault. A decompressor's has no number.
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # The disk's fault.
                 raise
-            raise _Unreadable(f"it is damaged, or of a kind that cannot be read ({str(error)[:200]})") from None
+            detail = getattr(error, "strerror", None) or str(error)
+            raise _Unreadable(f"it is damaged, or of a kind that cannot be read ({detail:.200})") from None
         for why, names in left_out.items():
             more = f" and {len(names) - 3:,} more" * (len(names) > 3)
             logger.warning("Of %s, %s were left out: %s%s.", name, why, ", ".join(names[:3]), more)
@@ -165,7 +168,7 @@ class _Unpacker:
         if not parts or any(is_private(part) or part == "__MACOSX" or part.startswith("._") for part in parts):
             return None
         if content is None and not stat.S_ISDIR(mode):
-            return "links and special files"
+            return "links, and special or sparse files"
         path = folder.joinpath(*parts)
         try:
             if len(parts) > _MAX_FOLDER_DEPTH or not path.is_relative_to(folder):
@@ -228,45 +231,38 @@ class _Unpacker:
             member = copy.copy(member)
             member.compress_type, member.file_size = zipfile.ZIP_STORED, member.compress_size
             del member.CRC  # bzip2 has its own.
-        with archive.open(member) as stored:
-            content = bz2.open(stored) if is_bzip2 else stored  # noqa: SIM115
-            while chunk := content.read(size):
-                self._count(len(chunk))
-                yield chunk
+        with archive.open(member) as content:
+            yield from self._counted(decompressed(content, "bzip2") if is_bzip2 else _blocks(content, size))
 
     def _tar_members(self, file: _Rationed) -> Generator[_Member, None, None]:
-        head = file.peek()
-        plain = next((opener(file) for magic, opener in _OPENERS.items() if head.startswith(magic)), file)
-        stream: Any = _TarStream(plain, self._count)
+        compression = compression_of(file.peek())
+        blocks = self._counted(decompressed(file, compression) if compression else _blocks(file))
+        stream: Any = _TarStream(blocks)
         with tarfile.TarFile(fileobj=stream, tarinfo=_BoundedMember) as archive:
             while member := archive.next():
-                self._expect(member.size, 1)
                 stream.limit = archive.offset + _TAR_HEADER_BYTES
-                content = self._tar_content(archive, member) if member.isreg() else None
-                yield member.name, stat.S_IFDIR if member.isdir() else member.mode & 0o777, content
+                self._expect(archive.offset - member.offset_data - len(stream.unread), 1)
+                # A sparse file, such as /var/log/lastlog, may stand for terabytes of zeros.
+                content = archive.extractfile(member) if member.isreg() and not member.issparse() else None
+                mode = stat.S_IFDIR if member.isdir() else member.mode & 0o777
+                yield member.name, mode, _blocks(content) if content else None
                 archive.members.clear()  # type: ignore[attr-defined]
                 archive.pax_headers = {}
         # tarfile takes a bad header for the end. And a checksum of the compression is seen only at the very end.
         if len(stream.last) < tarfile.BLOCKSIZE or any(stream.last):
             raise ValueError("it breaks off")
-        while rest := plain.read(_CHUNK_BYTES):
-            self._count(len(rest))
-            if rest.count(0) < len(rest):
-                raise ValueError("there is more after its end")
-
-    def _tar_content(self, archive: tarfile.TarFile, member: tarfile.TarInfo) -> Iterator[bytes]:
-        content = archive.extractfile(member)
-        while content and (chunk := content.read(_CHUNK_BYTES)):
-            self._count(len(chunk) * member.issparse())  # Its holes are not in the stream.
-            yield chunk
+        if any(rest.count(0) < len(rest) for rest in itertools.chain([stream.unread], blocks)):
+            raise ValueError("there is more after its end")
 
     def _expect(self, size: int, entries: int) -> None:
         """What the headers admit to is refused at once."""
         self._check(self._bytes + size, self._entries + entries, self._size)
 
-    def _count(self, size: int) -> None:
-        self._bytes += size
-        self._check(self._bytes, self._entries, self._outermost.tell())
+    def _counted(self, blocks: Iterable[bytes]) -> Iterator[bytes]:
+        for block in blocks:
+            self._bytes += len(block)
+            self._check(self._bytes, self._entries, self._outermost.tell())
+            yield block
 
     def _count_entry(self) -> None:
         self._entries += 1
