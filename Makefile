@@ -46,3 +46,4 @@ quality-gate: lint test
 bench:
 	uv run python benchmarks/local.py
 	uv run python benchmarks/remote.py
+	uv run python benchmarks/search.py
