@@ -90,8 +90,10 @@ def test_a_log_that_repeats_itself_is_no_bomb(tmp_path):
     assert lines.text_size(path) == 42_000_000
 
 
-def test_other_compression_is_named_with_what_to_do(tmp_path, capsys):
-    path = saved(tmp_path / "app.log.zst", b"\x28\xb5\x2f\xfd\x04\x58\x31ERROR\n")
+@pytest.mark.parametrize("encoding", ["", "cp1252"])
+def test_other_compression_is_named_with_what_to_do(tmp_path, monkeypatch, capsys, encoding):
+    monkeypatch.setitem(folders.STARTED_WITH, lines.ENCODING_VARIABLE, encoding)
+    path = saved(tmp_path / "context/app.log.zst", b"\x28\xb5\x2f\xfd\x04\x58\x31ERROR\n")
     assert search.search_files("ERROR", path) == []
     assert "zstd -d" in capsys.readouterr().err and "zstd -d" in previews.preview(path, 1000)[1]
     with pytest.raises(ValueError, match="zstd -d"):
@@ -140,14 +142,14 @@ def test_ask_cites_a_file_under_its_own_name(tmp_path, provider, form):
     assert not warnings
 
 
-def test_the_agent_reads_and_edits_in_the_given_encoding(tmp_path):
-    with RLMReActChatAgent(encoding="cp1252") as agent:
+def test_the_agent_reads_and_edits_in_the_given_encoding(tmp_path, provider):
+    with RLMReActChatAgent(encoding="cp1252", provider=provider) as agent:
         agent.workspace.configure(None, None, [saved(tmp_path / "app.log", "café\n".encode("cp1252"))])
         agent.tools["edit_file"](path="app.log", old="café", new="thé")
         agent.tools["write_file"](path="mine.txt", content="thé\n")
         assert [hit["text"] for hit in agent.tools["search_files"](pattern="thé")["matches"]] == ["thé", "thé"]
         session = agent.workspace.session
-        assert session.run(f"wc -c < {session.context_paths[0]}").stdout.strip() == "4"
+        assert session.run(f"wc -c < {session.context_paths[0]}")["stdout"].strip() == "4"
 
 
 @pytest.mark.parametrize("encoding", ["klingon", "base64", "", 8])

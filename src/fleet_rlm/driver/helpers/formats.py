@@ -55,6 +55,11 @@ def binary_kind(head: bytes) -> str | None:
     return "binary data, or UTF-16 with no byte-order mark" if b"\0" in head[:1024] else None
 
 
+def has_signature(head: bytes) -> bool:
+    """Whether it starts as a known format does, and so is no text in any encoding."""
+    return any(re.match(start, head[:1024], re.DOTALL) for start in (*_UNREAD_COMPRESSION, *_KINDS))
+
+
 def is_utf8(sample: bytes) -> bool:
     """It may end within a character."""
     try:

@@ -32,8 +32,8 @@ _BLOCK_BYTES = 2**13
 class BadFile(OSError):
     """A compressed file is truncated, corrupt or a bomb. `strerror` says which, and what to do."""
 
-    def __init__(self, reason: str) -> None:
-        super().__init__(None, reason)
+    def __init__(self, reason: str, path: str | None = None) -> None:
+        super().__init__(None, reason, path)
 
     def __str__(self) -> str:
         return f"{self.filename} cannot be read to its end. {self.strerror}."

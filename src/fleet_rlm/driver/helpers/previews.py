@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, zip_longest
 
 from ..output import without_redraws
 from .files import as_stored, as_text
@@ -54,7 +54,7 @@ def _file(path: str, room: int) -> str:
     title += f" of {compression}" * bool(compression)
     if unread := unread_compression(path, sample[:1024]):
         return f"{title}, left out of searches: it is {unread}"
-    if kind := binary_kind(sample[:1024] if compression else _raw_head(path, encoding)):
+    if kind := binary_kind(sample[:1024]):
         return f"{title}, {kind}. It is not searched or cited; code can read it"
     if compression or encoding != "utf-8":
         title += f" in {encoding}" * (not compression)
@@ -71,14 +71,8 @@ def _file(path: str, room: int) -> str:
         lines, end = f"{count:,} line{'s' * (count != 1)}", text
     else:
         estimate, end = _from_start(path, compression, sample) if compression else _from_windows(path, encoding)
-        lines = f"about {max(1, int(float(f'{estimate:.2g}'))):,} lines"
+        lines = f"about {int(float(f'{estimate:.2g}')):,} lines" if estimate > 1 else "in very long lines, or just one"
     return f"{title}, {lines}{''.join(f' ({note})' for note in notes)}, {_ends(text, end, room)}"
-
-
-def _raw_head(path: str, encoding: str) -> bytes:
-    """Decoding would hide a signature. UTF-16 and UTF-32 have NULs of their own."""
-    with open_utf8(path) if encoding.startswith("utf") else open(path, "rb") as file:
-        return file.read(1024)
 
 
 def _from_start(path: str, compression: str, sample: bytes) -> tuple[float, str]:
@@ -136,7 +130,8 @@ def _folder(path: str, room: int) -> tuple[int, str]:
         for entry in level:
             if (room := room - len(str(entry)) - 2 * depth - 1) > 0 or not shown:
                 shown.add(entry)
-        level, depth = [inner for entry in level for inner in entry.inside], depth + 1
+        in_turn = zip_longest(*(entry.inside for entry in level if entry in shown))  # So that each folder shows some.
+        level, depth = [inner for turn in in_turn for inner in turn if inner], depth + 1
     guides = [name for name in _GUIDES if os.path.isfile(os.path.join(path, name))]
     advice = f". It describes itself in {' and '.join(guides)}" * bool(guides)
     return top.size, "\n".join([f"{top}{advice}", *_rows(top, shown, "  ")])

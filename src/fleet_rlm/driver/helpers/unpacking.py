@@ -7,6 +7,7 @@ import io
 import os
 from contextlib import suppress
 
+from .formats import has_signature
 from .lines import BadFile, compression_of, encoding_of
 
 TYPE_CHECKING = False
@@ -24,7 +25,7 @@ _XZ_MEMORY_BYTES = 2**28  # `xz -9` needs 65 MiB.
 _IF_SOUND = "If it is sound, unpack it first"
 
 # What cannot be decoded becomes a byte that UTF-8 never has, so that readers tell of it as in any other file.
-codecs.register_error("fleet-rlm", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("fleet-rlm", lambda error: ("\udcff", error.end))
 
 
 class Utf8Stream(io.RawIOBase):
@@ -33,7 +34,7 @@ class Utf8Stream(io.RawIOBase):
     def __init__(self, path: str, encoding: str | None) -> None:
         self._path, self._blocks = path, _text(path, encoding)
         self._rest = memoryview(b"")
-        self._fault: BadFile | None = None
+        self._fault: str | None = None
 
     def readable(self) -> bool:
         return True
@@ -42,7 +43,7 @@ class Utf8Stream(io.RawIOBase):
         try:
             self._rest = self._rest or memoryview(next(filter(None, self._blocks), b""))
         except BadFile as fault:
-            self._fault = fault
+            self._fault = fault.strerror  # Its traceback would keep the reader's text in memory.
         size = min(len(buffer), len(self._rest))
         buffer[:size], self._rest = self._rest[:size], self._rest[size:]
         return size
@@ -52,8 +53,7 @@ class Utf8Stream(io.RawIOBase):
         self._blocks.close()
         fault, self._fault = self._fault, None
         if fault:
-            fault.filename = self._path
-            raise fault
+            raise BadFile(fault, self._path)
 
 
 def _text(path: str, encoding: str | None) -> Generator[bytes, None, None]:
@@ -66,7 +66,7 @@ def _text(path: str, encoding: str | None) -> Generator[bytes, None, None]:
 
 def _as_utf8(blocks: Iterator[bytes], encoding: str | None) -> Iterator[bytes]:
     head = next(filter(None, blocks), b"")
-    if (encoding := encoding_of(head, encoding)) == "utf-8":
+    if (encoding := encoding_of(head, encoding)) == "utf-8" or has_signature(head):
         yield head
         yield from blocks
         return
