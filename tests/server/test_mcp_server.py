@@ -203,6 +203,9 @@ async def test_ask_and_modules_report_progress_and_save_runs_for_their_user(chat
         failed = await client.call_tool("clarification_questions", {"request": "The script has run out."})
     assert "Step 1." in progress
     assert "the answer is 42" in json.dumps(asked.structured_content["citations"])
+    for result in asked, grounded:
+        [cited] = result.structured_content["citations"]
+        assert (cited["state"], cited["host_path"]) == ("line exists", "notes.txt")
     assert grounded.structured_content["outputs"] == {"answer": "notes.txt:1", "found": True}
     assert failed.is_error
     saved = {path.stem: path.parent for path in server.config.home.rglob("*.jsonl")}

@@ -102,6 +102,15 @@ def export(page, tmp_path, start=("-m", "fleet_rlm")):
     page.goto(path.as_uri())
 
 
+def test_citations_show_three_states(page, visit):
+    visit(say('Full: app.log:3 "disk full", after app.log:2. Not app.log:1 "disk full".'))
+    upload(page, "app.log", LOG)
+    send(page, "What failed?")
+    expect(page.locator(".source .flag")).to_have_text(["Quote found", "Line exists", "Wrong quote"])
+    button(page, "app.log:1, wrong quote").click()
+    expect(page.get_by_text("The words are at app.log:3")).to_be_visible()
+
+
 def test_a_turn_with_a_plot_and_citations_is_the_same_live_saved_and_exported(page, visit, tmp_path):
     visit(use_tool("run_python", code=PLOT), say("The disk was **full**: `app.log:3`. See also app.log:99."))
     upload(page, "app.log", LOG)

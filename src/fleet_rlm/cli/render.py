@@ -9,6 +9,7 @@ from rich.text import Text
 
 from fleet_rlm.cli.console import printable
 from fleet_rlm.runs.events import StreamEvent
+from fleet_rlm.workspace.citations import state
 
 _CODE_LINES = 30
 _OUTPUT_LINES = 12
@@ -129,7 +130,7 @@ def show_answer(console: Console, text: str, citations: Sequence[Mapping[str, An
 
 
 def show_citations(console: Console, citations: Sequence[Mapping[str, Any]]) -> None:
-    """Each with its first lines, or with why it is not verified."""
+    """Each with how it stood the check, and with its first lines or what is wrong."""
     if citations:
         console.print("\nCitations", style="bold")
     for cited in citations:
@@ -138,14 +139,16 @@ def show_citations(console: Console, citations: Sequence[Mapping[str, Any]]) -> 
                 place = printable(f"  {path}:{line}" + (f"-{end}" if end != line else ""))
             case _:  # An event that was too large ends in a note.
                 continue
-        is_changed = cited.get("changed")
-        if not (cited["verified"] or is_changed):
-            console.print(Text(f"{place}  NOT VERIFIED: {printable(str(problem))}", "red"))
+        if (verdict := state(cited)) == "wrong":
+            fault = f'WRONG QUOTE "{brief(cited.get("quote"))}"' if cited["verified"] else "NOT VERIFIED"
+            console.print(Text(printable(f"{place}  {fault}: {problem}"), "red"))
             continue
         lines = [printable(_cut(each.strip())) for each in text.split("\n")]
         if len(lines) > _CITED_LINES:
             lines[_CITED_LINES:] = ["..."]
-        label, style = (f"{place} (changed by the agent)", "yellow") if is_changed else (place, "green")
+        # Scripts read the plain form from a pipe.
+        label = place if verdict == "line exists" and not console.is_terminal else f"{place} ({verdict})"
+        style = {"quote found": "green", "line exists": "cyan"}.get(verdict, "yellow")
         console.print(Text.assemble((label, style), "  ", f"\n{' ' * (len(label) + 2)}".join(lines)))
 
 

@@ -9,7 +9,7 @@
     startup, plain_tier                           making up for what an offline sandbox lacks
     values, arrays, transfer                      values on their way to and from the host
     helpers/                                      what a cell can call
-    jobs, citations, survey, folders              the host's other work here, and where things are
+    jobs, citations, quotes, survey, folders      the host's other work here, and where things are
     agent_tools, statuses                         the agent's tools
 
 The host names `supervisor`, `jobs` and `agent_tools` in sandboxes that an older release started, so those stay here.

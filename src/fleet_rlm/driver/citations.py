@@ -5,15 +5,19 @@ from __future__ import annotations
 import os
 import re
 from bisect import bisect_left, bisect_right
+from collections import deque
+from contextlib import suppress
+from time import monotonic
 from unicodedata import normalize
 from urllib.parse import unquote
 
 from .helpers.copies import BINARY_DOCUMENTS, UNPACKED, text_copy
 from .helpers.lines import open_lines
+from .quotes import Quote, lines_with, quote_at
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Iterator, Sequence
+    from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
     from typing import IO, Any
 
 LINES_AROUND = 3
@@ -43,34 +47,53 @@ _MARK = rf"(?:{_COLON}|(?:#|[,:]? \(?)(?=L[0-9]))"
 CITED_LINES = re.compile(_MARK + _LIST)
 _MENTION = re.compile(rf"{_MARK}(?P<marked>{_LIST})|{_WORDED}")
 _NAME_FOLLOWS = re.compile(r"[*`)]* (?:of|in|from) (?:the )?(?:file )?[`*\"'\u201c\[]*|\]\(<?")
+_NAME = re.compile(r"[\w./\\-]*\w")
+_ONLY_A_CITATION = re.compile(rf"\S*[./]\S*?{CITED_LINES.pattern}(?::? [\"\u201c].*)?")
 _NAME_CAME = re.compile(r"(?:[,:][*`]*| [-\u2013\u2014])? ?[(\[]?(?:\b(?:at|on|in|see) )?[*_]*\Z")
 _STARTS = re.compile(r"(?<![\w./\\-])(?=\S)|(?<=[\u2e80-\ud7ff])")  # Chinese and Japanese have no spaces.
 _FILE_LIKE = re.compile(r"[^@]*(?:\.[A-Za-z]\w*|\.[A-Za-z]+\.\d+|/[^/]*[A-Za-z][^/]*)")
 _HOST = re.compile(r"[\w.-]+\.(?:com|org|net|edu|gov|io|dev|ai|app|co|cloud|uk|de|fr|eu|lan|svc|local\w*|internal)")
 
 
-def open_text(path: str | os.PathLike[str]) -> IO[str]:
+def open_text(path: str | os.PathLike[str], encoding: str | None = None) -> IO[str]:
     """As `search_files` does, so that lines have the same numbers."""
     if not os.path.isfile(path):
         raise OSError("It is not a regular file")
-    return open_lines(path)
+    return open_lines(path, encoding=encoding)
 
 
 def check(
-    text: str, paths: Iterable[str], roots: Sequence[str], opener: Callable[[str], IO[str]] = open_text
+    text: str,
+    paths: Iterable[str],
+    roots: Sequence[str],
+    opener: Callable[[str], IO[str]] = open_text,
+    *,
+    origins: Mapping[str, str] | None = None,
+    search_seconds: float = 0,
 ) -> list[dict[str, Any]]:
-    """Each citation once, in order. `paths` are absolute; a name starts at one of `roots`, which end in "/"."""
+    """Each citation once, in order. `paths` are absolute; a name starts at one of `roots`, which end in "/".
+
+    `origins` has the user's own path for some files and folders. `search_seconds` is for finding misplaced quotes.
+    """
     text = normalize("NFC", text)
     if not _MENTION.search(text):
         return []
-    names = _Names(paths, [normalize("NFC", root) for root in roots])
+    names = _Names(paths, [normalize("NFC", root) for root in roots], origins or {})
     found: dict[tuple[str, int, int], dict[str, Any]] = {}
     by_file: dict[str, list[dict[str, Any]]] = {}
-    for mention, (name, files) in _with_files(text, names):
+    quoted: list[list[tuple[dict[str, Any], Quote]]] = []
+    for mention, (name, files), quote in _with_files(text, names):
+        quoted.append([])
         for line, end in _spans(mention):
             citation: dict[str, Any] = {"path": name, "line": line, "end_line": end, "verified": False}
-            if found.setdefault((files[0] if len(files) == 1 else name, line, end), citation) is not citation:
+            known = found.setdefault((files[0] if len(files) == 1 else name, line, end), citation)
+            if quote:
+                quoted[-1].append((known, own := Quote(quote.words, is_sure=quote.is_sure)))
+                known.setdefault("quotes", []).append(own)
+            if known is not citation:
                 continue
+            if len(files) == 1:
+                citation["file"] = files[0]
             if len(files) != 1:
                 citation["problem"] = f"{len(files)} files have this name" if files else "There is no such file"
             elif not 0 < line <= end:
@@ -84,14 +107,53 @@ def check(
         except OSError as error:
             for citation in citations:
                 citation["problem"] = error.strerror or str(error)
+    for listed in filter(None, quoted):
+        _judge(listed)
+    deadline = monotonic() + search_seconds
+    for citation in found.values():
+        citation.pop("quotes", None)
+        if citation.get("quote_found") is False and (places := _whereabouts(citation, names, opener, deadline)):
+            citation["problem"] += f". The words are at {', '.join(places)}"
     return list(found.values())
 
 
-def _with_files(text: str, names: _Names) -> Iterator[tuple[re.Match[str], tuple[str, list[str]]]]:
+def _judge(listed: list[tuple[dict[str, Any], Quote]]) -> None:
+    """The quote of "a.log:3,7" may be in either line. Of two quotes from one place, a wrong one is what is shown."""
+    holding = [(citation, quote) for citation, quote in listed if quote.is_found and citation["verified"]]
+    for citation, quote in holding:
+        if "quote" not in citation:
+            citation.update(quote=quote.words, quote_found=True)
+    citation, quote = listed[-1]
+    if not holding and quote.is_sure:
+        citation.update(quote=quote.words, quote_found=False)
+        citation.setdefault("problem", "The quoted words are not there")
+
+
+def _whereabouts(
+    citation: dict[str, Any], names: _Names, opener: Callable[[str], IO[str]], deadline: float
+) -> list[str]:
+    """The nearest lines with its quote: in the cited file, or else in the first other one that has it."""
+    for path in sorted(names.paths, key=lambda path: path != citation.get("file")):
+        if monotonic() >= deadline:
+            break
+        near: deque[int] = deque(maxlen=3)
+        with suppress(OSError), opener(path) as file:
+            for number in lines_with(citation["quote"], file, deadline):
+                near.append(number)
+                if len(near) == near.maxlen and number > citation["line"]:
+                    break
+        if near:
+            return [f"{names.shown(path)}:{number}" for number in near]
+    return []
+
+
+def _with_files(text: str, names: _Names) -> Iterator[tuple[re.Match[str], tuple[str, list[str]], Quote | None]]:
     """In "a.log, line 3 and line 5" or "line 3 and line 5 of a.log", one name serves both."""
     waiting: list[re.Match[str]] = []
-    cited, end = None, 0
+    cited, end, quoted_until = None, 0, 0
     for mention in _MENTION.finditer(text):
+        if mention.start() < quoted_until:  # A quoted line may name others, which the answer does not cite.
+            continue
         if mention["marked"] or not re.fullmatch(rf"[*`]*{_AND}[*`]*", text[end : mention.start()]):
             waiting, cited = [], None
         waiting.append(mention)
@@ -99,9 +161,20 @@ def _with_files(text: str, names: _Names) -> Iterator[tuple[re.Match[str], tuple
         has_own_source = re.match(r"[*`]* of ", text[end : end + 10])  # "line 5 of the output"
         cited = _cited_file(mention, names) or (None if has_own_source else cited)
         if cited:
-            yield from ((each, cited) for each in waiting)
+            quote = quote_after(mention)
+            quoted_until = quote.end if quote and quote.is_sure else 0
+            yield from ((each, cited, quote if each is mention else quote_after(each)) for each in waiting)
         if cited or has_own_source:
             waiting = []
+
+
+def quote_after(mention: re.Match[str]) -> Quote | None:
+    """What is quoted after these cited lines. The next citation is no quote, though it may be marked like one."""
+    text, end = mention.string, mention.end()
+    if (joint := _NAME_FOLLOWS.match(text, end)) and (name := _NAME.match(text, joint.end())):
+        end = name.end()
+    quote = quote_at(text, end)
+    return None if not quote or _ONLY_A_CITATION.fullmatch(quote.words) else quote
 
 
 def _spans(mention: re.Match[str]) -> list[tuple[int, int]]:
@@ -130,10 +203,14 @@ def _cited_file(mention: re.Match[str], names: _Names) -> tuple[str, list[str]] 
 
 
 class _Names:
-    def __init__(self, paths: Iterable[str], roots: Sequence[str]) -> None:
+    def __init__(self, paths: Iterable[str], roots: Sequence[str], origins: Mapping[str, str]) -> None:
         self._roots = roots
+        self._origins = {normalize("NFC", place): normalize("NFC", origin) for place, origin in origins.items()}
         self._stored = {normalize("NFC", path): path for path in paths}
-        self._most_words = 1 + max((path.count(" ") for path in self._stored), default=0)
+        self.paths = self._stored.values()
+        self._most_words = 1 + sum(
+            max((path.count(" ") for path in some), default=0) for some in (self.paths, origins.values())
+        )
         self._by_last: dict[str, list[str]] = {}
         for path in self._stored:
             self._by_last.setdefault(path.rpartition("/")[2], []).append(path)
@@ -158,13 +235,13 @@ class _Names:
         return self._unknown(re.split(r"[^\w./\\@~+-]", tail)[0].rstrip("."))
 
     def _unknown(self, word: str) -> tuple[str, list[str]] | None:
-        return (self._shown(word), []) if _FILE_LIKE.fullmatch(word) and not _HOST.fullmatch(word) else None
+        return (self.shown(word), []) if _FILE_LIKE.fullmatch(word) and not _HOST.fullmatch(word) else None
 
     def _known(self, written: str) -> tuple[str, list[str]] | None:
         """As it is, as Windows has it, or with the escapes of Markdown, the shell or a URL."""
         spellings = written, written.replace("\\", "/"), re.sub(r"\\([\W_])", r"\1", written), unquote(written)
         for name in dict.fromkeys(spellings):
-            if known := self._find(normalize("NFC", name).removeprefix("./")):
+            if known := self._find(normalize("NFC", name).removeprefix("./").removeprefix(UNPACKED)):
                 return self._as_text(*known)
         return None
 
@@ -173,21 +250,25 @@ class _Names:
         in_context = any(path.startswith(root) for root in self._roots if root.endswith("/context/"))
         is_document = len(files) == 1 and in_context and path.lower().endswith(BINARY_DOCUMENTS)
         if is_document and (copy := text_copy(path, self._stored.__contains__)):
-            return self._shown(copy), [self._stored[copy]]
+            return self.shown(copy), [self._stored[copy]]
         return name, files
 
     def _find(self, name: str) -> tuple[str, list[str]] | None:
         for root in "", *self._roots:
             if root + name in self._stored:
-                return self._shown(name), [self._stored[root + name]]
+                return self.shown(name), [self._stored[root + name]]
         if (unpacked := name.replace("/context/", f"/context/{UNPACKED}", 1)) in self._stored:
-            return self._shown(unpacked), [self._stored[unpacked]]
+            return self.shown(unpacked), [self._stored[unpacked]]
+        own = os.path.expanduser(name) if name.startswith("~/") else name
+        for place, origin in self._origins.items():
+            if f"{own}/".startswith(f"{origin}/") and (path := place + own[len(origin) :]) in self._stored:
+                return self.shown(path), [self._stored[path]]
         paths = [path for path in self._by_last.get(name.rpartition("/")[2], ()) if path.endswith(f"/{name}")]
         if not paths:
             return None
-        return self._shown(paths[0]) if len(paths) == 1 else name, [self._stored[path] for path in paths]
+        return self.shown(paths[0]) if len(paths) == 1 else name, [self._stored[path] for path in paths]
 
-    def _shown(self, path: str) -> str:
+    def shown(self, path: str) -> str:
         return next((path[len(root) :] for root in self._roots if path.startswith(root)), path)
 
 
@@ -200,7 +281,9 @@ def _fill(citations: list[dict[str, Any]], file: IO[str]) -> None:
         }
 
     wanted = [parts(citation["line"], citation["end_line"]) for citation in citations]
-    lines, count = _read(file, sorted({number for each in wanted for part in each.values() for number in part}))
+    numbers = sorted({number for each in wanted for part in each.values() for number in part})
+    quotes = [(each["line"], each["end_line"], quote) for each in citations for quote in each.get("quotes", ())]
+    lines, count = _read(file, numbers, quotes)
     for citation, each in zip(citations, wanted, strict=True):
         if citation["end_line"] > count:
             citation["problem"] = f"The file ends at line {count}" if count else "The file is empty"
@@ -210,7 +293,7 @@ def _fill(citations: list[dict[str, Any]], file: IO[str]) -> None:
         citation.update(shown, text="\n".join(shown["text"] + more), verified=True)
 
 
-def _read(file: IO[str], wanted: list[int]) -> tuple[dict[int, str], int]:
+def _read(file: IO[str], wanted: list[int], quotes: list[tuple[int, int, Quote]]) -> tuple[dict[int, str], int]:
     """These lines, and how many were seen on the way. A file, or one line of it, may be larger than memory."""
     lines: dict[int, str] = {}
     first, count = 1, 0
@@ -225,5 +308,11 @@ def _read(file: IO[str], wanted: list[int]) -> tuple[dict[int, str], int]:
                 line = lines.get(number, "") + pieces[number - first]
                 line = line.removesuffix("\r") if number < last else line
                 lines[number] = line if len(line) <= LINE_CHARACTERS else f"{line[:LINE_CHARACTERS]}..."
+        if due := [
+            (line, end, quote) for line, end, quote in quotes if line <= count and end >= first and quote.missing
+        ]:
+            pieces = block.split("\n")
+            for line, end, quote in due:
+                quote.read("".join(pieces[max(line - first, 0) : end - first + 1]))
         first = last
     return lines, count

@@ -17,7 +17,8 @@ from fleet_rlm.runs.models import choose_models
 from fleet_rlm.runs.run import Run
 from fleet_rlm.runs.running import Running, with_keywords_of
 from fleet_rlm.runtime.answers import stopped_before_a_step
-from fleet_rlm.runtime.output_type import parse_output
+from fleet_rlm.runtime.citing import corrected
+from fleet_rlm.runtime.output_type import holds_text, parse_output
 from fleet_rlm.runtime.skills.solver import solve
 from fleet_rlm.runtime.skills.store import Skills
 from fleet_rlm.runtime.start import question_inputs, start_run
@@ -34,8 +35,9 @@ class Ask(dspy.Signature):
     """Answer the question from the files. They may be far larger than memory, so search them or read them in parts.
 
     Support each claim with a citation in the answer, written path:line or path:first-last, with the path and line that
-    search_files gives. Every citation is checked against the files, so cite only lines that you have seen. If you
-    covered only a part of the files, or they do not hold the answer, say so.
+    search_files gives. After each, quote a few exact words from there: app.log:12 "No space left". Lines and quotes
+    are checked against the files, so cite only what you have seen. If you covered only a part of the files, or they do
+    not hold the answer, say so.
     """
 
     question: str = dspy.InputField()
@@ -94,6 +96,7 @@ def start_ask(
     runs_folder: StrPath | None = None,
     skills: Skills | None = None,
     instructions: str | None = None,
+    encoding: str | None = None,
 ) -> Running[AskResult]:
     """Start `ask` on a thread of its own. A bad argument or setting raises here, before anything is made."""
     if not isinstance(question, str) or not question.strip():
@@ -111,10 +114,17 @@ def start_ask(
     check_type("sandbox_spec", sandbox_spec, SandboxSpec, "a SandboxSpec")
     check_workspace(repo_url, repo_ref, paths, volume_name)
     refuse_unreadable(paths)
-    signature = Ask if output is None else Ask.with_updated_fields("answer", parse_output(output))
-    signature = signature.with_instructions(instructions) if instructions else signature
+    if encoding and not paths:
+        raise ConfigurationError("encoding is that of the paths. For a repo's files, give its folder as a path.")
+    answer_type = str if output is None else parse_output(output)
+    told = instructions or Ask.instructions
+    if not holds_text(answer_type):
+        told = told.replace(Ask.instructions.partition("\n\n")[2], "").strip()
+    signature = Ask.with_updated_fields("answer", answer_type).with_instructions(told)
     models = choose_models(lm, sub_lm)
-    workspace = Workspace(provider=provider, sandbox_spec=sandbox_spec, volume_name=volume_name, start_code="starting")
+    workspace = Workspace(
+        provider=provider, sandbox_spec=sandbox_spec, volume_name=volume_name, encoding=encoding, start_code="starting"
+    )
     _ = workspace.runtime.provider  # A bad provider is a bad setting too.
 
     def work(run: Run) -> AskResult:
@@ -126,7 +136,11 @@ def start_ask(
                     run, session, factory, signature, given, files, max_iters=max_iters, instructions=instructions
                 )
                 prediction = solve(task, skills)
+                for step in prediction.trajectory:
+                    workspace.warn_of_unread_text(str(step.get("output", "")))
                 answer, citations = workspace.cite(prediction.answer)
+                if task.is_explored:
+                    answer, citations = corrected(run, question, (answer, citations), workspace.cite, answer_type)
             except BudgetExceeded as error:
                 prediction = stopped_before_a_step(run, signature, error)
                 answer, citations = prediction.answer, []

@@ -1,10 +1,10 @@
 """Reading `output="count: int, worst: list[str]"`. It may come from a web client, so it is never evaluated."""
 
 import ast
-from typing import Any, Literal
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic import FiniteFloat, JsonValue
-from typing_extensions import TypedDict  # pydantic refuses typing's on Python 3.11.
+from typing_extensions import TypedDict, is_typeddict  # pydantic refuses typing's on Python 3.11.
 
 from fleet_rlm.errors import ConfigurationError
 
@@ -35,6 +35,12 @@ def parse_output(output: str) -> Any:
             f'Bad output: {cause}. Write it like "count: int, worst: list[str]", with str, int, float, bool, list[T], '
             "dict[str, T], Literal['a', 'b'], T | None and {name: T}."
         ) from None
+
+
+def holds_text(kind: Any) -> bool:
+    """Whether a value of this type has room for free text. A mapping's keys are no such room."""
+    parts = kind.__annotations__.values() if is_typeddict(kind) else get_args(kind)[get_origin(kind) is dict :]
+    return kind is str or kind is JsonValue or any(map(holds_text, parts))
 
 
 def _type(node: ast.expr, *, top: bool = False) -> Any:

@@ -28,6 +28,8 @@ class Task:
     max_iters: int = 20
     instructions: str | None = None
     """The user's own, which may change what the question means."""
+    is_explored: bool = False
+    """The model has worked on it, so its answer is no replay."""
 
     @property
     def question(self) -> str:
@@ -44,6 +46,7 @@ class Task:
 
     def explore(self, guidance: str = "", tools: Sequence[Callable[..., Any]] = ()) -> dspy.Prediction:
         """Have the model work it out."""
+        self.is_explored = True
         signature = self.signature.with_instructions(f"{self.signature.instructions}\n\n{guidance}".strip())
         rlm = ObservedRLM(
             signature, self.run, self.factory, depth=self.depth, max_iters=self.max_iters, tools=list(tools)

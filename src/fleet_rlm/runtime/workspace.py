@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from fleet_rlm.driver.helpers.copies import ARCHIVES, UNPACKED
+from fleet_rlm.driver.helpers.lines import ENCODING_VARIABLE
 from fleet_rlm.errors import ConfigurationError, SandboxError
 from fleet_rlm.forks import finalize_here, tell_of_forks
 from fleet_rlm.interpreter import equipment
@@ -31,7 +32,15 @@ from fleet_rlm.sandbox.archives import tar_stream
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.spec import SandboxSpec
 from fleet_rlm.workspace import sources
-from fleet_rlm.workspace.citations import Citation, marked_where_changed, prose, without_sandbox_paths
+from fleet_rlm.workspace.citations import (
+    SHARED_ROOTS,
+    Citation,
+    marked_where_changed,
+    prose,
+    under_roots,
+    without_sandbox_paths,
+)
+from fleet_rlm.workspace.encodings import TextWarnings, check_encoding
 from fleet_rlm.workspace.inputs import Inputs
 from fleet_rlm.workspace.pipes import with_pipes_read
 from fleet_rlm.workspace.repos import check_out, without_credentials
@@ -39,6 +48,9 @@ from fleet_rlm.workspace.selection import name_roots
 from fleet_rlm.workspace.web import is_url
 
 logger = logging.getLogger(__name__)
+
+_SPOOLS = "fleet-rlm-pipe-", "fleet-rlm-stdin-"
+"""How the folders start that hold what came through a pipe, which is no file of the user's."""
 
 
 class _Checkout(NamedTuple):
@@ -60,10 +72,12 @@ class Workspace:
         volume_name: str | None = None,
         roots: Sequence[StrPath] = (),
         skills: Skills | None = None,
+        encoding: str | None = None,
         start_code: str = "sandbox_starting",
     ) -> None:
         """`start_code` is that of the event which says that a sandbox is starting."""
         check_workspace(volume_name=volume_name)
+        check_encoding(encoding)
         if isinstance(roots, str | os.PathLike) or "" in roots:  # Of a string's characters, "/" would allow everything.
             raise ConfigurationError("roots must be a list of paths, none of them empty.")
         self.roots: list[StrPath] = [_absolute(root) for root in roots]
@@ -75,7 +89,8 @@ class Workspace:
         """The copy of a pipe lasts as long as it is held here, and so serves the next sandbox too."""
         self.documents: dict[str, str] = {}
         """Each alias, and the host's path or the URL that it was loaded from. The sandbox follows a change."""
-        self.volume_name, self.skills = volume_name, skills
+        self.volume_name, self.skills, self._encoding = volume_name, skills, encoding
+        self._shared_roots = SHARED_ROOTS.get()
         self.runtime = DaytonaSandboxRuntime(provider=provider, timeout=timeout)
         self.timeout, self._spec, self._start_code = timeout, sandbox_spec, start_code
         self._forget_sandbox()
@@ -90,6 +105,7 @@ class Workspace:
         self._session: DaytonaSandboxSession | None = None
         self._checkout: _Checkout | None = None
         self._inputs: Inputs | None = None
+        self._text_warnings = TextWarnings(self._encoding)
         self._stand_ins: dict[tuple[str, str], Path] = {}
         self._sent_documents: list[Path] = []
         self._synced: dict[str, str] | None = None
@@ -152,10 +168,17 @@ class Workspace:
         only = [path for path in only if not path.lower().endswith(ARCHIVES)]
         roots = [f"{folder}/" for folder in (session.workspace_path, *only)]
         roots += [f"{root}/context/{UNPACKED}", f"{root}/context/"]
-        citations = self._originals().check(text, root, roots)
+        citations = self._originals().check(text, root, roots, self._origins(session))
+        if self._shared_roots is not None:
+            citations = [under_roots(each, self._shared_roots) for each in citations]
         if citations and mark_changes:
             citations = marked_where_changed(session.driver, text, roots, citations)
         return without_sandbox_paths(roots, answer), citations
+
+    def warn_of_unread_text(self, output: str) -> None:
+        """Pass on to the user what the helpers' notes in `output` say of encodings and compression."""
+        for warning in self._text_warnings.in_notes(output):
+            _warn(warning, "text_left_out")
 
     def places(self) -> dict[str, str]:
         """Where in the sandbox each alias and each name of the context is."""
@@ -250,6 +273,8 @@ class Workspace:
         commit = self._checkout and self._checkout.commit
         _tell(f"Starting a sandbox ({provider}){files}", code=self._start_code, commit=commit)
         spec = sized(self._spec or SandboxSpec(), provider, inputs.size)
+        if self._encoding:
+            spec = spec.model_copy(update={"env": spec.env | {ENCODING_VARIABLE: self._encoding}})
         session = self.runtime.create_session(spec, volume_name=self.volume_name)
         try:
             if self._checkout:
@@ -276,12 +301,22 @@ class Workspace:
             shutil.rmtree(self._checkout.folder, ignore_errors=True)
         self._checkout, self._inputs = checkout, None
 
+    def _origins(self, session: DaytonaSandboxSession) -> dict[str, str]:
+        """The user's own path for each place in the sandbox that came from one."""
+        named = dict(zip(self._context_names(), filter(os.path.exists, self.context_paths), strict=False))
+        named |= {path.name: source for (_, source), path in self._stand_ins.items() if path in self._sent_documents}
+        starts = [f"{session.driver.greeting.root}/context/{folder}" for folder in ("", UNPACKED)]
+        own = {name: path for name, path in named.items() if not Path(path).parent.name.startswith(_SPOOLS)}
+        origins = {start + name: path for name, path in own.items() for start in starts}
+        origins[session.workspace_path] = self.repo_url or ""
+        return {place: path for place, path in origins.items() if os.path.exists(path)}
+
     def _originals(self) -> Inputs:
         with self._lock:
             if self._inputs is None:
                 given: list[StrPath] = [*self.context_paths, *self._sent_documents]
                 paths = [path for path in given if os.path.exists(path)]
-                self._inputs = Inputs(paths, self._checkout.folder if self._checkout else None)
+                self._inputs = Inputs(paths, self._checkout.folder if self._checkout else None, self._encoding)
             return self._inputs
 
     def _sync(self, session: DaytonaSandboxSession) -> None:
@@ -305,6 +340,8 @@ class Workspace:
         # Where two names clashed in the sandbox, those that the model was told of still hold.
         self._places |= zip([*self._context_names(), *stand_ins], places, strict=False)
         self._synced = dict(self.documents)
+        for warning in self._text_warnings.at_a_glance(self._originals().context_files()):
+            _warn(warning, "text_left_out")
 
     def _checked(self, alias: str, source: str) -> str:
         sources.check_alias(alias)
@@ -332,8 +369,8 @@ def _tell(text: str, **payload: Any) -> None:
         run.emit("status", text, **payload)
 
 
-def _warn(message: str) -> None:
+def _warn(message: str, code: str = "source_gone") -> None:
     if run := current_run():
-        run.emit("warning", message, code="source_gone")
+        run.emit("warning", message, code=code)
     else:
         logger.warning("%s", message)

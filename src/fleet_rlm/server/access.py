@@ -4,6 +4,8 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from fleet_rlm.server.auth import Identity
 from fleet_rlm.server.config import MCPRuntimeConfig
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.public_git import public_environment
+from fleet_rlm.workspace.citations import SHARED_ROOTS
 from fleet_rlm.workspace.sources import permitted
 
 _FILE_URL = re.compile(r"^file:(//(localhost)?)?", re.IGNORECASE)
@@ -57,6 +60,15 @@ class Access:
         """The keywords that every run of this user has, be it a turn, `ask` or a module."""
         names = "lm", "sub_lm", "budget", "provider", "sandbox_spec"
         return {name: getattr(self.config, name) for name in names} | {"runs_folder": self.runs_folder}
+
+    @contextmanager
+    def hiding_folders(self) -> Iterator[None]:
+        """Start runs and make agents in this block, so that a shared server's citations do not show its folders."""
+        outer = SHARED_ROOTS.set(self.config.roots if self.config.is_shared else None)
+        try:
+            yield
+        finally:
+            SHARED_ROOTS.reset(outer)
 
     def path(self, path: str) -> Path:
         """The real path of a file or folder under the offered roots."""

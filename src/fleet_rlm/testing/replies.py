@@ -122,6 +122,8 @@ class Script:
         """The next reply. The flags say whether the request turns on native tool calls and native reasoning."""
         with self._lock:
             position = len(self.requests)
+            if not callable(self._replies) and _is_unplanned_correction(prompt, self._replies[position : position + 1]):
+                raise LookupError(f"The scripted model's next reply has no {_CORRECTION}.")
             self.requests.append(prompt)
         if callable(self._replies):
             reply = self._replies(prompt)  # outside the lock, so that calls can overlap
@@ -139,6 +141,14 @@ _THOUGHTS = ("plan", "reasoning", "next_thought")
 _XML = "Output format (replace placeholders):"
 _JSON = "Respond with a JSON object in the following order of fields:"
 _MARKERS = "Respond with the corresponding output fields, starting with the field"
+_CORRECTION = "corrected_answer"
+
+
+def _is_unplanned_correction(prompt: str, upcoming: list[Reply]) -> bool:
+    """A run asks for one of its own accord, and that must not use up a reply which is meant for the next run."""
+    demand = max(_XML, _JSON, _MARKERS, key=prompt.rfind)
+    is_asked = demand in prompt and _CORRECTION in prompt.rpartition(demand)[2]
+    return is_asked and not any(_CORRECTION in str(reply) for reply in upcoming)
 
 
 def _answer(reply: Reply, prompt: str, has_tools: bool, thinks: bool) -> Answer:

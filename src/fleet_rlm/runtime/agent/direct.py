@@ -10,7 +10,7 @@ from fleet_rlm.runtime.task import Task
 
 
 class DirectAnswer(dspy.Signature):
-    """Reply to the user's message, from their files. Cite what you found as path:line."""
+    """Reply to the user's message, from their files. Cite what you found as path:line "a few exact words"."""
 
     message: str = dspy.InputField()
     conversation: str = dspy.InputField(desc="The earlier turns, as JSON")
@@ -34,4 +34,4 @@ def answer_directly(
     # After other turns, the same words may ask for something else.
     outcome = solve(task, None if conversation.turns else workspace.skills)
     turn.trajectory = outcome.trajectory
-    return turn.result(outcome.answer, outcome.stopped_by)
+    return turn.result(outcome.answer, outcome.stopped_by, message if task.is_explored else None)

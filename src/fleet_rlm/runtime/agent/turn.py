@@ -8,6 +8,7 @@ from fleet_rlm.runs.budget import BudgetExceeded, Usage
 from fleet_rlm.runs.run import Run
 from fleet_rlm.runtime.agent.evidence import Evidence
 from fleet_rlm.runtime.agent.evidence_gate import EvidenceGate
+from fleet_rlm.runtime.citing import corrected
 from fleet_rlm.runtime.workspace import Workspace
 from fleet_rlm.workspace.citations import Citation, unchecked
 
@@ -68,9 +69,9 @@ class Turn:
         """A reply that the gate challenged. It stands if no other comes."""
         self.workspace = workspace
 
-    def result(self, reply: str, stopped_by: str | None) -> TurnResult:
-        """End with this reply, and check its citations."""
-        reply, citations = self._cite(reply.encode(errors="replace").decode())
+    def result(self, reply: str, stopped_by: str | None, message: str | None = None) -> TurnResult:
+        """End with this reply, and check its citations. If the model wrote it, for a `message`, it may correct them."""
+        reply, citations = self._cite(reply.encode(errors="replace").decode(), message)
         return TurnResult(
             reply=reply,
             citations=citations,
@@ -90,12 +91,19 @@ class Turn:
     def _shell(self, command: str) -> dict[str, Any]:
         return self.run.call(lambda: self.workspace.session.run(command))
 
-    def _cite(self, reply: str) -> tuple[str, list[Citation]]:
+    def _cite(self, reply: str, message: str | None) -> tuple[str, list[Citation]]:
         workspace, found = self.workspace, unchecked(reply)
         has_files = workspace.documents or workspace.context_paths or workspace.repo_url
         if not (workspace.is_started or (found and has_files)):
             return reply, found
+
+        def cite(text: str) -> tuple[str, list[Citation]]:
+            text = text.encode(errors="replace").decode()
+            return self.run.call(lambda: workspace.cite(text, mark_changes=True), role="wrap_up")
+
         try:
-            return self.run.call(lambda: workspace.cite(reply, mark_changes=True), role="wrap_up")
+            first = cite(reply)
         except (SandboxError, BudgetExceeded, OSError) as error:  # The reply is worth more than its check.
-            return reply, [replace(citation, problem=f"It could not be checked: {error}") for citation in found]
+            problem = f"It could not be checked: {error}"
+            return reply, [replace(citation, problem=problem, quote_found=None) for citation in found]
+        return corrected(self.run, message, first, cite) if message else first

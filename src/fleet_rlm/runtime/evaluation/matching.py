@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any
 from unicodedata import normalize
 
-from fleet_rlm.driver.citations import CITED_LINES
+from fleet_rlm.driver.citations import CITED_LINES, quote_after
 
 # Digits that are part of a name, such as u17, job-17, 17f3 or 1.2.3, are no number.
 _NUMBER = re.compile(
@@ -37,7 +37,10 @@ def matches(answer: Any, expected: Any, *, tolerance: float = 0, question: str =
         if isinstance(wanted, list):
             return isinstance(got, list) and len(got) == len(wanted) and all(map(same, got, wanted))
         got, wanted = _as_text(got), _as_text(wanted)
-        bare = without_citations(got, cited)
+        # The answer itself may be what is quoted.
+        return any(says(got, without_citations(got, cited, keep_quotes=keep), wanted) for keep in _readings(got, cited))
+
+    def says(got: str, bare: str, wanted: str) -> bool:
         bare = bare if _ASKS_FOR_A_LINE.search(question) else _LINE_IN_WORDS.sub("", bare)
         if not _NUMBER.fullmatch(amount := without_signs(wanted)) or re.match(r"0\d", amount):  # 007 is a code.
             return _words(wanted) in (_words(got), _words(bare))
@@ -53,11 +56,25 @@ def without_signs(text: str) -> str:
     return _SIGNS.sub("", text)
 
 
-def without_citations(text: str, paths: Sequence[str]) -> str:
+def _readings(text: str, cited: Sequence[str]) -> list[bool]:
+    """Whether quotes count as a part of the answer: only where it has no figure of its own."""
+    return [False] if _numbers(_LINE_IN_WORDS.sub("", without_citations(text, cited))) else [False, True]
+
+
+def without_citations(text: str, paths: Sequence[str], *, keep_quotes: bool = False) -> str:
     """A name with a space or no extension is known for a file's only if it is among `paths`."""
     names = [re.escape(name) for path in paths for name in (path, path.rpartition("/")[2]) if name]
     lines = rf"{CITED_LINES.pattern}(?::\d+)?"
-    bare = re.sub(rf"(?i)(?<!\w){_LEAD_IN}(?:{'|'.join([*names, _FILE])})[`*]*{lines}[`*]*", "", text)
+    citation = re.compile(rf"(?i)(?<!\w){_LEAD_IN}(?:[\w./~-]{{0,500}}/)?(?:{'|'.join([*names, _FILE])})[`*]*{lines}")
+    bare, end = "", 0
+    while found := citation.search(text, end):
+        bare += text[end : found.start()]
+        quote = None if keep_quotes else quote_after(found)
+        end = quote.end if quote else found.end()
+        taken = text[found.end() : end]
+        bare += ")" * (taken.count(")") - taken.count("(")) + "(" * (taken.count("(") - taken.count(")"))
+        end = len(text) - len(text[end:].lstrip("`*"))
+    bare += text[end:]
     return bare if bare == text else re.sub(r" ?[(\[][ ,;]*[)\]]", "", bare)
 
 

@@ -29,15 +29,16 @@ class Reward(ABC):
 
 
 class CitationReward(Reward):
-    """The share of the answer's path:line citations that point at real lines. With no citation, 0."""
+    """The share of the answer's path:line citations whose lines exist and hold their quotes. With none, 0."""
 
     def judge(self, example: Any, prediction: Any) -> tuple[float, str]:
-        """The score, and what is wrong with each citation that is not verified."""
+        """The score, and what is wrong with each citation that fails."""
         if is_no_answer(getattr(prediction, "answer", "")):  # What its last step printed may look like citations.
             return 0, "There is no answer."
         if not (citations := _citations(prediction)):
-            return 0, "The answer cites nothing. Support each claim with path:line."
-        wrong = [f"{each.path}:{each.line}: {each.problem}." for each in citations if not each.verified]
+            return 0, "The answer cites nothing. Support each claim with path:line and a quote."
+        failed = [each for each in citations if not each.verified or each.quote_found is False]
+        wrong = [f"{each.path}:{each.line}: {each.problem}." for each in failed]
         return 1 - len(wrong) / len(citations), " ".join(wrong) or "Every citation is verified."
 
 

@@ -43,6 +43,12 @@ class ReadyModule:
         }
         return create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
 
+    @property
+    def result(self) -> type[BaseModel]:
+        """Its outputs, as one type."""
+        fields: dict[str, Any] = {name: (field.annotation, ...) for name, field in self.signature.output_fields.items()}
+        return create_model("Outputs", **fields)
+
     def check(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The inputs, with their defaults."""
         try:

@@ -14,7 +14,8 @@ from fleet_rlm.runs.events import StreamEvent
 from fleet_rlm.runs.models import choose_models
 from fleet_rlm.runs.run import Run
 from fleet_rlm.runs.running import Running, with_keywords_of
-from fleet_rlm.runtime.answers import stopped_before_a_step
+from fleet_rlm.runtime.answers import is_no_answer, stopped_before_a_step
+from fleet_rlm.runtime.citing import corrected
 from fleet_rlm.runtime.modules.registry import MODULES
 from fleet_rlm.runtime.start import start_run
 from fleet_rlm.runtime.task import Task
@@ -72,10 +73,11 @@ def start_module(
     if module.reads_files != bool(repo_url or inputs.get("paths")):
         raise ConfigurationError(f"{name} {'needs paths or' if module.reads_files else 'takes no'} repo_url.")
     models = choose_models(lm, sub_lm)
+    workspace = Workspace(provider=provider, sandbox_spec=sandbox_spec)
 
     def work(run: Run) -> ModuleResult:
         citations: list[Citation] = []
-        with Workspace(provider=provider, sandbox_spec=sandbox_spec) as workspace:
+        with workspace:
             try:
                 if module.reads_files:
                     files = workspace.open(run, repo_url, repo_ref, inputs["paths"])
@@ -88,6 +90,9 @@ def start_module(
             outputs = module.outputs(prediction)
             if workspace.is_started:
                 outputs, citations = workspace.cite(outputs)
+                if not any(map(is_no_answer, outputs.values())):
+                    request = f"{module.description} {[value for key, value in inputs.items() if key != 'paths']}"
+                    outputs, citations = corrected(run, request, (outputs, citations), workspace.cite, module.result)
         seconds = round(run.meter.seconds, 3)
         return ModuleResult(outputs, citations, run.meter.usage, prediction.get("stopped_by"), run.id, seconds)
 

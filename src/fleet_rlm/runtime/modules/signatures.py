@@ -40,14 +40,14 @@ class ExtractFromLogs(dspy.Signature):
     query: str = dspy.InputField()
     paths: list[str] = dspy.InputField(desc="Files and folders")
     total: int = dspy.OutputField(desc="How many entries match")
-    matches: list[Record] = dspy.OutputField(desc="The first 30 at most")
+    matches: list[Record] = dspy.OutputField(desc="The first 30 at most, each with its line's exact text")
     patterns: list[str] = dspy.OutputField(desc="What the matches have in common")
 
 
 class GroundedAnswer(dspy.Signature):
     """Answer a question from files alone, with checked citations.
 
-    Cite each claim as path:line. If the files do not hold the answer, say so."""
+    Cite each claim as path:line "a few exact words from there". If the files do not hold the answer, say so."""
 
     question: str = dspy.InputField()
     paths: list[str] = dspy.InputField(desc="Files and folders")
@@ -58,7 +58,8 @@ class GroundedAnswer(dspy.Signature):
 class TriageIncidentLogs(dspy.Signature):
     """Find an incident's severity, likely causes and next steps in logs.
 
-    Find the first failure, and tell it from those that it caused. Cite evidence as path:line."""
+    Find the first failure, and tell it from those that it caused.
+    Cite evidence as path:line "a few exact words from there"."""
 
     paths: list[str] = dspy.InputField(desc="Files and folders")
     symptoms: str = dspy.InputField(default="", desc="What was noticed; may be empty")

@@ -196,7 +196,8 @@ class LiveConversation:
     def _take_up(self, manifest: Manifest) -> None:
         access = self.access
         own = {"roots": access.config.roots, "volume_name": access.volume_name, "skills": access.skills}
-        self.agent = self.agent or _Agent(self._on_run, **own, **access.run_options())
+        with access.hiding_folders():
+            self.agent = self.agent or _Agent(self._on_run, **own, **access.run_options())
         if manifest.state and manifest.revision != self._manifest.revision:  # It was saved by another.
             self.agent.import_state(manifest.state)
         self._manifest = manifest

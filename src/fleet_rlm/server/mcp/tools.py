@@ -24,6 +24,7 @@ from fleet_rlm.server.access import Access
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.services import Caller
 from fleet_rlm.threads import in_thread
+from fleet_rlm.workspace.citations import state
 
 _TEXT_CHARACTERS = 50_000
 _IMAGES = 8
@@ -89,18 +90,23 @@ class _WithRepo(Tool):
 
 
 class Ask(_WithRepo):
-    """Answer a question about files or a repo of any size. The answer cites path:line, and each citation is checked."""
+    """Answer a question about files or a repo of any size. The answer cites path:line, and each citation is checked.
+
+    A citation's `state` is "quote found", "line exists" (its words were not checked) or "wrong"."""
 
     question: str
     paths: list[str] = Field([], description=_PATHS)
     output: str | None = Field(None, description="Fields for a typed answer, such as `count: int, names: list[str]`")
+    encoding: str | None = Field(None, description="What the files of `paths` are in, if not UTF-8, such as cp1252")
 
     async def run(self, call: Call) -> CallToolResult:
         """Run `ask` to its end."""
 
         def start() -> Running[Any]:
             paths, options = map(call.path, self.paths), self.repo(call) | call.run_options()
-            return start_ask(self.question, *paths, output=self.output, skills=call.skills, **options)
+            return start_ask(
+                self.question, *paths, output=self.output, encoding=self.encoding, skills=call.skills, **options
+            )
 
         return await _run(start, call)
 
@@ -170,7 +176,7 @@ def text_result(text: str, *more: ContentBlock, **fields: Any) -> CallToolResult
 
 
 async def _run(start: Callable[[], Running[Any]], call: Call) -> CallToolResult:
-    async with await in_thread(start) as running:
+    async with await in_thread(call.hiding_folders()(start)) as running:
         return _run_result(await _follow(aiter(running), call))
 
 
@@ -186,11 +192,17 @@ def _run_result(last: StreamEvent, **more: Any) -> CallToolResult:
     answers = data["outputs"].values() if "outputs" in data else [data.get("answer", data.get("reply"))]
     if is_unanswered := bool(data.get("stopped_by")) and all(map(is_no_answer, answers)):
         data["code"] = "no_answer"
+    if cited := data.get("citations"):  # An event that was too large ends in a note.
+        data["citations"] = [each | {"state": state(each)} if _is_citation(each) else each for each in cited]
     data.pop("trajectory", None)  # It is long, and the saved run has it.
     # Many clients show a model only the text, so the rest is text too.
     rest = {name: value for name, value in data.items() if name not in ("answer", "reply", "outputs")}
     details = TextContent(text=json.dumps(rest, ensure_ascii=False))
     return text_result(last.text, details, structured_content=data, is_error=last.kind != "final" or is_unanswered)
+
+
+def _is_citation(item: object) -> bool:
+    return isinstance(item, dict) and "verified" in item
 
 
 async def _report_latest(output: deque[str], call: Call) -> None:

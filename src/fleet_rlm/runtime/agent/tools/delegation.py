@@ -16,7 +16,9 @@ from fleet_rlm.runtime.task import Task
 
 
 class Query(dspy.Signature):
-    """Do what the prompt asks, using the files. Cite path:line. Submit a complete answer: nothing else is seen."""
+    """Do what the prompt asks, using the files. Submit a complete answer: nothing else is seen.
+
+    Cite path:line "a few exact words from there"."""
 
     prompt: str = dspy.InputField()
     files: list[str] = dspy.InputField(desc="Files and folders")

@@ -26,7 +26,11 @@ def module_tool(module: ReadyModule, children: DelegationTools, memory: CoreMemo
         if isinstance(prediction, str):
             raise RuntimeError(prediction)
         outputs, citations = children.workspace.cite(module.outputs(prediction), mark_changes=True)
-        checked = [{"path": item.path, "line": item.line, "verified": item.verified} for item in citations]
+        checked = [
+            {"path": item.path, "line": item.line, "verified": item.verified}
+            | ({"problem": item.problem} if item.quote_found is False else {})
+            for item in citations
+        ]
         return {**stopped(prediction), **outputs, "citations": checked}
 
     described = _described(module)

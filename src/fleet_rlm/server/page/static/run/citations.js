@@ -17,12 +17,21 @@ function excerpt({ line, text, before = [], after = [] }) {
   );
 }
 
+/** Its tone, and what it is called. */
+function state({ verified, changed, quote_found }) {
+  if (changed) return ["warn", "Changed by the agent"];
+  if (!verified) return ["bad", "Not verified"];
+  if (quote_found === false) return ["bad", "Wrong quote"];
+  return quote_found ? ["found", "Quote found"] : ["plain", "Line exists"];
+}
+
 function source(citation) {
-  const { path, line, end_line, text, verified, changed, problem } = citation;
+  const { path, line, end_line, text, verified, changed, problem, quote } = citation;
+  const [tone, verdict] = state(citation);
   const place = h("span.tag.tool", `${path}:${line}${end_line === line ? "" : `-${end_line}`}`);
-  const flag = changed ? h("span.flag.warn", "Changed by the agent") : h("span.flag.bad", "Not verified");
-  const hint = verified ? h("span.title.mono", text.trim().split("\n")[0]) : flag;
-  const body = verified || changed ? excerpt(citation) : h("p.note", problem);
+  const hint = [h(`span.flag.${tone}`, verdict), verified && h("span.title.mono", text.trim().split("\n")[0])];
+  const fault = tone === "bad" && h("p.note", quote ? `\u201c${visible(quote)}\u201d: ${problem}` : problem);
+  const body = [fault, (verified || changed) && excerpt(citation)];
   return h("details.node.source", h("summary", icon("chevron"), place, hint), h("div.inside", body));
 }
 
@@ -35,8 +44,11 @@ function reference(label, citation, target) {
   // Not a <button>, which a line may break before, leaving its bracket behind.
   const onkeydown = (event) => ["Enter", " "].includes(event.key) && (event.preventDefault(), onclick());
   const button = { role: "button", tabindex: 0, onclick, onkeydown };
-  if (citation.verified || citation.changed) return h("span.cite", button, label);
-  return h("span.cite.bad", { ...button, "aria-label": `${label}, not verified` }, label, icon("alert"));
+  const [tone, verdict] = state(citation);
+  const sign = { bad: "alert", found: "check" }[tone];
+  if (!sign) return h("span.cite", { ...button, title: verdict }, label);
+  const named = { title: verdict, "aria-label": `${label}, ${verdict.toLowerCase()}` };
+  return h(`span.cite.${tone}`, { ...button, ...named }, label, icon(sign));
 }
 
 /** The list, and a function that links the mentions in an element to it. */
@@ -51,7 +63,7 @@ export function sources(all) {
     for (const text of texts) {
       for (const { 0: label, 1: name, 2: first, 3: last, index } of [...text.data.matchAll(PLACE)].reverse()) {
         const here = (each) => each.line === +first && each.end_line === +(last ?? first);
-        const exact = citations.findIndex((each) => here(each) && each.path === name);
+        const exact = citations.findIndex((each) => here(each) && [each.path, each.host_path].includes(name));
         const ending = name.replace(/^\.\//, "");
         const found = exact >= 0 ? exact : citations.findIndex((each) => here(each) && each.path.endsWith(ending));
         if (found < 0) continue;
