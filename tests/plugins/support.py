@@ -1,8 +1,9 @@
 """Plain helpers that any test may import."""
 
+import re
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import ThreadingHTTPServer
 
 import psutil
@@ -48,3 +49,13 @@ def offline_sandboxes():
     """The wardens that this process has started."""
     server = SERVER._running and SERVER._running[0].pid
     return {child for child in psutil.Process().children() if child.pid != server}
+
+
+def in_a_sandbox(pid):
+    """The live processes of our offline sandboxes that know themselves by this id."""
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(OSError), open(f"/proc/{process.pid}/status") as status:
+            if re.search(rf"^NSpid:.*\s{int(pid)}$", status.read(), re.MULTILINE):
+                found.append(process)
+    return found

@@ -340,7 +340,7 @@ def test_memory_and_file_size_are_limited(run, expect):
 def expect_apart(best_tier, kernel, expect):
     """As `expect`, for a sandbox with namespaces."""
     return lambda outcomes, names=None, **options: expect(
-        {"assert os.getcwd() == '/sandbox'": "ok", **outcomes}, names, namespaces=True, **options
+        {"assert os.getpid() == 2": "ok", **outcomes}, names, namespaces=True, **options
     )
 
 
@@ -551,13 +551,6 @@ def test_with_namespaces_an_environment_behind_a_link_keeps_its_packages(best_ti
         Path(python.site_packages[0], "installed.py").touch()
         done = run("python", "-c", "import installed", python=python, namespaces=True)
     assert (done.stderr, done.isolation) == ("", f"namespaces+{PLAIN}")
-
-
-def test_packages_where_the_sandboxes_own_folder_would_be_get_the_plain_tier(pretend, run, beside_a_library):
-    pretend(f"namespaces.Plan.ROOT = {str(beside_a_library)!r}")
-    library = beside_a_library / "library"
-    done = run("ls", library, site_packages=[library], namespaces=True)
-    assert (done.returncode, done.isolation) == (0, PLAIN)
 
 
 def test_a_temporary_folder_with_more_bytes_than_letters_gets_namespaces(best_tier, run, monkeypatch):

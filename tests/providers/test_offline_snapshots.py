@@ -65,7 +65,7 @@ def test_a_sandbox_sees_the_snapshots_packages_and_not_the_hosts(build, offline,
         assert interp.execute("subprocess.getoutput('tiny; python -c \"import tiny\"')") == "tiny ran"
         assert "ModuleNotFoundError" in str(interp.run_cell("import pytest").error)
         for attempt in (f"open({pytest.__file__!r})", "open(tiny.__file__, 'a')"):
-            assert re.search("PermissionError|Read-only", str(interp.run_cell(attempt).error))
+            assert re.search("PermissionError|Read-only|FileNotFoundError", str(interp.run_cell(attempt).error))
 
     offline.delete_snapshot("small")
     assert (offline.list_snapshots(), offline.find_snapshot("small")) == ([], None)

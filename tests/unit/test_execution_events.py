@@ -1,8 +1,8 @@
-import os
 import threading
 from concurrent.futures import CancelledError
 
 import pytest
+from support import in_a_sandbox
 
 from fleet_rlm import DaytonaInterpreter
 from fleet_rlm.runs.budget import Budget, Meter
@@ -117,11 +117,18 @@ def test_a_cancel_stops_the_running_cell_and_closes_every_node(depth):
         code = f"sub_rlm({code!r})"
     lm, sub_lm = ScriptedLM.cells(code, "SUBMIT('too late')"), ScriptedLM(obedient)
     running = start_ask("?", lm=lm, sub_lm=sub_lm)
+    spinning = []
+
+    def cancel_once_it_spins(event):
+        if event.kind == "cell_output":
+            spinning.extend(in_a_sandbox(event.text))
+            running.cancel()
+
     with pytest.raises(CancelledError):
-        running.result(lambda event: event.kind == "cell_output" and running.cancel())
+        running.result(cancel_once_it_spins)
     assert_is_a_tree(events := list(running))
     assert (events[-1].kind, len(lm.requests), len(sub_lm.requests)) == ("cancelled", 1, depth)
-    assert not os.path.exists(f"/proc/{int(of('cell_output', events)[0].text)}")
+    assert spinning and not any(process.is_running() for process in spinning)
 
 
 def test_a_cancel_does_not_wait_for_the_model_and_starts_no_more_of_a_batch():

@@ -4,9 +4,8 @@ import json
 import re
 from concurrent.futures import CancelledError
 
-import psutil
 import pytest
-from support import eventually
+from support import eventually, in_a_sandbox
 
 from fleet_rlm.runs.budget import Budget
 from fleet_rlm.runtime.agent.chat_agent import RLMReActChatAgent
@@ -65,7 +64,7 @@ def test_a_time_out_is_a_failed_result(tool):
 def test_a_cancel_kills_the_command_and_its_children(agent, tool):
     tool("list_files")
     running = agent.start_command("run_command", {"command": "sleep 600 & echo $! > pid; wait"})
-    child = psutil.Process(int(eventually(lambda: tool("run_command", command="cat pid")["stdout"])))
+    [child] = in_a_sandbox(eventually(lambda: tool("run_command", command="cat pid")["stdout"]))
     assert tool("run_python", code="1 + 1")["output"] == "2"
     running.cancel()
     with pytest.raises(CancelledError):

@@ -1,11 +1,10 @@
-import os
 import threading
 from pathlib import Path
 
 import dspy
 import pytest
 from dspy.primitives.code_interpreter import CodeExecutionError
-from support import eventually
+from support import eventually, in_a_sandbox
 
 from fleet_rlm import DaytonaInterpreter, Limits
 from fleet_rlm.errors import ExecutionInterrupted, ExecutionTimeout
@@ -139,7 +138,7 @@ def test_a_stopped_cell_stops_its_children_and_theirs(lm, stop):
             parent.execute("sub_rlm_batched([spin, 'sub_rlm(context)'], spin)", {"spin": SPIN})
         calls = len(lm.requests)
         eventually(lambda: not leftovers(parent))
-        eventually(lambda: not any(os.path.exists(f"/proc/{path.stem}") for path in workspace.glob("*.pid")))
+        eventually(lambda: not any(in_a_sandbox(path.stem) for path in workspace.glob("*.pid")))
         assert len(lm.requests) == calls
         assert value(parent, "sub_rlm('SUBMIT(\"still works\")')") == "still works"
 

@@ -125,7 +125,7 @@ def spawn(
     Returns once the process has proved that it is confined. `hidden` folders are unreadable even inside a system
     folder. `record` is a folder out of its reach, which lasts as long as it does: a byte written to the FIFO
     `STOP_FIFO` there lets any of the user's processes end it. With `namespaces` it gets a machine of its own, if this
-    one allows that; `folder` must then be new, and it is `$FLEET_RLM_ROOT` wherever it appears.
+    one allows that; `folder` must then be new.
     """
     require_supported_system()
     _check_environment(env)
@@ -143,7 +143,9 @@ def spawn(
     make_plan = functools.partial(
         Plan,
         as_root=os.getuid() == 0,
-        folder=root,
+        cwd=os.path.abspath(cwd or root),
+        writable=[root, *shared],
+        python_link=exposure.python_link(python, root),
         argv=None if argv is None else [*map(os.fspath, argv)],
         readable=readable,
         listable=listable,
@@ -160,14 +162,10 @@ def spawn(
     )
 
     def start(*, own_machine: bool) -> Jailed:
-        inside = Plan.ROOT if own_machine else root
-        clean = exposure.clean_environment(python, inside, "/tmp" if own_machine else f"{root}/tmp")
+        clean = exposure.clean_environment(python, root, "/tmp" if own_machine else f"{root}/tmp")
         plan = make_plan(
             namespaces=own_machine,
-            env={**clean, **env, **({"FLEET_RLM_ROOT": inside} if namespaces else {})},
-            cwd=os.path.abspath(cwd or inside),
-            writable=[inside, *shared],
-            python_link=exposure.python_link(python, inside),
+            env={**clean, **env, **({"FLEET_RLM_ROOT": root} if namespaces else {})},
             allow_unconfined=allow_unconfined and not own_machine,
         )
         try:

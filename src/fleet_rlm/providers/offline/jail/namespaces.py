@@ -50,25 +50,22 @@ def bounds_processes(as_root: bool) -> bool:
 
 def furnish(plan: Plan) -> None:
     """Called in process 1. Afterwards the host's own mounts, network and processes are out of sight."""
-    if any(path.startswith(f"{plan.ROOT}/") for path in (*plan.readable, *plan.by_name, *plan.writable)):
-        raise OSError(f"Python, its packages or the volume lie in {plan.ROOT}, where the sandbox's own folder goes")
     libc.call("unshare", _NEW_MOUNTS | _NEW_NETWORK | _NEW_IPC | _NEW_HOSTNAME)
     _socket.sethostname("sandbox")
     with contextlib.closing(_socket.socket()) as any_socket:
         libc.call("ioctl", any_socket.fileno(), _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
 
-    root = mounts.NewRoot()
+    root, folder = mounts.NewRoot(), plan.writable[0]
     os.mkdir(root / "/etc")
     for name, text in _ETC.items():
-        _write(root / f"/etc/{name}", text.format(home=f"{plan.ROOT}/home"))
+        _write(root / f"/etc/{name}", text.format(home=f"{folder}/home"))
     _make_dev(root, plan)
     _make_proc(root, plan)
-    os.makedirs(f"{plan.folder}/tmp", 0o700, exist_ok=True)
-    root.bind(f"{plan.folder}/tmp", "/tmp", writable=True)
-    root.bind(plan.folder, plan.ROOT, writable=True)
-    root.show(plan.readable, [*plan.listable, *plan.by_name], own=("/dev", "/proc", "/tmp", plan.ROOT))
-    for volume in plan.writable[1:]:
-        root.bind(volume, volume, writable=True)
+    os.makedirs(f"{folder}/tmp", 0o700, exist_ok=True)
+    root.bind(f"{folder}/tmp", "/tmp", writable=True)
+    root.show(plan.readable, [*plan.listable, *plan.by_name], own=("/dev", "/proc", "/tmp"))
+    for path in plan.writable:  # Under the host's names, by which programs on the host find them too.
+        root.bind(path, path, writable=True)
 
     os.chdir(root / "/")
     libc.call("syscall", NUMBERS["pivot_root"], b".", b".")

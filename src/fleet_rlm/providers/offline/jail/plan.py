@@ -4,12 +4,8 @@
 class Plan:
     """Not a dataclass, because importing `dataclasses` would double the time that a sandbox takes to start."""
 
-    ROOT = "/sandbox"
-    """Where a sandbox with namespaces finds its folder: under its own /tmp, emptying that would take the workspace."""
-
     namespaces: bool
     as_root: bool
-    folder: str
     argv: list[str] | None
     """`None` runs the driver."""
     env: dict[str, str]
@@ -19,7 +15,7 @@ class Plan:
     by_name: list[str]
     """Paths that lead to readable ones through links."""
     writable: list[str]
-    """As the sandbox sees them. The first is its folder."""
+    """The first is its folder."""
     site_packages: list[str]
     executable: str
     python_link: str | None
