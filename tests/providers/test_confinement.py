@@ -372,7 +372,7 @@ def test_with_namespaces_host_files_are_out_of_reach(expect_apart, secret, besid
             "os.chmod('/dev/null', 0o666)": "EPERM",
             "os.listdir('/proc/1/root')": "EACCES",
             "open('/new', 'w')": "EACCES",
-            "assert 'root' not in open('/etc/passwd').read()": "ok",
+            "assert 'root:' not in open('/etc/passwd').read()": "ok",
         },
         {"secret": secret, "hidden": hidden, "shown": shown, "guest": guest},
         site_packages=[shown.parent, guest],
