@@ -19,7 +19,7 @@ import pytest
 from support import step
 
 from fleet_rlm import DaytonaInterpreter, WorkspaceError, ask
-from fleet_rlm.testing import ScriptedLM
+from fleet_rlm.testing import ScriptedLM, ScriptedServer
 from fleet_rlm.workspace import unpacking
 from fleet_rlm.workspace.unpacking import unpack_archives
 
@@ -297,3 +297,23 @@ def test_a_pipe_is_read_once_for_all_the_sandboxes_that_need_it(provider, make_a
         assert "3: ERROR" in agent.execute_command("read_file", {"path": "b"})["text"]
         agent.workspace.release()
         agent.configure_workspace(context_paths=[*agent.workspace.context_paths])
+
+
+@pytest.mark.slow
+def test_the_shells_pipes_work_on_the_command_line(left_on_the_host):
+    command = """echo ERROR one | "$0" -m fleet_rlm ask Why? /dev/stdin <(printf 'ok\\nERROR two')"""
+    with ScriptedServer.cells(CITE_ERRORS) as server:
+        settings = server.environment | {"FLEET_RLM_PROVIDER": "offline", "TMPDIR": tempfile.gettempdir()}
+        shown = subprocess.check_output(["bash", "-c", command, sys.executable], env=os.environ | settings, text=True)
+    assert shown.startswith("stdin:1 pipe-63:2\n") and "ERROR one" in shown and "ERROR two" in shown
+    assert not left_on_the_host()
+
+
+@pytest.mark.slow
+def test_an_upload_reads_like_a_folder_and_a_bad_one_can_be_taken_back(chat_server):
+    chat = chat_server().chat().create()
+    chat.request("PUT", "/uploads/b.zip", content=zipped({"var/a.log": LOG}))
+    chat.request("PUT", "/uploads/bad.zip", content=LOG)
+    assert chat.command("list_files")["message"].startswith("bad.zip cannot be unpacked")
+    chat.request("DELETE", "/uploads/bad.zip")
+    assert "3: ERROR" in chat.command("read_file", path="b.zip/var/a.log")["result"]["text"]

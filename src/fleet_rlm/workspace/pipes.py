@@ -25,7 +25,7 @@ def with_pipes_read(paths: Sequence[StrPath]) -> Sequence[StrPath]:
     if not isinstance(paths, list | tuple):  # `name_roots` says what is wrong with it.
         return paths
     pipes = dict.fromkeys(path for path in paths if isinstance(path, str | os.PathLike) and is_pipe(path))
-    copies = {pipe: _read(Path(pipe).expanduser()) for pipe in pipes}
+    copies: dict[StrPath, StrPath] = {pipe: _read(Path(pipe).expanduser()) for pipe in pipes}
     return [copies.get(path, path) for path in paths] if copies else paths
 
 
