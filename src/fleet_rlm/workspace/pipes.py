@@ -25,8 +25,8 @@ def with_pipes_read(paths: Sequence[StrPath]) -> Sequence[StrPath]:
     if not isinstance(paths, list | tuple):  # `name_roots` says what is wrong with it.
         return paths
     pipes = dict.fromkeys(path for path in paths if isinstance(path, str | os.PathLike) and is_pipe(path))
-    copies: dict[StrPath, StrPath] = {pipe: _read(Path(pipe).expanduser()) for pipe in pipes}
-    return [copies.get(path, path) for path in paths] if copies else paths
+    copies = {pipe: _read(Path(pipe).expanduser()) for pipe in pipes}
+    return [copies.get(path) or path for path in paths] if copies else paths
 
 
 def with_context_read(keywords: Mapping[str, Any]) -> dict[str, Any]:
