@@ -15,7 +15,8 @@ from . import jobs
 from .cells import clip
 from .folders import folder
 from .helpers import HELPERS, files, processes, text, volume
-from .helpers.lines import MARKS, compression_of, declared_encoding, encoding_of, text_size, with_lf
+from .helpers.formats import MARKS, compression_of, encoding_of
+from .helpers.lines import declared_encoding, text_size, with_lf
 from .helpers.search import hits, line_pattern
 from .output import without_redraws
 

@@ -7,7 +7,8 @@ import os
 from contextlib import suppress
 
 from .folders import files_under
-from .helpers.lines import BadFile, is_plain, open_utf8
+from .helpers.formats import BadFile
+from .helpers.lines import is_plain, open_utf8
 
 _BLOCK_BYTES = 2**16
 _OVERLAP_BYTES = 400

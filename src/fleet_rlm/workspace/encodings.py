@@ -7,8 +7,8 @@ from contextlib import suppress
 from itertools import islice
 
 from fleet_rlm.driver.helpers.copies import BINARY_DOCUMENTS
-from fleet_rlm.driver.helpers.formats import binary_kind, is_utf8, unread_compression
-from fleet_rlm.driver.helpers.lines import BadFile, open_utf8
+from fleet_rlm.driver.helpers.formats import BadFile, binary_kind, is_utf8, unread_compression
+from fleet_rlm.driver.helpers.lines import open_utf8
 from fleet_rlm.errors import ConfigurationError
 
 _FILES = 200

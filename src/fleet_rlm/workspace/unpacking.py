@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from fleet_rlm.driver.helpers.copies import ARCHIVES, UNPACKED
-from fleet_rlm.driver.helpers.lines import compression_of
+from fleet_rlm.driver.helpers.formats import compression_of
 from fleet_rlm.driver.helpers.unpacking import decompressed
 from fleet_rlm.errors import WorkspaceError
 from fleet_rlm.forks import finalize_here

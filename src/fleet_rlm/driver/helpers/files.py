@@ -10,7 +10,8 @@ from itertools import islice
 
 from ..folders import folder
 from .copies import ARCHIVES, BINARY_DOCUMENTS, NOTICE, UNPACKED, text_copy
-from .lines import FALSE_ENDS, BadFile, count_lfs, declared_encoding, has_false_ends, head_of, open_lines
+from .formats import BadFile
+from .lines import FALSE_ENDS, count_lfs, declared_encoding, has_false_ends, head_of, open_lines
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""Saying what a file is that has no text, by its first bytes. The host uses this too."""
+"""What a file is, by its first bytes: its compression, its encoding, or its kind if it has no text. The host uses this too."""
 
 from __future__ import annotations
 
@@ -38,6 +38,39 @@ _KINDS = {
     rb"ElfFile\0": "a Windows event log",
     rb"LPKSHHRH": "a systemd journal",
 }
+MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32-le",  # Before UTF-16's, with which it starts.
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+_WITHOUT_MARK = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}
+
+
+class BadFile(OSError):
+    """A compressed file is truncated, corrupt or a bomb. `strerror` says which, and what to do."""
+
+    def __init__(self, reason: str, path: str | None = None) -> None:
+        super().__init__(None, reason, path)
+
+    def __str__(self) -> str:
+        return f"{self.filename} cannot be read to its end. {self.strerror}."
+
+
+def compression_of(head: bytes) -> str | None:
+    """By a file's first ten bytes, since stdin has no name, and a download may be unpacked under its old one."""
+    if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
+        return "bzip2"
+    return "gzip" if head.startswith(b"\x1f\x8b") else "xz" if head.startswith(b"\xfd7zXZ\0") else None
+
+
+def encoding_of(head: bytes, given: str | None) -> str:
+    """A byte-order mark outranks what was given."""
+    if mark := next(filter(head.startswith, MARKS), None):
+        return MARKS[mark]
+    name = codecs.lookup(given).name if given else "utf-8"
+    return _WITHOUT_MARK.get(name, name)
 
 
 def unread_compression(path: str, head: bytes) -> str | None:

@@ -8,7 +8,8 @@ from contextlib import suppress
 
 from . import files
 from .copies import NOTICE
-from .lines import compression_of, count_lfs, declared_encoding, encoding_of
+from .formats import compression_of, encoding_of
+from .lines import count_lfs, declared_encoding
 from .needles import Needles
 
 TYPE_CHECKING = False

@@ -7,8 +7,7 @@ import io
 import os
 from contextlib import suppress
 
-from .formats import has_signature
-from .lines import BadFile, compression_of, encoding_of
+from .formats import BadFile, compression_of, encoding_of, has_signature
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from typing import Any
 import dspy
 
 from fleet_rlm.driver.helpers.copies import BINARY_DOCUMENTS
-from fleet_rlm.driver.helpers.formats import binary_kind, unread_compression
-from fleet_rlm.driver.helpers.lines import BadFile, head_of, open_lines, text_size, with_lf
+from fleet_rlm.driver.helpers.formats import BadFile, binary_kind, unread_compression
+from fleet_rlm.driver.helpers.lines import head_of, open_lines, text_size, with_lf
 from fleet_rlm.errors import ConfigurationError, WorkspaceError
 from fleet_rlm.runs.budget import TOKENS_PER_BYTE, Budget
 from fleet_rlm.runs.dspy_private import model_info
