@@ -7,7 +7,8 @@ from fleet_rlm.runtime.evaluation.matching import matches
 from fleet_rlm.workspace.citations import prose
 
 FILES = {
-    "/box/a.log": 'start\nERROR  No space left on "/var" at main.py:17\nit\'s msg="x y" in C:\\new\n\x1b[31mred\x1b[0m alert\n',
+    "/box/a.log": 'start\nERROR  No space left on "/var" at main.py:17\n'
+    'it\'s msg="x y" in C:\\new\n\x1b[31mred\x1b[0m alert\n',
     "/box/b.log": "other\nrecovered\n",
     "/box/long.log": "x" * 5000 + " far right\n" + "filler\n" * 200 + "far down\n",
 }

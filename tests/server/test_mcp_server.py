@@ -261,3 +261,12 @@ def test_a_session_is_its_users_alone(chat_server):
     session = {"mcp-session-id": post("ann", "initialize", hello).headers["mcp-session-id"]}
     assert [post(user, "ping", {}, **session).status_code for user in ("bob", "ann")] == [404, 200]
     assert post("ann", "ping", {"padding": "x" * 2**20}, **session).status_code == 413
+
+
+@in_a_loop
+@pytest.mark.slow
+async def test_a_turns_citations_do_not_show_a_shared_servers_folders(chat_server, root):
+    load = use_tool("load_document", source=str(root / "notes.txt"), alias="notes")
+    async with connect(chat_server(load, say('notes:2 "is 42"'), roots=[root])) as client:
+        [cited] = (await client.call_tool("chat_turn", {"message": "What?"})).structured_content["citations"]
+    assert (cited["state"], cited["host_path"]) == ("quote found", "notes.txt")

@@ -308,11 +308,10 @@ def _read(file: IO[str], wanted: list[int], quotes: list[tuple[int, int, Quote]]
                 line = lines.get(number, "") + pieces[number - first]
                 line = line.removesuffix("\r") if number < last else line
                 lines[number] = line if len(line) <= LINE_CHARACTERS else f"{line[:LINE_CHARACTERS]}..."
-        if due := [
-            (line, end, quote) for line, end, quote in quotes if line <= count and end >= first and quote.missing
-        ]:
+        if due := [(start, end, quote) for start, end, quote in quotes if start <= count and end >= first]:
             pieces = block.split("\n")
-            for line, end, quote in due:
-                quote.read("".join(pieces[max(line - first, 0) : end - first + 1]))
+            for start, end, quote in due:
+                if not quote.is_found:
+                    quote.read("".join(pieces[max(start - first, 0) : end - first + 1]))
         first = last
     return lines, count

@@ -117,10 +117,11 @@ def start_ask(
     if encoding and not paths:
         raise ConfigurationError("encoding is that of the paths. For a repo's files, give its folder as a path.")
     answer_type = str if output is None else parse_output(output)
-    told = instructions or Ask.instructions
+    signature: Any = Ask.with_updated_fields("answer", answer_type)
+    told = instructions or signature.instructions
     if not holds_text(answer_type):
-        told = told.replace(Ask.instructions.partition("\n\n")[2], "").strip()
-    signature = Ask.with_updated_fields("answer", answer_type).with_instructions(told)
+        told = told.replace(signature.instructions.partition("\n\n")[2], "").strip()
+    signature = signature.with_instructions(told)
     models = choose_models(lm, sub_lm)
     workspace = Workspace(
         provider=provider, sandbox_spec=sandbox_spec, volume_name=volume_name, encoding=encoding, start_code="starting"
