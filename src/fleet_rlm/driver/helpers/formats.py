@@ -1,4 +1,4 @@
-"""What a file is, by its first bytes: its compression, its encoding, or its kind if it has no text. The host uses this too."""
+"""What a file is, by its first bytes: its compression, encoding or binary kind. The host uses this too."""
 
 from __future__ import annotations
 
