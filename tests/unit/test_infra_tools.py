@@ -109,7 +109,7 @@ def test_a_background_process_outlives_the_call_that_started_it(tool):
 
 
 def test_children_read_the_files_in_the_sandbox(agent, tool, tmp_path):
-    (tmp_path / "big.log").write_text("quiet\n" * 5000 + "NEEDLE\n")
+    (tmp_path / "big.log").write_text("quiet\n" * 5000 + "NEEDLE\n" + "quiet\n" * 5000)
     (tmp_path / "other").write_text("NEEDLE")
     tool("load_document", source="big.log", alias="log")
     tool("load_document", source="other")

@@ -30,12 +30,15 @@ def answered(answer, *paths, **options):
 
 
 def test_the_model_sees_sizes_and_previews_and_never_the_whole(provider, tmp_path):
-    (path := tmp_path / "big é.log").write_text("first\n" + "fine\n" * 100_000 + "ERROR needle\n")
+    (path := tmp_path / "big é.log").write_text(
+        "first\n" + "fine\n" * 100_000 + "ERROR needle\n" + "fine\n" * 99 + "last\n"
+    )
     result = ask("What failed?", path, lm=(lm := ScriptedLM.cells(CITE)))
     assert result.answer == "big é.log:100002" and result.stopped_by is None
-    assert result.citations == [Citation("big é.log", 100002, 100002, "ERROR needle", True, None, ("fine",) * 3)]
+    assert result.citations == [Citation("big é.log", 100002, 100002, "ERROR needle", True, None, *[("fine",) * 3] * 2)]
     [prompt] = lm.requests
-    assert "500,019 bytes" in prompt and "first" in prompt and "needle" not in prompt and len(prompt) < 20_000
+    assert "500,519 bytes" in prompt and "first" in prompt and "last\n" in prompt
+    assert "needle" not in prompt and len(prompt) < 20_000
     assert result.usage.calls == 1 and [step["code"] for step in result.trajectory] == [CITE]
 
 
