@@ -1,3 +1,4 @@
+import gzip
 import io
 
 import pytest
@@ -138,3 +139,23 @@ def test_it_is_said_where_the_words_are():
 )
 def test_a_quote_is_no_part_of_a_scored_answer_unless_it_is_all(answer, expected, right):
     assert matches(answer, expected) is right
+
+
+@pytest.mark.parametrize("line", ["disk \u300cfull\u300d now", "a\u2003b", "a\x1fb", "a\u2028b", "read\u2011only"])
+def test_a_lines_own_text_is_found_in_it(line):
+    answer = prose({"path": "a.log", "line": 1, "text": line})
+    [cited] = citations.check(answer, FILES, ["/box/"], lambda _: io.StringIO(line))
+    assert cited["quote_found"]
+
+
+def test_a_hyphen_that_does_not_break_is_a_hyphen():
+    [cited] = citations.check('a.log:1 "read\u2011only"', FILES, ["/box/"], lambda _: io.StringIO("read-only"))
+    assert cited["quote_found"]
+
+
+def test_a_truncated_file_is_a_problem_only_past_its_end(tmp_path):
+    (path := tmp_path / "a.gz").write_bytes(gzip.compress(b"one\ntwo\n")[:-6])
+    right, misquoted, lost = citations.check('a.gz:1 "one", a.gz:2 "ten", a.gz:9', [str(path)], [f"{tmp_path}/"])
+    assert right["verified"] and "problem" not in right
+    assert misquoted["problem"] == "The quoted words are not there"
+    assert "truncated" in lost["problem"]

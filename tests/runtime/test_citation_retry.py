@@ -109,3 +109,19 @@ def test_the_terminal_shows_three_states(provider, log):
     show_citations(console, ask("?", log, lm=lm, provider=provider).to_dict()["citations"])
     for line in "a.log:2 (quote found)  ERROR", "a.log:1-2 (line exists)  start", 'a.log:1  WRONG QUOTE "Nope"':
         assert line in out.getvalue()
+
+
+@pytest.mark.parametrize(("kept", "is_taken"), [('Began: a.log:1-2 "start". ', True), ("", False)])
+def test_a_correction_keeps_what_was_right(provider, log, kept, is_taken):
+    first = f'Began: a.log:1-2 "start". {WRONG}'
+    lm = ScriptedLM([submit(first), {"corrected_answer": kept + RIGHT}])
+    assert ask("Why?", log, lm=lm, provider=provider).answer == (kept + RIGHT if is_taken else first)
+
+
+@pytest.mark.parametrize(("count", "expected"), [(1, RIGHT), (7, WRONG)])
+def test_a_correction_keeps_figures_at_any_depth(provider, log, count, expected):
+    lm = ScriptedLM(
+        [submit({"n": {"a": [1]}, "why": WRONG}), {"corrected_answer": {"n": {"a": [count]}, "why": RIGHT}}]
+    )
+    answer = ask("Why?", log, output="n: dict[str, list[int]], why: str", lm=lm, provider=provider).answer
+    assert answer == {"n": {"a": [1]}, "why": expected}

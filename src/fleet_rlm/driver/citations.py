@@ -106,7 +106,8 @@ def check(
                 _fill(citations, file)
         except OSError as error:
             for citation in citations:
-                citation["problem"] = error.strerror or str(error)
+                if not citation["verified"]:  # A truncated file fails as it closes, after its sound lines were read.
+                    citation["problem"] = error.strerror or str(error)
     for listed in filter(None, quoted):
         _judge(listed)
     deadline = monotonic() + search_seconds
@@ -299,7 +300,7 @@ def _read(file: IO[str], wanted: list[int], quotes: list[tuple[int, int, Quote]]
     first, count = 1, 0
     while first <= wanted[-1] and (block := file.read(_BLOCK_CHARACTERS)):
         if not count and "\0" in block[:1024]:
-            raise OSError("The file is binary or UTF-16")
+            raise OSError("The file is binary, or UTF-16 with no byte-order mark")
         last = first + block.count("\n")
         count = last - block.endswith("\n")
         if here := wanted[bisect_left(wanted, first) : bisect_right(wanted, count)]:

@@ -36,7 +36,9 @@ _QUOTE = re.compile(
 _NEXT_WORD = re.compile(r"[*_]*(?:['\u2019]s)? (?P<word>\w+)")
 _GAP = re.compile(r"[\[(]?(?:\.{3,}|\u2026)[\])]?|\\[nrt]")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_IGNORED = str.maketrans("", "", " \t\r\v\f\xa0\u2009\u202f\u3000\\\"'`\u2018\u2019\u201c\u201d\u201e\xab\xbb")
+_SPACES = "".join(filter(str.isspace, map(chr, range(0x3001)))).replace("\n", "")
+_QUOTATION_MARKS = "\"'`\u2018\u2019\u201c\u201d\u201e\xab\xbb\u300c\u300d"
+_PLAIN = str.maketrans("\u2010\u2011", "--", _SPACES + _QUOTATION_MARKS + "\\")
 
 
 class Quote:
@@ -91,4 +93,4 @@ def lines_with(words: str, file: IO[str], deadline: float) -> Iterator[int]:
 
 
 def _bare(text: str) -> str:
-    return normalize("NFC", _COLOUR.sub("", text)).translate(_IGNORED)
+    return normalize("NFC", _COLOUR.sub("", text)).translate(_PLAIN)

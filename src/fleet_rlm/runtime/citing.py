@@ -63,17 +63,21 @@ def _fault(cited: Citation) -> str:
 
 
 def _is_better(second: list[Citation], first: list[Citation]) -> bool:
-    """Dropping every citation, or the quote of one, would only hide the fault."""
+    """Dropping every citation, or the quote of one, would only hide the fault. Dropping a right one loses a claim."""
 
-    def counts(citations: list[Citation]) -> tuple[int, int, int]:
-        wrong = sum(is_wrong(vars(each)) for each in citations)
-        return wrong, len(citations) - wrong, sum(not each.quote for each in citations)
+    def tally(citations: list[Citation]) -> tuple[int, set[tuple[str, int, int]], int]:
+        right = [(each.path, each.line, each.end_line) for each in citations if not is_wrong(vars(each))]
+        return len(citations) - len(right), set(right), sum(not each.quote for each in citations)
 
-    (wrong, right, unquoted), (was_wrong, was_right, was_unquoted) = counts(second), counts(first)
-    return wrong < was_wrong and right >= max(was_right, 1) and unquoted <= was_unquoted
+    (wrong, right, unquoted), (was_wrong, was_right, was_unquoted) = tally(second), tally(first)
+    return wrong < was_wrong and bool(right) and right >= was_right and unquoted <= was_unquoted
 
 
-def _figures(answer: Any) -> dict[str, float]:
+def _figures(answer: Any, keys: tuple[str, ...] = ()) -> list[tuple[tuple[str, ...], float]]:
     """Code worked these out, and the correction has no way to."""
-    fields = answer if isinstance(answer, dict) else {}
-    return {name: value for name, value in fields.items() if type(value) in (int, float) and name != "line"}
+    if isinstance(answer, dict):
+        names = sorted(answer.keys() - {"line", "end_line"})
+        return [figure for name in names for figure in _figures(answer[name], (*keys, name))]
+    if isinstance(answer, list):
+        return [figure for item in answer for figure in _figures(item, keys)]
+    return [(keys, answer)] if type(answer) in (int, float) else []
