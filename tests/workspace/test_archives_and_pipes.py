@@ -1,6 +1,7 @@
 """Zips, tars and pipes that are named as inputs."""
 
 import bz2
+import contextlib
 import gzip
 import io
 import os
@@ -178,7 +179,7 @@ def test_no_entry_leaves_its_folder(name, pack, tmp_path, caplog):
     assert "lead out of it" in caplog.text and "clash" in caplog.text
 
 
-def test_an_encrypted_or_damaged_one_is_refused_but_inside_another_only_stays_packed(tmp_path, caplog):
+def test_an_encrypted_or_damaged_one_stays_packed_with_a_warning(tmp_path, caplog):
     whole, tar = zipped({"a": LOG}), tarred({"a": LOG, "b": LOG})
     locked = bytearray(whole)
     locked[whole.index(b"PK\1\2") + 8] |= 1
@@ -186,26 +187,44 @@ def test_an_encrypted_or_damaged_one_is_refused_but_inside_another_only_stays_pa
     bad += [("a.tar", tar[:end], "damaged") for end in (0, 520, 1024, 1100)]
     bad += [("a.tar", tar[:1030] + b"?" + tar[1031:], "damaged"), ("a.tgz", gzip.compress(tar)[:-4], "truncated")]
     for name, content, why in bad:
-        with pytest.raises(WorkspaceError, match=f"{name} cannot be unpacked: .*{why}"):
-            files_of(saved(tmp_path / name, content))
+        assert files_of(saved(tmp_path / name, content)) == {}
+        assert caplog.messages[-1].startswith(f"{name} is sent as it is") and why in caplog.messages[-1]
         files = {name: bytes(content), "app.log": LOG}
         assert files_of(saved(tmp_path / "outer.zip", zipped(files))) == files
     assert caplog.text.count("was not unpacked") == len(bad)
 
 
+@pytest.mark.skipif(not shutil.which("zip"), reason="zip is not installed")
+def test_code_opens_an_encrypted_one_and_the_preview_says_why_it_is_packed(provider, tmp_path, left_on_the_host):
+    subprocess.run(["zip", "-qjP", "sesame", tmp_path / "a.zip", saved(tmp_path / "app.log", LOG)], check=True)
+    code = "import zipfile; SUBMIT(answer=zipfile.ZipFile(CONTEXT_PATHS[0]).read('app.log', b'sesame').decode())"
+    result = ask("What failed?", tmp_path / "a.zip", lm=(lm := ScriptedLM([step(code)])))
+    assert result.answer.strip() == LOG.decode().strip()
+    assert "not unpacked: it is encrypted" in str(lm.history) and not left_on_the_host()
+
+
+def test_a_tar_of_too_many_files_is_refused_before_most_are_made(tmp_path, monkeypatch):
+    monkeypatch.setattr(unpacking, "MAX_ENTRIES", 20)
+    monkeypatch.setattr(unpacking, "_ENTRIES_BEFORE_COUNTING", 3)
+    files = dict.fromkeys(map(str, range(20)), LOG)
+    assert files_of(saved(tmp_path / "a.tgz", tarred(files, "gz"))) == files
+    made = []
+    monkeypatch.setattr(unpacking._Unpacker, "_place", lambda self, name, *rest: made.append(name))
+    with pytest.raises(WorkspaceError, match="more than 20 files"):
+        files_of(saved(tmp_path / "a.tgz", tarred(files | {"more": LOG}, "gz")))
+    assert len(made) == 3
+
+
 @pytest.mark.parametrize("name", ["a.tar", "a.tgz", "8.zip", "12.zip", "14.zip"])
-def test_damage_anywhere_is_a_clear_error_or_harmless(name, tmp_path, left_on_the_host):
+def test_damage_anywhere_is_a_clear_error_or_harmless(name, tmp_path, left_on_the_host, caplog):
     files, chance = {"a/é.log": LOG, "b": LOG}, random.Random(0)
     whole = zipped(files, int(name[:-4])) if "zip" in name else tarred(files, "gz" * ("gz" in name))[:3600]
-    refused = 0
     for _ in range(200):
         damaged = bytearray(whole)
         damaged[chance.randrange(len(whole))] = chance.randrange(256)
-        try:
+        with contextlib.suppress(WorkspaceError):  # A damaged size may be a bomb's.
             assert len(files_of(saved(tmp_path / name, damaged))) <= 2
-        except WorkspaceError:
-            refused += 1
-    assert refused and not left_on_the_host()
+    assert "is sent as it is" in caplog.text and not left_on_the_host()
 
 
 def test_the_count_and_the_nesting_are_limited(tmp_path, monkeypatch):
@@ -238,13 +257,18 @@ def zip_claiming(size, method, data):
 
 REFUSE = """
 import resource, sys
+from pathlib import Path
+from fleet_rlm.workspace.unpacking import unpack_archives
 from fleet_rlm import DaytonaInterpreter, WorkspaceError
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 100 * 2**20,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (40, 40))
 for path in sys.argv[1:]:
     try:
-        DaytonaInterpreter(provider="offline", context_paths=[path]).start()
+        if path.endswith("lying.zip"):
+            assert unpack_archives([(Path(path), "lying.zip")])[0].notes
+        else:
+            DaytonaInterpreter(provider="offline", context_paths=[path]).start()
     except WorkspaceError as error:
         print(error)
 """
@@ -258,16 +282,17 @@ def test_a_bomb_is_refused_under_caps_on_memory_and_processor_time(tmp_path, lef
     bombs = {
         "honest.zip": (zip_claiming(4000 * MIB, zipfile.ZIP_DEFLATED, deflated), "bomb"),
         "nested.zip": (zipped({"a.zip": zip_claiming(4000 * MIB, zipfile.ZIP_DEFLATED, deflated)}), "bomb"),
-        "lying.zip": (zip_claiming(100, zipfile.ZIP_DEFLATED, deflated), "Bad CRC"),
         "lying-bzip2.zip": (zip_claiming(100, zipfile.ZIP_BZIP2, bz2.compress(bytes(16 * MIB)) * 9000), "bomb"),
         "one.tgz": (gzip.compress(header(2**40)) + zeros, "32 GiB"),
         "many.tgz": ((gzip.compress(header(16 * MIB)) + zeros) * 1000, "bomb"),
         "header.tgz": (gzip.compress(header(2**32, tarfile.GNUTYPE_LONGNAME)) + zeros * 256, "header of"),
     }
     paths = [saved(tmp_path / name, content) for name, (content, _) in bombs.items()]
+    paths.append(saved(tmp_path / "lying.zip", zip_claiming(100, zipfile.ZIP_DEFLATED, deflated)))
     environment = os.environ | {"TMPDIR": tempfile.gettempdir()}
     done = subprocess.run([sys.executable, "-c", REFUSE, *paths], env=environment, capture_output=True, text=True)
     assert not done.returncode, done.stderr
+    assert done.stdout.count("\n") == len(bombs)  # The last stops at the size it claims, and so is only damaged.
     for (name, (_, why)), error in zip(bombs.items(), done.stdout.splitlines(), strict=True):
         assert error.startswith(f"{name} cannot be unpacked") and why in error
     assert not left_on_the_host()
@@ -285,6 +310,23 @@ def test_pipes_are_cited(provider, tmp_path, left_on_the_host):
         with pytest.raises(WorkspaceError, match="Nothing came through"):
             cited(f"/dev/fd/{reader}")
     assert not left_on_the_host()
+
+
+def test_an_archive_in_a_pipe_reads_like_a_folder(provider, tmp_path, left_on_the_host):
+    packed = {"a": zipped({"x.log": LOG}), "b": tarred({"x.log": LOG}, "gz"), "c": gzip.compress(LOG)}
+    found = cited(*(pipe_with(content, tmp_path / name) for name, content in packed.items()))
+    assert [path for path, *_ in found] == ["a.zip/x.log", "b.tar.gz/x.log", "c"]
+    assert not left_on_the_host()
+
+
+def test_the_user_is_told_of_each_archive_that_is_not_searched(provider, tmp_path):
+    (tmp_path / "logs").mkdir()
+    saved(tmp_path / "logs/old.tgz", tarred({"x.log": LOG}, "gz"))
+    whole, events = zipped({"x.log": LOG}), []
+    paths = tmp_path / "logs", saved(tmp_path / "good.zip", whole), saved(tmp_path / "cut.zip", whole[:-30])
+    ask("What failed?", *paths, lm=ScriptedLM([step(CITE_ERRORS)]), on_event=events.append)
+    [warning] = [event.text for event in events if event.kind == "warning"]
+    assert warning.startswith("Searches leave out archives") and warning.endswith(": logs/old.tgz, cut.zip.")
 
 
 def test_a_pipe_is_read_once_for_all_the_sandboxes_that_need_it(provider, make_agent, tmp_path):
@@ -313,7 +355,7 @@ def test_the_shells_pipes_work_on_the_command_line(left_on_the_host):
 def test_an_upload_reads_like_a_folder_and_a_bad_one_can_be_taken_back(chat_server):
     chat = chat_server().chat().create()
     chat.request("PUT", "/uploads/b.zip", content=zipped({"var/a.log": LOG}))
-    chat.request("PUT", "/uploads/bad.zip", content=LOG)
+    chat.request("PUT", "/uploads/bad.zip", content=zip_claiming(4000 * MIB, zipfile.ZIP_DEFLATED, LOG))
     assert chat.command("list_files")["message"].startswith("bad.zip cannot be unpacked")
     chat.request("DELETE", "/uploads/bad.zip")
     assert "3: ERROR" in chat.command("read_file", path="b.zip/var/a.log")["result"]["text"]

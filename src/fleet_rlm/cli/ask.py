@@ -114,8 +114,10 @@ def _stdin_has_more_than(paths: Iterable[str]) -> bool:
 
 
 def _spool_stdin(path: Path) -> Path:
+    from fleet_rlm.workspace.pipes import with_archive_suffix
+
     with path.open("wb") as file:
         shutil.copyfileobj(sys.stdin.buffer, file)
         if not file.tell():
             fail("stdin is empty. After the question, give files, folders or --repo, or pipe text in.")
-    return path
+    return with_archive_suffix(path)

@@ -35,7 +35,7 @@ class Context:
         """Send what has changed, all at once, and remove what has gone. Returns how many entries were sent."""
         paths = {name: path for root in roots for path, name in select(*root, _warn)}
         self.unpacked = unpack_archives(roots)
-        paths |= {name: path for archive in self.unpacked for path, name in archive}
+        paths |= {name: path for archive in self.unpacked for path, name in (*archive, *archive.notes)}
         # A document goes again when its copy's name changes, as when a file of that name has come or gone.
         states = {name: (*_state(path), len(_copy_name(name, paths) or "")) for name, path in paths.items()}
         changed = [(paths[name], name) for name, state in states.items() if self._sent.get(name) != state]

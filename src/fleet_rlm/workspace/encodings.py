@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
 
-from fleet_rlm.driver.helpers.copies import BINARY_DOCUMENTS
+from fleet_rlm.driver.helpers.copies import ARCHIVES, BINARY_DOCUMENTS
 from fleet_rlm.driver.helpers.formats import BadFile, binary_kind, is_utf8, unread_compression
 from fleet_rlm.driver.helpers.lines import open_utf8
 from fleet_rlm.errors import ConfigurationError
@@ -15,6 +15,7 @@ _FILES = 200
 _SAMPLE_BYTES = 2**16
 _NAMES = 5
 _REMEDY = "Say what it is with --encoding or encoding=, such as cp1252"
+_STILL_PACKED = "archives that are encrypted, damaged or only in a folder (to have one read, give its own path)"
 _NOTE = re.compile(
     r"^\[\w+ left out (the bytes that are not \S{1,40} in|what is compressed .{1,200}?\)|the rest of .{1,300}?\)): "
     r"(.{1,2000})\]$",
@@ -42,7 +43,9 @@ class TextWarnings:
         names = defaultdict(list)
         for name, path in islice(files, _FILES):
             with suppress(OSError):
-                if not name.lower().endswith(BINARY_DOCUMENTS) and (what := self._left_out_of(path)):
+                if name.lower().endswith(ARCHIVES):
+                    names[_STILL_PACKED].append(name)
+                elif not name.lower().endswith(BINARY_DOCUMENTS) and (what := self._left_out_of(path)):
                     names[what].append(name)
         return [warning for what, found in names.items() for warning in self._warnings(what, found)]
 

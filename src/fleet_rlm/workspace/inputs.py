@@ -3,6 +3,7 @@
 import io
 import os
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import IO
 
@@ -56,9 +57,10 @@ class Inputs:
         return len(self._files)
 
     def context_files(self) -> Iterator[tuple[str, str]]:
-        """Each one's name for the user, and its path."""
+        """Each one's name for the user, and its path. An unpacked archive's files stand for it."""
+        unpacked = {name for archive in self._unpacked for _, name in islice(archive, 1)}
         for name, path in self._files.items():
-            if name.startswith("/context/"):
+            if name.startswith("/context/") and name.replace("/context/", UNPACKED, 1) not in unpacked:
                 yield name.removeprefix("/context/").removeprefix(UNPACKED), path
 
     def check(self, text: str, root: str, roots: list[str], origins: dict[str, str]) -> list[Citation]:

@@ -7,9 +7,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from fleet_rlm.driver.helpers.formats import binary_kind, compression_of
+from fleet_rlm.driver.helpers.lines import head_of
 from fleet_rlm.errors import WorkspaceError
 from fleet_rlm.forks import finalize_here
 from fleet_rlm.sandbox.files import StrPath
+
+_TAR_SUFFIXES = {None: ".tar", "gzip": ".tar.gz", "bzip2": ".tar.bz2", "xz": ".tar.xz"}
 
 
 class _Copy(str):
@@ -34,18 +38,28 @@ def with_context_read(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return {name: with_pipes_read(value) if name == "context_paths" else value for name, value in keywords.items()}
 
 
+def with_archive_suffix(copy: Path) -> Path:
+    """Renames the copy of a pipe that has no suffix to say that it is an archive, so that it reads like a folder."""
+    with copy.open("rb") as file:
+        suffixes = {"a zip archive": ".zip", "a tar archive": _TAR_SUFFIXES[compression_of(file.read(10))]}
+    suffix = None if copy.suffix else suffixes.get(binary_kind(head_of(copy)) or "")
+    return copy.rename(copy.with_suffix(suffix)) if suffix else copy
+
+
 def _read(pipe: Path) -> _Copy:
     folder = tempfile.mkdtemp(prefix="fleet-rlm-pipe-")
     # The shell's is /dev/fd/63, and "63:12" would be taken for a time, not a citation.
-    copy = _Copy(os.path.join(folder, f"pipe-{pipe.name}" if pipe.name.isdigit() else pipe.name))
-    remove = finalize_here(copy, lambda: shutil.rmtree(folder, ignore_errors=True))
+    path = Path(folder, f"pipe-{pipe.name}" if pipe.name.isdigit() else pipe.name)
     try:
-        with pipe.open("rb") as source, open(copy, "wb") as target:
+        with pipe.open("rb") as source, path.open("wb") as target:
             shutil.copyfileobj(source, target)
-    except OSError as error:
-        remove()
-        raise WorkspaceError(f"{pipe} cannot be read: {error.strerror}.") from None
-    if not os.path.getsize(copy):
-        remove()
-        raise WorkspaceError(f"Nothing came through the pipe {pipe}. Its command failed, or it was read before.")
+        if not path.stat().st_size:
+            raise WorkspaceError(f"Nothing came through the pipe {pipe}. Its command failed, or it was read before.")
+        copy = _Copy(with_archive_suffix(path))
+    except BaseException as error:
+        shutil.rmtree(folder, ignore_errors=True)
+        if isinstance(error, OSError):
+            raise WorkspaceError(f"{pipe} cannot be read: {error.strerror}.") from None
+        raise
+    finalize_here(copy, lambda: shutil.rmtree(folder, ignore_errors=True))
     return copy

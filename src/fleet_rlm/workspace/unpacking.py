@@ -25,7 +25,7 @@ from fleet_rlm.driver.helpers.formats import compression_of
 from fleet_rlm.driver.helpers.unpacking import decompressed
 from fleet_rlm.errors import WorkspaceError
 from fleet_rlm.forks import finalize_here
-from fleet_rlm.sandbox.archives import Entry, _BoundedMember, everything_in
+from fleet_rlm.sandbox.archives import _LONG_HEADERS, _MAX_HEADER_BYTES, Entry, _BoundedMember, everything_in
 from fleet_rlm.workspace.sources import is_private
 
 logger = logging.getLogger(__name__)
@@ -37,6 +37,7 @@ FREE_BYTES = 2**29
 MAX_RATIO = 200
 """Beyond `FREE_BYTES`, the bytes that may come out for each that has been read."""
 _MAX_FOLDER_DEPTH = 100
+_ENTRIES_BEFORE_COUNTING = 5000
 _ZIP_INDEX_BYTES = 24 * 2**20
 _TAR_HEADER_BYTES = 2**20
 _CHUNK_BYTES = 2**18
@@ -57,23 +58,35 @@ class _Unreadable(Exception):
 
 
 class Unpacked:
-    """An archive's files. They are on the host for as long as this object is held, and no longer."""
+    """An archive's files. They are on the host for as long as this object is held, and no longer.
+
+    An encrypted or damaged one has none. Its `notes` are then a file in place of its folder, which says why.
+    """
 
     def __init__(self, archive: Path, name: str) -> None:
         folder = self._folder = Path(tempfile.mkdtemp(prefix="fleet-rlm-unpacked-")).resolve()
         self._name = f"{UNPACKED}{name}"
+        self.notes: list[Entry] = []
         remove = finalize_here(self, lambda: shutil.rmtree(folder, ignore_errors=True))
         try:
             with _Rationed(archive) as file:
                 _Unpacker(file).unpack(file, name, folder, 1)
+        except _Unreadable as error:
+            shutil.rmtree(folder)
+            folder.mkdir(0o700)
+            (note := folder / "note").write_text(str(error), "utf-8", "replace")
+            self.notes = [(note, self._name)]
+            logger.warning("%s is sent as it is, and its files are not searched or cited: %s.", name, str(error))
         except BaseException as error:
             remove()
-            if not isinstance(error, _TooMuch | _Unreadable | OSError):
+            if not isinstance(error, _TooMuch | OSError):
                 raise
             advice = "Unpack it yourself if you trust it, and name the folder; in a folder, an archive is sent as it is"
             raise WorkspaceError(f"{name} cannot be unpacked: {error}. {advice}.") from None
 
     def __iter__(self) -> Iterator[Entry]:
+        if self.notes:
+            return
         yield self._folder, self._name
         yield from ((path, f"{self._name}/{name}") for path, name in everything_in(self._folder))
 
@@ -93,6 +106,11 @@ def _blocks(file: IO[bytes], size: int = _CHUNK_BYTES) -> Iterator[bytes]:
     return iter(lambda: file.read(size), b"")
 
 
+def _tar_content(archive: tarfile.TarFile, member: tarfile.TarInfo) -> Iterator[bytes]:
+    if content := archive.extractfile(member):
+        yield from _blocks(content)
+
+
 class _Rationed(io.BufferedReader):
     """zipfile reads its whole index at once, and makes an object of each line."""
 
@@ -103,6 +121,13 @@ class _Rationed(io.BufferedReader):
         if size and size > _ZIP_INDEX_BYTES:
             raise _TooMuch(f"its list of entries is over {_ZIP_INDEX_BYTES >> 20} MiB")
         return super().read(size)
+
+
+class _TarMember(_BoundedMember):
+    def _proc_member(self, tar: tarfile.TarFile) -> tarfile.TarInfo:
+        if self.type in _LONG_HEADERS and self.size > _MAX_HEADER_BYTES:  # A bomb, and not mere damage.
+            raise _TooMuch(f"it has a header of {self.size:,} bytes")
+        return super()._proc_member(tar)
 
 
 class _TarStream:
@@ -144,7 +169,9 @@ class _Unpacker:
         is_zip = name.lower().endswith(".zip")
         try:
             with closing(self._zip_members(file) if is_zip else self._tar_members(file)) as members:
-                for member, mode, content in members:
+                for done, (member, mode, content) in enumerate(members):
+                    if done == _ENTRIES_BEFORE_COUNTING and not is_zip:
+                        self._count_ahead(Path(file.name), done)
                     self._count_entry()
                     if why := self._place(member, mode, content, folder, name, nesting):
                         left_out.setdefault(why, []).append(f"{member!r:.200}")
@@ -156,6 +183,14 @@ class _Unpacker:
         for why, names in left_out.items():
             more = f" and {len(names) - 3:,} more" * (len(names) > 3)
             logger.warning("Of %s, %s were left out: %s%s.", name, why, ", ".join(names[:3]), more)
+
+    def _count_ahead(self, tar: Path, done: int) -> None:
+        """A tar has no index, and reading its headers is much faster than making its files."""
+        with _Rationed(tar) as file:
+            counter = _Unpacker(file)
+            counter._entries = self._entries - done
+            for _ in counter._tar_members(file):
+                counter._entries += 1
 
     def _place(
         self, member: str, mode: int, content: Iterable[bytes] | None, folder: Path, archive: str, nesting: int
@@ -203,7 +238,7 @@ class _Unpacker:
                 self.unpack(file, name, folder, nesting)
         except _Unreadable as error:
             shutil.rmtree(folder)
-            logger.warning("%r was not unpacked: %s.", name, error)
+            logger.warning("%r was not unpacked: %s.", name, str(error))
         else:
             path.unlink()
             folder.rename(path)
@@ -238,14 +273,14 @@ class _Unpacker:
         compression = compression_of(file.peek())
         blocks = self._counted(decompressed(file, compression) if compression else _blocks(file))
         stream: Any = _TarStream(blocks)
-        with tarfile.TarFile(fileobj=stream, tarinfo=_BoundedMember) as archive:
+        with tarfile.TarFile(fileobj=stream, tarinfo=_TarMember) as archive:
             while member := archive.next():
                 stream.limit = archive.offset + _TAR_HEADER_BYTES
                 self._expect(archive.offset - member.offset_data - len(stream.unread), 1)
                 # A sparse file, such as /var/log/lastlog, may stand for terabytes of zeros.
-                content = archive.extractfile(member) if member.isreg() and not member.issparse() else None
+                is_file = member.isreg() and not member.issparse()
                 mode = stat.S_IFDIR if member.isdir() else member.mode & 0o777
-                yield member.name, mode, _blocks(content) if content else None
+                yield member.name, mode, _tar_content(archive, member) if is_file else None
                 archive.members.clear()  # type: ignore[attr-defined]
                 archive.pax_headers = {}
         # tarfile takes a bad header for the end. And a checksum of the compression is seen only at the very end.

@@ -6,7 +6,9 @@ import os
 from contextlib import suppress
 from itertools import islice, zip_longest
 
+from ..folders import folder as sandbox_folder
 from ..output import without_redraws
+from .copies import ARCHIVES, UNPACKED
 from .files import as_stored, as_text
 from .formats import binary_kind, is_utf8, unread_compression
 from .lines import (
@@ -33,9 +35,24 @@ def preview(path: str, room: int) -> tuple[int, str]:
         if os.path.isfile(path) and os.path.isdir(unpacked := as_stored(path)):
             size, listing = _folder(unpacked, room)
             return size, f"{path}: an archive, which the helpers read as a folder. It is unpacked in {listing}"
+        if why := _why_packed(path):
+            size = os.path.getsize(path)
+            advice = "The helpers do not read inside it, but code can try to. Say so if it matters"
+            return size, f"{path}: {size:,} bytes, an archive that was not unpacked: {why}. {advice}"
         return _folder(path, room) if os.path.isdir(path) else (os.path.getsize(path), _file(path, room))
     except OSError as error:
         return 0, f"{path} cannot be read: {error.strerror}"
+
+
+def _why_packed(path: str) -> str | None:
+    """The host leaves a note where the archive's folder would be."""
+    if not path.lower().endswith(ARCHIVES):
+        return None
+    context = sandbox_folder("context") + "/"
+    note = context + UNPACKED + os.path.abspath(path).removeprefix(context)
+    with suppress(OSError), open(note, encoding="utf-8", errors="replace") as file:
+        return file.read(300)
+    return None
 
 
 def _file(path: str, room: int) -> str:
