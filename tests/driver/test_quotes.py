@@ -159,3 +159,7 @@ def test_a_truncated_file_is_a_problem_only_past_its_end(tmp_path):
     assert right["verified"] and "problem" not in right
     assert misquoted["problem"] == "The quoted words are not there"
     assert "truncated" in lost["problem"]
+
+
+def test_a_quote_that_ends_in_an_equals_sign_does_not_swallow_the_next_citation():
+    assert found('a.log:3 "msg=" and b.log:1 "nope"') == [True, False]
