@@ -142,6 +142,18 @@ async def test_a_run_that_is_stopped_with_no_answer_is_an_error(chat_server, roo
 
 @in_a_loop
 @pytest.mark.slow
+async def test_a_result_warns_of_text_in_another_encoding_until_that_is_given(chat_server, root):
+    (root / "win.log").write_text("café\n", "cp1252")
+    count = "SUBMIT(answer=str(len(search_files('café', files))))"
+    arguments = {"question": "How many?", "paths": ["win.log"]}
+    async with connect(chat_server(lm=ScriptedLM.cells(count, count), roots=[root])) as client:
+        missed, found = [await client.call_tool("ask", arguments | more) for more in ({}, {"encoding": "cp1252"})]
+    assert text(missed) == "0" and "not UTF-8 in win.log" in missed.content[1].text
+    assert text(found) == "1" and "warnings" not in found.structured_content
+
+
+@in_a_loop
+@pytest.mark.slow
 async def test_a_turn_that_is_stopped_with_no_reply_is_an_error(chat_server):
     step = use_tool("execute_code", code="1")
     async with connect(chat_server(step, step, budget=Budget(max_calls=2))) as client:

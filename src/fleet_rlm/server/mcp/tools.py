@@ -30,6 +30,7 @@ _TEXT_CHARACTERS = 50_000
 _IMAGES = 8
 _IMAGE_BYTES = 4 * 2**20
 _PROGRESS_SECONDS = 0.5
+_WARNINGS = 20
 _PROGRESS_KINDS = ("status", "warning", "rlm_executing", "reasoning_step", "tool_call")
 _PATHS = "Files and folders on the server, under the folders that it offers"
 
@@ -137,13 +138,13 @@ class ChatTurn(_WithRepo):
 
         try:
             turn = await asyncio.shield(starting)
-            last = await _follow(events(turn.session_id, turn.id), call)
+            last, warnings = await _follow(events(turn.session_id, turn.id), call)
         except asyncio.CancelledError:
             with suppress(ApiError):  # A turn goes on without its reader, even one that has not started yet.
                 if not (turn := await starting).has_ended:
                     await service.cancel(user, turn.session_id)
             raise
-        return _run_result(last, session_id=turn.session_id, denied=denied)
+        return _run_result(last, warnings, session_id=turn.session_id, denied=denied)
 
 
 class _Module(Tool):
@@ -177,18 +178,24 @@ def text_result(text: str, *more: ContentBlock, **fields: Any) -> CallToolResult
 
 async def _run(start: Callable[[], Running[Any]], call: Call) -> CallToolResult:
     async with await in_thread(call.hiding_folders()(start)) as running:
-        return _run_result(await _follow(aiter(running), call))
+        return _run_result(*await _follow(aiter(running), call))
 
 
-async def _follow(events: AsyncIterator[StreamEvent], call: Call) -> StreamEvent:
+async def _follow(events: AsyncIterator[StreamEvent], call: Call) -> tuple[StreamEvent, list[str]]:
+    """The last event, and the warnings of what was not searched: few clients show progress to their model."""
+    warnings: list[str] = []
     async for event in events:
+        if event.kind == "warning" and event.payload.get("code") == "text_left_out" and len(warnings) < _WARNINGS:
+            warnings.append(event.text)
         if event.kind in _PROGRESS_KINDS and event.text:
             await call.report(event.text)
-    return event
+    return event, warnings
 
 
-def _run_result(last: StreamEvent, **more: Any) -> CallToolResult:
+def _run_result(last: StreamEvent, warnings: list[str], **more: Any) -> CallToolResult:
     data: dict[str, Any] = {"run_id": last.id.rpartition(".")[0]} | last.payload | more
+    if warnings:
+        data["warnings"] = warnings
     answers = data["outputs"].values() if "outputs" in data else [data.get("answer", data.get("reply"))]
     if is_unanswered := bool(data.get("stopped_by")) and all(map(is_no_answer, answers)):
         data["code"] = "no_answer"
