@@ -10,13 +10,10 @@ from ..folders import folder as sandbox_folder
 from ..output import without_redraws
 from .copies import ARCHIVES, UNPACKED
 from .files import as_stored, as_text
-from .formats import binary_kind, is_utf8, unread_compression
+from .formats import BadFile, binary_kind, compression_of, encoding_of, is_utf8, unread_compression
 from .lines import (
     FALSE_ENDS,
-    BadFile,
-    compression_of,
     declared_encoding,
-    encoding_of,
     has_false_ends,
     open_utf8,
     with_lf,
