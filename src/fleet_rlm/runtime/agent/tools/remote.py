@@ -42,9 +42,7 @@ class SandboxTools:
         if arguments.get("offset", 0) < 0:
             raise ValueError("offset must not be negative.")
         request = json.dumps([function, arguments])
-        text = interpreter.execute(
-            f"__import__('_fleet_rlm.agent_tools').agent_tools.perform({request!r})"
-        )
+        text = interpreter.execute(f"__import__('_fleet_rlm.agent_tools').agent_tools.perform({request!r})")
         try:
             reply = _Reply.model_validate_json(str(text).rpartition("\n")[2])
         except ValidationError:
