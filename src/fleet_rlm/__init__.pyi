@@ -58,6 +58,7 @@ from .runtime.modules.running import ModuleResult as ModuleResult
 from .runtime.modules.running import arun_module as arun_module
 from .runtime.modules.running import run_module as run_module
 from .runtime.modules.running import start_module as start_module
+from .runtime.rlm import RLM as RLM
 from .runtime.skills.store import Skills as Skills
 from .sandbox.results import CellEvent as CellEvent
 from .sandbox.results import CellResult as CellResult

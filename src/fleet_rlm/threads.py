@@ -115,7 +115,7 @@ def current_scope() -> CancelScope:
 
 
 def awaiting_loop() -> asyncio.AbstractEventLoop | None:
-    """The event loop on which this thread is awaited, if it is."""
+    """The event loop on which this thread, or the one that spawned it, is awaited."""
     return _thread.loop
 
 
@@ -160,8 +160,10 @@ def spawn(function: Callable[[], T], scope: CancelScope | None = None) -> Future
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
+    loop = _thread.loop
+
     def run() -> None:
-        _thread.scope = scope
+        _thread.scope, _thread.loop = scope, loop
         _current_scope.set(scope)
         try:
             future.set_result(function())

@@ -17,6 +17,7 @@ from dspy.clients.model_metadata import model_info
 from dspy.clients.requests import build_request
 from dspy.predict.react import _coerce_tool_calls as coerce_tool_calls
 from dspy.predict.react import _ensure_tool_call_ids as ensure_tool_call_ids
+from dspy.predict.rlm import EXTRACT_FALLBACK, _crosses_wire, build_repl_event
 from dspy.predict.rlm import _strip_code_fences as strip_code_fences
 from dspy.primitives.repl_types import REPLEntry, REPLHistory, REPLVariable
 from dspy.primitives.sandbox_bundle import SandboxBundleError
@@ -47,6 +48,8 @@ Step = tuple[REPLEntry, dict[str, Any] | None]
 class HookedRLM(dspy.RLM):
     """`dspy.RLM`'s loop, with its parts under public names. A subclass gives the first four."""
 
+    _history: dspy.History | None = None
+
     def describe_inputs(self, inputs: dict[str, Any]) -> list[REPLVariable]:
         """What the model is told of the inputs. `load_inputs` may still add to this list."""
         raise NotImplementedError
@@ -63,6 +66,10 @@ class HookedRLM(dspy.RLM):
         """The prediction, when `max_iters` steps have submitted nothing."""
         raise NotImplementedError
 
+    def open_interpreter(self, factory: Callable[[], Any]) -> Any:
+        """The interpreter for this call. DSPy shuts it down."""
+        return factory()
+
     def run_code(self, execute: Callable[..., Any], code: str, inputs: dict[str, Any]) -> Any:
         """Run a model's code through an interpreter's `execute`. An error in the code comes back as text."""
         repl: Any = SimpleNamespace(execute=execute)
@@ -72,6 +79,21 @@ class HookedRLM(dspy.RLM):
         """What `run_code` gave, as a step."""
         signature: Any = self.signature
         return self._process_execution_result(action, code, result, list(signature.output_fields))
+
+    def describe_input(self, name: str, value: Any, characters: int) -> REPLVariable:
+        """With a preview of this length, unless the value is of a type that DSPy has its own description of."""
+        signature: Any = self.signature
+        if _crosses_wire(value):
+            return super()._build_variables(**{name: value})[0]
+        return REPLVariable.from_value(name, value, signature.input_fields[name], characters)
+
+    def history_ending_in(self, outputs: dict[str, Any]) -> dspy.History:
+        """The conversation so far, closed with outputs that were extracted and not submitted."""
+        earlier = self._history.messages if self._history else []
+        return dspy.History(messages=[*earlier, build_repl_event(None, EXTRACT_FALLBACK, outputs)])
+
+    def _interpreter_context(self, tools: dict[str, Callable[..., Any]], factory: Callable[[], Any]) -> Any:
+        return super()._interpreter_context(tools, lambda: self.open_interpreter(factory))
 
     def _build_variables(self, **inputs: Any) -> list[REPLVariable]:
         return self.describe_inputs(inputs)
@@ -90,6 +112,7 @@ class HookedRLM(dspy.RLM):
         factory: Callable[[], Any],
         sub_agent_rules: str,
     ) -> Step:
+        self._history = history
         prompt = {
             "history": history,
             "signature": self._action_signature_for_current_factory(factory, sub_agent_rules),

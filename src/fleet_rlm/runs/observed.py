@@ -24,6 +24,8 @@ STOPS = (BudgetExceeded, AdapterParseError, Refusal, dspy.ContextWindowExceededE
 """Once some work is done, these end it with the best answer so far."""
 _PREVIEW_CHARACTERS = 8000
 _SHORT_OUTPUT_CHARACTERS = 500
+_METERED = {"lm": None}
+"""Has a predictor use the context's model, which is metered, even after `set_lm`."""
 
 
 @dataclass(frozen=True)
@@ -87,9 +89,12 @@ class ObservedRLM(HookedRLM):
     def __init__(
         self, signature: Any, run: Run, factory: Callable[[], Any], *, depth: int = 0, max_iters: int = 20, **more: Any
     ) -> None:
-        sub_lm: Any = run.delegate
-        calls = run.meter.budget.max_calls
-        super().__init__(signature, max_iters, calls, sub_lm=sub_lm, interpreter_factory=factory, **more)
+        super().__init__(signature, max_iters, run.meter.budget.max_calls, interpreter_factory=factory, **more)
+        self.join(run, depth)
+
+    def join(self, run: Run, depth: int) -> None:
+        """Become a part of this run. All that belongs to one call is set here."""
+        self.sub_lm: Any = run.delegate
         self._run, self._depth = run, depth
         self._variables: list[REPLVariable] = []
         self._entries: list[REPLEntry] = []
@@ -119,10 +124,24 @@ class ObservedRLM(HookedRLM):
             return self._run.delegate
         return self._run.closer if to_wrap_up else self._run.planner
 
+    def open_interpreter(self, factory: Callable[[], Any]) -> Any:
+        """Within the run's time, as it may wait for a pool or for a new sandbox."""
+
+        def started() -> Any:
+            interpreter = factory()
+            try:
+                interpreter.start()
+            except BaseException:
+                interpreter.shutdown()
+                raise
+            return interpreter
+
+        return self._run.call(started, grace=None)
+
     def describe_inputs(self, inputs: dict[str, Any]) -> list[REPLVariable]:
         """Those that the host has. A `Resident` is described once it is loaded."""
         self._variables = [
-            REPLVariable.from_value(name, value, self.signature.input_fields[name], _PREVIEW_CHARACTERS)
+            self.describe_input(name, value, _PREVIEW_CHARACTERS)
             for name, value in inputs.items()
             if not isinstance(value, Resident)
         ]
@@ -149,7 +168,7 @@ class ObservedRLM(HookedRLM):
         """As a node of the run. A reply that cannot be read costs the step, and the model is told why."""
         with self._run.node("reasoning_step") as step:
             try:
-                action = self._model().predict(partial(self.generate_action, **prompt), prompt_grows=True)
+                action = self._model().predict(partial(self.generate_action, **prompt, **_METERED), prompt_grows=True)
             except AdapterParseError as error:
                 self._unreadable += 1
                 if self._unreadable > PARSE_RETRIES:
@@ -190,7 +209,8 @@ class ObservedRLM(HookedRLM):
         lengths = dict.fromkeys([shown, _SHORT_OUTPUT_CHARACTERS]) if self._entries else {}
         for characters in lengths:
             steps = REPLHistory(entries=self._entries, max_output_chars=characters)
-            extract = partial(self.extract, variables_info=[v.format() for v in self._variables], repl_history=steps)
+            described = [variable.format() for variable in self._variables]
+            extract = partial(self.extract, variables_info=described, repl_history=steps, **_METERED)
             try:
                 extracted = self._model(to_wrap_up=True).predict(extract)
                 outputs = {name: extracted[name] for name in fields}
@@ -201,4 +221,7 @@ class ObservedRLM(HookedRLM):
                 if not isinstance(error, BudgetExceeded | dspy.ContextWindowExceededError):
                     break
         trajectory = [entry.to_trajectory_dict() for entry in self._entries]
-        return dspy.Prediction(**outputs, trajectory=trajectory, stopped_by=reason)
+        history = self.history_ending_in(outputs)
+        return dspy.Prediction(
+            **outputs, history=history, final_reasoning=why, trajectory=trajectory, stopped_by=reason
+        )

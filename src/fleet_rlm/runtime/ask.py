@@ -3,11 +3,12 @@
 import functools
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import dspy
+import pydantic
 
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.interpreter.runtime import check_type, check_workspace
@@ -85,7 +86,7 @@ def start_ask(
     *paths: StrPath,
     repo_url: StrPath | None = None,
     repo_ref: str | None = None,
-    output: str | None = None,
+    output: str | type[pydantic.BaseModel] | None = None,
     budget: Budget | None = None,
     max_iters: int = 20,
     lm: Any = None,
@@ -97,6 +98,8 @@ def start_ask(
     skills: Skills | None = None,
     instructions: str | None = None,
     encoding: str | None = None,
+    tools: Sequence[Callable[..., Any]] = (),
+    interpreter_factory: Callable[[], Any] | None = None,
 ) -> Running[AskResult]:
     """Start `ask` on a thread of its own. A bad argument or setting raises here, before anything is made."""
     if not isinstance(question, str) or not question.strip():
@@ -112,6 +115,12 @@ def start_ask(
     check_type("instructions", instructions, str, "text")
     check_type("budget", budget, Budget, "a Budget")
     check_type("sandbox_spec", sandbox_spec, SandboxSpec, "a SandboxSpec")
+    check_type("tools", tools, list | tuple, "a list of functions")
+    check_type("interpreter_factory", interpreter_factory, Callable, "a SandboxPool or DaytonaInterpreter.factory()")
+    if interpreter_factory and (provider != "auto" or sandbox_spec or volume_name or encoding):
+        raise ConfigurationError(
+            "interpreter_factory makes the sandbox, so provider, sandbox_spec, volume_name and encoding cannot apply."
+        )
     check_workspace(repo_url, repo_ref, paths, volume_name)
     refuse_unreadable(paths)
     if encoding and not paths:
@@ -124,9 +133,15 @@ def start_ask(
     signature = signature.with_instructions(told)
     models = choose_models(lm, sub_lm)
     workspace = Workspace(
-        provider=provider, sandbox_spec=sandbox_spec, volume_name=volume_name, encoding=encoding, start_code="starting"
+        provider=provider,
+        sandbox_spec=sandbox_spec,
+        volume_name=volume_name,
+        encoding=encoding,
+        start_code="starting",
+        lender=interpreter_factory,
     )
-    _ = workspace.runtime.provider  # A bad provider is a bad setting too.
+    if not interpreter_factory:
+        _ = workspace.runtime.provider  # A bad provider is a bad setting too.
 
     def work(run: Run) -> AskResult:
         with workspace:
@@ -134,7 +149,15 @@ def start_ask(
                 files = workspace.open(run, repo_url, repo_ref, paths)
                 session, factory, given = workspace.session, workspace.factory(), {"question": question}
                 task = Task(
-                    run, session, factory, signature, given, files, max_iters=max_iters, instructions=instructions
+                    run,
+                    session,
+                    factory,
+                    signature,
+                    given,
+                    files,
+                    max_iters=max_iters,
+                    instructions=instructions,
+                    tools=tools,
                 )
                 prediction = solve(task, skills)
                 for step in prediction.trajectory:

@@ -24,6 +24,7 @@ def start_run(
     models: tuple[Any, Any],
     budget: Budget | None,
     runs_folder: StrPath | None = None,
+    is_logged: bool = True,
     reply_seconds: float = 0,
 ) -> Running[T]:
     """Do `work` as a run of the planner and delegate in `models`.
@@ -31,7 +32,7 @@ def start_run(
     `inputs` gives those of the trace. It is called at the end, as a turn may be given its files on the way.
     """
     mlflow, posthog = mlflow_settings(), posthog_settings()
-    folder = Path(runs_folder or default_folder())
+    folder = Path(runs_folder or default_folder()) if is_logged else None
     run = Run(Meter(budget or Budget()), *models, folder=folder, reply_seconds=reply_seconds)
 
     def reported() -> T:

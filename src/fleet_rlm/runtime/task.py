@@ -7,8 +7,9 @@ from typing import Any
 import dspy
 
 from fleet_rlm.interpreter.session import DaytonaSandboxSession
-from fleet_rlm.runs.observed import ObservedRLM, files_at
+from fleet_rlm.runs.observed import files_at
 from fleet_rlm.runs.run import Run
+from fleet_rlm.runtime.rlm import RLM
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Task:
     max_iters: int = 20
     instructions: str | None = None
     """The user's own, which may change what the question means."""
+    tools: Sequence[Callable[..., Any]] = ()
     is_explored: bool = False
     """The model has worked on it, so its answer is no replay."""
 
@@ -48,8 +50,7 @@ class Task:
         """Have the model work it out."""
         self.is_explored = True
         signature = self.signature.with_instructions(f"{self.signature.instructions}\n\n{guidance}".strip())
-        rlm = ObservedRLM(
-            signature, self.run, self.factory, depth=self.depth, max_iters=self.max_iters, tools=list(tools)
-        )
-        prediction: dspy.Prediction = rlm(**self.inputs())
+        tools, budget = [*self.tools, *tools], self.run.meter.budget
+        rlm = RLM(signature, self.max_iters, tools=tools, interpreter_factory=self.factory, budget=budget)
+        prediction: dspy.Prediction = rlm.within(self.run, self.depth)(**self.inputs())
         return prediction

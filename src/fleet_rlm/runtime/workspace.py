@@ -10,7 +10,7 @@ import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -74,8 +74,12 @@ class Workspace:
         skills: Skills | None = None,
         encoding: str | None = None,
         start_code: str = "sandbox_starting",
+        lender: Callable[[], Any] | None = None,
     ) -> None:
-        """`start_code` is that of the event which says that a sandbox is starting."""
+        """`start_code` is that of the event which says that a sandbox is starting.
+
+        With a `lender`, which is an interpreter factory, the sandbox is that of one of its interpreters.
+        """
         check_workspace(volume_name=volume_name)
         check_encoding(encoding)
         if isinstance(roots, str | os.PathLike) or "" in roots:  # Of a string's characters, "/" would allow everything.
@@ -93,6 +97,7 @@ class Workspace:
         self._shared_roots = SHARED_ROOTS.get()
         self.runtime = DaytonaSandboxRuntime(provider=provider, timeout=timeout)
         self.timeout, self._spec, self._start_code = timeout, sandbox_spec, start_code
+        self._lender = lender
         self._forget_sandbox()
         self._lock = threading.RLock()
         tell_of_forks(self)
@@ -102,6 +107,7 @@ class Workspace:
 
     def _forget_sandbox(self) -> None:
         self._interpreter: DaytonaInterpreter | None = None
+        self._lent: DaytonaInterpreter | None = None
         self._session: DaytonaSandboxSession | None = None
         self._checkout: _Checkout | None = None
         self._inputs: Inputs | None = None
@@ -152,7 +158,10 @@ class Workspace:
 
     def factory(self) -> InterpreterFactory[DaytonaInterpreter]:
         """Makes fresh interpreters in this sandbox."""
-        return DaytonaInterpreter.factory(session=self.session, timeout=self.timeout, on_event=relay)
+        session = self.session
+        if self._lent:
+            return self._lent._children()
+        return DaytonaInterpreter.factory(session=session, timeout=self.timeout, on_event=relay)
 
     def paths(self) -> list[str]:
         """In the sandbox, all that the user has given: the repo, the context and the documents."""
@@ -249,7 +258,9 @@ class Workspace:
         with self._lock:
             if self._interpreter:
                 self._interpreter.shutdown()
-            if self._session:
+            if self._lent:
+                self._lent.shutdown()
+            elif self._session:
                 self._session.discard()
             for remove in self._removals:
                 remove()
@@ -268,6 +279,8 @@ class Workspace:
     def _start(self) -> DaytonaSandboxSession:
         if self.repo_url and not self._checkout:
             self._checkout, self._inputs = self._fetch(self.repo_url, self.repo_ref), None
+        if self._lender:
+            return self._borrow(self._lender)
         inputs, provider = self._originals(), self.runtime.provider.name
         files = f" with {len(inputs):,} file{'s' * (len(inputs) != 1)}" if inputs else ""
         commit = self._checkout and self._checkout.commit
@@ -282,6 +295,19 @@ class Workspace:
         except BaseException:
             session.discard()
             raise
+        return session
+
+    def _borrow(self, lender: Callable[[], Any]) -> DaytonaSandboxSession:
+        _tell("Starting a sandbox", code=self._start_code, commit=self._checkout and self._checkout.commit)
+        lent = lender()
+        if not isinstance(lent, DaytonaInterpreter):
+            lent.shutdown()
+            raise ConfigurationError(f"Files need a DaytonaInterpreter, not a {type(lent).__name__}. RLM takes any.")
+        self._lent, session = lent, lent.session
+        if session.commit or session.context_paths:
+            raise ConfigurationError("Give the repo and the paths to ask, which checks citations, not to the factory.")
+        if self._checkout:
+            session.adopt_checkout(*self._checkout)
         return session
 
     def _fetch(self, url: str, ref: str | None) -> _Checkout:
