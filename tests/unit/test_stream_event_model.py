@@ -287,7 +287,9 @@ def test_async_readers_follow_and_leaving_cancels():
 
 def test_an_unwritable_log_costs_only_the_log(tmp_path, caplog):
     (tmp_path / "file").touch()
-    warning, final = start(lambda run: run.keep("a.txt", b"a") or run.artifacts, folder=tmp_path / "file" / "runs")
+    warning, final = start(
+        lambda run: run.files.keep({"a.txt": b"a"}) or list(run.files.paths), folder=tmp_path / "file" / "runs"
+    )
     assert (warning.payload["code"], final.kind, final.text) == ("artifact_lost", "final", "[]")
     assert warning.text == "a.txt could not be saved: Not a directory"
     assert caplog.text.count("cannot be saved") == 1

@@ -100,6 +100,12 @@ def tree(place: str, path: str, max_depth: int, max_entries: int) -> tuple[list[
     return entries, cut
 
 
+def new_artifacts(seen: str, room: int, count: int) -> str:
+    from .media import pack_changes
+
+    return pack_changes(seen, room, count)
+
+
 def export(place: str, path: str) -> str:
     """Put a file or a folder in an archive for the host, under the name `.`."""
     import tarfile

@@ -53,7 +53,8 @@ class Runner:
     def run(self, request: dict[str, Any], *, has_standby: bool) -> dict[str, Any]:
         """Run a cell, and return its outcome."""
         try:
-            return (self._run_with_media if request.get("want_media") else self._run)(request, has_standby)
+            wants_media = request.get("want_media") or request.get("for_run")
+            return (self._run_with_media if wants_media else self._run)(request, has_standby)
         finally:
             self._value = None
 
@@ -66,9 +67,14 @@ class Runner:
     def _run_with_media(self, request: dict[str, Any], has_standby: bool) -> dict[str, Any]:
         from . import media
 
-        before = media.survey_artifacts()
+        before = media.survey_artifacts() if request.get("want_media") else None
         outcome = self._run(request, has_standby)
-        made = [media.take_figures(self._value), media.new_artifacts(before, self._limits["artifact_bytes"])]
+        figures = media.take_figures(self._value, as_files="for_run" in request)
+        if "for_run" in request:
+            outcome["artifacts"] = media.stamp(media.survey_artifacts())
+        if before is None:
+            return outcome
+        made = [figures, media.new_artifacts(before, self._limits["artifact_bytes"])]
         return outcome | {"media": self._transfer.write(made, trusted=True)} if any(made) else outcome
 
     def _run(self, request: dict[str, Any], has_standby: bool) -> dict[str, Any]:

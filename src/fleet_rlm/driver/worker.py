@@ -48,7 +48,8 @@ class Worker:
         self._runner = Runner(self._mailbox, self._transfer, self._interrupts, limits)
         self._own_builtins = dict(vars(builtins))
         os.chdir(folder("workspace"))
-        folder("artifacts")
+        os.environ["ARTIFACTS_PATH"] = folder("artifacts")
+        when_imported("matplotlib.figure", _note_saves)
         when_imported("linecache", share_sources)
         when_imported("multiprocessing.context", _default_to_fork)
         when_imported("joblib.externals.loky.reusable_executor", _start_afresh_in_copies)
@@ -204,6 +205,12 @@ class Worker:
     def _reset_descriptors(self) -> None:
         os.dup2(self._mailbox.descriptors[2], 1)
         os.dup2(self._mailbox.descriptors[3], 2)
+
+
+def _note_saves(module: Any) -> None:
+    from .media import note_saves
+
+    note_saves(module)
 
 
 def _default_to_fork(context: Any) -> None:

@@ -14,6 +14,10 @@ logger = logging.getLogger(__name__)
 
 _START = "In this sandbox: "
 BEFORE_START = f"{_START}do not count on a network. Write files in the working directory or with tempfile."
+_FOR_THE_USER = (
+    " Save files for the user in the folder ARTIFACTS_PATH, a global and an environment variable; no others reach them."
+    " Figures that a cell leaves open are saved there and closed."
+)
 
 _NOTABLE = (
     *("numpy", "pandas", "polars", "duckdb", "pyarrow", "scipy", "scikit-learn", "statsmodels", "sympy", "networkx"),
@@ -41,7 +45,8 @@ def describe(session: DaytonaSandboxSession) -> str:
     has_tmp = session.provider != "offline" or session.isolation.startswith("namespaces")
     temporary = "/tmp" if has_tmp else "$TMPDIR or tempfile, not /tmp"
     packages = _packages(session, _PROMPT_NAMES)
-    return f"{_START}{python} with {packages}. {_network(session)} For temporary files use {temporary}."
+    files = f"For temporary files use {temporary}.{_FOR_THE_USER if current_run() else ''}"
+    return f"{_START}{python} with {packages}. {_network(session)} {files}"
 
 
 def with_description(instructions: str, description: str) -> str:

@@ -28,6 +28,7 @@ from fleet_rlm.providers.registry import provider_choices
 from fleet_rlm.runs.dspy_private import FLEX_FORWARD, PRELUDE_START, SandboxBundleError
 from fleet_rlm.runs.nodes import relay
 from fleet_rlm.runs.queries import ModelQueries
+from fleet_rlm.runs.run import current_run
 from fleet_rlm.sandbox.cell import Cell
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.handles import Handle
@@ -239,6 +240,8 @@ class DaytonaInterpreter:
     def shutdown(self) -> None:
         """Delete the sandbox. It never raises, and is safe to call twice."""
         self._closed = True
+        if run := current_run():
+            run.files.collect_rest(id(self))
         with self._lifecycle:
             if running := self._running:
                 self._running = None
@@ -377,9 +380,14 @@ class DaytonaInterpreter:
         with self._turn(cell) as (session, worker):
             self._emit("cell_start", request["code"])
             result = None
+            if run := current_run():
+                request["for_run"] = True
+                run.files.expect(id(self), session._artifacts)
             try:
                 settings = {"setup": setup, "constants": session.constants}
                 result = worker.run(cell, request, variables, settings, exact_value=exact_value)
+                if run:
+                    run.files.collect(id(self), cell.artifacts_stamp)
                 if not code.startswith(_OUR_OWN_CELL):
                     result = _with_shortage_explained(result, session, request["code"])
                 return result

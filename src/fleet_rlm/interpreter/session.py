@@ -14,6 +14,7 @@ from typing import Any
 from fleet_rlm.errors import ConfigurationError, SandboxError
 from fleet_rlm.forks import tell_of_forks
 from fleet_rlm.sandbox.archives import everything_in
+from fleet_rlm.sandbox.artifacts import Artifacts
 from fleet_rlm.sandbox.driver import Driver
 from fleet_rlm.sandbox.files import Files, StrPath
 from fleet_rlm.sandbox.handles import Handle
@@ -47,6 +48,7 @@ class DaytonaSandboxSession(Files, Closing):
         self.volume_path: str | None = None
         self.on_released: Callable[[DaytonaSandboxSession], None] = DaytonaSandboxSession.discard
         """What the last interpreter to leave does with it."""
+        self._artifacts = Artifacts(driver)
         self._sandbox = sandbox
         self._context = Context(driver)
         self._users = 1

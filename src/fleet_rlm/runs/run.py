@@ -12,10 +12,11 @@ from typing import Any
 from fleet_rlm.config.concern import known_secrets
 from fleet_rlm.runs.base import BaseRun
 from fleet_rlm.runs.budget import Meter
+from fleet_rlm.runs.files import RunFiles
 from fleet_rlm.runs.metered import MeteredLM
 from fleet_rlm.runs.nodes import Node
 from fleet_rlm.runs.redaction import Redactor
-from fleet_rlm.runs.runlog import RunLog, new_run_id
+from fleet_rlm.runs.runlog import RunLog, default_folder, new_run_id
 from fleet_rlm.runs.stream import EVENT_CHARACTERS, WHOLE_CHARACTERS, EventStream
 
 _current_run: ContextVar["Run | None"] = ContextVar("current_run", default=None)
@@ -42,7 +43,7 @@ class Run(BaseRun):
         self.closer = MeteredLM(planner, self, "wrap_up")
         """The planner, for the last call, which may use what the budget has held back."""
         self.log = RunLog(folder, self.id) if folder else None
-        self.artifacts: list[str] = []
+        self.files = RunFiles(self.log.artifacts if self.log else default_folder() / self.id, self.emit)
         self.replayed_skills: list[str] = []
         keys = [*known_secrets(), *(lm.kwargs.get("api_key") for lm in (self.planner, self.delegate))]
         super().__init__(meter, EventStream(self.id, Redactor(keys), self.log))
@@ -54,21 +55,6 @@ class Run(BaseRun):
         """Add a line that is no event to the run's log."""
         if self.log:
             self.log.write(self.events.redactor.data(row, EVENT_CHARACTERS))
-
-    def keep(self, name: str, content: bytes) -> None:
-        """Save a file that the run made. `name` is relative, and has no `..`."""
-        if self.log:
-            try:
-                self.log.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                (path := self.log.artifacts / name).parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(content)
-            except (OSError, ValueError) as error:
-                cause = getattr(error, "strerror", None) or error  # Without the host's path.
-                self.emit("warning", f"{name} could not be saved: {cause}", code="artifact_lost", name=name)
-                return
-            if name not in self.artifacts:
-                self.artifacts.append(name)
-            self.emit("status", f"Saved {name}", code="artifact", name=name, size_bytes=len(content))
 
     @contextmanager
     def current(self) -> Iterator[None]:

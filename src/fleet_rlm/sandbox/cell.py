@@ -37,6 +37,7 @@ class Cell:
         self.ending = ""
         self.stopped = False
         self.unbound = False
+        self.artifacts_stamp: str | None = None
         self.waits_for_move = False
         self.raised: BaseException | None = None
         self.events: SimpleQueue[tuple[str, str]] = SimpleQueue()
@@ -117,7 +118,7 @@ class Cell:
             outcome = self._read_outcome(transfer, body)
         except ValueError as error:
             raise SandboxLost(f"The sandbox broke the protocol: {error}") from error
-        self.unbound = "unbound" in outcome
+        self.unbound, self.artifacts_stamp = "unbound" in outcome, outcome.get("artifacts")
         error_text, kind = self._describe_error(reason, outcome)
         value = submitted = None
         figures: list[bytes] = []

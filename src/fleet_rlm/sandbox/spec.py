@@ -117,7 +117,7 @@ class Limits(Options):
     value_bytes: PositiveInt = 2 * 2**30
     value_depth: PositiveInt = 200
     artifact_bytes: PositiveInt = 256 * 2**20
-    """Of the artifacts that `run_cell` returns."""
+    """Of the files that come back from one cell."""
     download_bytes: PositiveInt = 16 * 2**30
     tool_calls: PositiveInt = 256
     """Host tool calls in flight at once."""

@@ -71,6 +71,7 @@ class Turn:
 
     def result(self, reply: str, stopped_by: str | None, message: str | None = None) -> TurnResult:
         """End with this reply, and check its citations. If the model wrote it, for a `message`, it may correct them."""
+        self.run.files.collect_rest()
         reply, citations = self._cite(reply.encode(errors="replace").decode(), message)
         return TurnResult(
             reply=reply,
@@ -82,7 +83,7 @@ class Turn:
             fallbacks=self.run.meter.fallbacks,
             gate_detections=self.gate.detections if self.gate else 0,
             gate_challenges=self.gate.challenges if self.gate else 0,
-            artifacts=self.run.artifacts,
+            artifacts=list(self.run.files.paths),
             replayed_skills=self.run.replayed_skills,
             run_id=self.run.id,
             seconds=round(self.run.meter.seconds, 3),

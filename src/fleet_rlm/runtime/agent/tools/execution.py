@@ -20,14 +20,13 @@ class ExecutionTools(SandboxTools):
     @agent_tool("execute")
     def run_python(self, code: str) -> dict[str, Any]:
         """Run Python in the sandbox. Variables last. Open figures and files under ARTIFACTS_PATH go to the user."""
-        run, result = this_run(), self.workspace.interpreter.run_cell(code)
-        first = len(run.artifacts) + 1
-        made = {f"figure-{number}.png": png for number, png in enumerate(result.figures, first)} | result.artifacts
-        for name, content in made.items():
-            run.keep(name, content)
+        files = this_run().files.paths
+        earlier = set(files)
+        result = self.workspace.interpreter._run(code, None, {})
+        made = [name for name in list(files) if name not in earlier]
         output = result.text + (f"SUBMIT: {result.submitted!r}" if result.submitted is not None else "")
         outcome = {"exit_code": int(bool(result.error_kind)), "output": clip(output, PAGE_CHARACTERS)}
-        return outcome | ({"artifacts": list(made)} if made else {})
+        return outcome | ({"artifacts": made} if made else {})
 
     @agent_tool("execute", risky=is_risky_command)
     def run_command(self, command: str, timeout: float = 120) -> dict[str, Any]:

@@ -52,5 +52,5 @@ class FileTools(SandboxTools):
 
     @agent_tool("edit")
     def write_file(self, path: str, content: str) -> dict[str, Any]:
-        """Make a file, or replace all of it."""
+        """Make a file, or replace all of it. Those in ../artifacts/ go to the user."""
         return {"path": path} | self.call("write", path=self.locate(path), content=content)
