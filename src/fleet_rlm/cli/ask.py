@@ -1,5 +1,6 @@
 """`fleet-rlm ask`."""
 
+import io
 import os
 import shutil
 import sys
@@ -7,13 +8,15 @@ import tempfile
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 import typer
 
 import fleet_rlm
 from fleet_rlm.cli import options
-from fleet_rlm.cli.console import exit_on_ctrl_c, fail, print_json, quiet_libraries
+from fleet_rlm.cli.console import exit_on_ctrl_c, fail, print_json, printable, quiet_libraries
+
+_INSTRUCTION_CHARACTERS = 100_000
 
 
 @options.with_budget
@@ -27,6 +30,13 @@ def ask(
     ref: options.Ref = None,
     encoding: options.Encoding = None,
     output: Annotated[str | None, typer.Option(help='Answer in typed JSON: "count: int, worst: list[str]".')] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Copy the files that the run makes here. None is overwritten.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="In place of DSPY_LM_MODEL, as vendor/name.")] = None,
+    instructions: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A text file, in place of the built-in instructions.")
+    ] = None,
     budget: Any = None,
     max_iters: options.MaxIters = 20,
     skills: options.UseSkills = False,
@@ -43,16 +53,29 @@ def ask(
     missing = [path for path in paths or () if path != "-" and not os.path.exists(os.path.expanduser(path))]
     if missing and (os.path.exists(question) or (len(missing) > 1 and " " not in question)):
         raise typer.BadParameter(f"there is no file {missing[0]!r}. The question comes first, in quotes.")
+    if model is not None and not model.strip():
+        raise typer.BadParameter("--model is empty.")
+    told = _read_instructions(instructions) if instructions else None
     from fleet_rlm.cli.render import Renderer, console_on, show_answer, show_citations
     from fleet_rlm.runs.models import choose_models
+    from fleet_rlm.runs.runlog import default_folder
     from fleet_rlm.runtime.answers import is_no_answer
 
     quiet_libraries(shows_events=True)
-    choose_models()  # Before stdin is used up.
+    lm, sub_lm = choose_models(planner_name=model)  # Before stdin is used up.
     progress, live = Renderer(console_on(sys.stderr)), sys.stderr.isatty()
     spinner = progress.console.status("Working. Ctrl-C cancels.")
 
+    runs, run_folders = default_folder(), set[Path]()
+
+    def show_files_after(failure: type[BaseException] | None, *_: object) -> None:
+        if failure:
+            _show_files(
+                [path for each in run_folders for path in sorted(each.rglob("*")) if path.is_file()], sys.stderr
+            )
+
     def show(event: fleet_rlm.StreamEvent) -> None:
+        run_folders.add(runs / event.id.rpartition(".")[0])
         if event.kind == "warning" or (live and not event.is_terminal):
             progress(event)
         if live and event.kind == "rlm_executing":  # Not earlier, when the upload has its own bar.
@@ -67,6 +90,7 @@ def ask(
 
     has_warned = warn_of_unread_stdin()
     with exit_on_ctrl_c(), tempfile.TemporaryDirectory(prefix="fleet-rlm-stdin-") as folder, ExitStack() as stack:
+        stack.push(show_files_after)
         stack.callback(spinner.stop)
         result = fleet_rlm.ask(
             question,
@@ -75,6 +99,10 @@ def ask(
             repo_ref=ref,
             encoding=encoding,
             output=output,
+            out=out,
+            lm=lm,
+            sub_lm=sub_lm,
+            instructions=told,
             budget=budget,
             max_iters=max_iters,
             provider=provider.value,
@@ -92,14 +120,38 @@ def ask(
     elif output is None:
         show_answer(console_on(sys.stdout), result.text, report["citations"])
     else:  # stdout holds nothing but the JSON.
-        print_json(result.answer)
+        print_json(report["answer"])
         show_citations(progress.console, [each for each in report["citations"] if live or each["problem"]])
+    if not as_json:
+        _show_files(list(result.files.values()), sys.stdout if output is None else sys.stderr)
     if not result.text.strip():
         progress.line("Warning: The model's answer is empty.", "yellow")
     if live:
         progress.totals(report)
     if not result.trajectory or (result.stopped_by and (is_no_answer(result.answer) or not result.text.strip())):
         raise typer.Exit(1)
+
+
+def _show_files(paths: list[Path], stream: TextIO) -> None:
+    if paths:
+        print("\nFiles", *(printable(str(path)) for path in paths), sep="\n  ", file=stream)
+
+
+def _read_instructions(path: Path) -> str:
+    from fleet_rlm.driver.helpers.lines import open_utf8
+
+    try:
+        with io.TextIOWrapper(open_utf8(path.expanduser()), "utf-8-sig") as file:
+            text = file.read(_INSTRUCTION_CHARACTERS + 1)
+    except OSError as error:
+        fail(f"--instructions takes a file, and {path} cannot be read: {error.strerror}.")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        fail(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    if not text.strip() or len(text) > _INSTRUCTION_CHARACTERS:
+        fail(f"{path} must hold instructions, of at most {_INSTRUCTION_CHARACTERS:,} characters.")
+    return text.strip()
 
 
 def _stdin_has_more_than(paths: Iterable[str]) -> bool:

@@ -1,7 +1,7 @@
 """The planner and the delegate. DSPy is imported only when one is made."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field, PositiveInt
 
@@ -43,6 +43,15 @@ class ModelSettings(PlannerSettings):
     delegate_lm_api_base: Url | None = variable("DSPY_DELEGATE_LM_API_BASE")
     delegate_lm_max_tokens: PositiveInt | None = variable("DSPY_DELEGATE_LM_MAX_TOKENS")
     delegate_lm_model_type: ModelType | None = variable("DSPY_DELEGATE_LM_MODEL_TYPE")
+
+    def with_planner(self, model: str) -> Self:
+        """With this model in the planner's place. Keys and addresses that are for another vendor are left behind."""
+        from fleet_rlm.config.lms import vendor_of
+
+        is_same_service = not self.lm_model or vendor_of(model) == vendor_of(self.lm_model)
+        stays = is_same_service or (self.lm_api_base and not vendor_of(model))
+        left = [] if stays else [name for name in type(self).model_fields if name.endswith(("_key", "_base", "_type"))]
+        return self.model_copy(update=dict.fromkeys(left) | {"lm_model": model})
 
     def delegate_lm(self, variables: Mapping[str, str] | None = None) -> "dspy.LM | None":
         """The model for sub-queries. What is not set for it comes from the planner."""

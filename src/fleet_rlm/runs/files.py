@@ -1,16 +1,17 @@
 """The files that a run made, on the host."""
 
 import itertools
+import os
 import re
 import shutil
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fleet_rlm.errors import SandboxError
+from fleet_rlm.errors import ConfigurationError, SandboxError
 from fleet_rlm.sandbox.artifacts import MAX_FILES, Artifacts
 from fleet_rlm.threads import spawn
 
@@ -85,8 +86,16 @@ class RunFiles:
                 self._awaited.pop(maker, None)
                 self._emit("warning", "The files of a stopped cell took too long to fetch.", code="artifact_lost")
 
-    def copy_to(self, out: Path) -> None:
-        """Have `paths` be copies in the user's folder. Nothing that is there is changed, or followed if a link."""
+    @contextmanager
+    def copied_to(self, out: Path | None) -> Iterator[None]:
+        """However the block ends, `paths` are then copies in the user's folder. Nothing that is there is changed."""
+        try:
+            yield
+        finally:
+            if out:
+                self._copy_to(out)
+
+    def _copy_to(self, out: Path) -> None:
         lost = {}
         for name, path in list(self.paths.items()):
             try:
@@ -108,6 +117,17 @@ class RunFiles:
             more = f" and {len(names) - _NAMES_SHOWN:,} more" * (len(names) > _NAMES_SHOWN)
             text = f"{', '.join(names[:_NAMES_SHOWN])}{more} could not be {done}: {cause}"
             self._emit("warning", text, code="artifact_lost", name=names[0])
+
+
+def writable_folder(out: object) -> Path:
+    """The `out` of a run. It is made only with the first file, but what would prevent that is refused now."""
+    if not out or not isinstance(out, str | os.PathLike):
+        raise ConfigurationError(f"out must be the path of a folder, not {out!r:.200}.")
+    folder = Path(os.path.abspath(os.path.expanduser(out)))
+    nearest = next(filter(os.path.lexists, (folder, *folder.parents)))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise ConfigurationError(f"Files cannot go to {folder}: {nearest} is no folder that you can write to.")
+    return folder
 
 
 def _copy(source: Path, out: Path, name: Path) -> Path:

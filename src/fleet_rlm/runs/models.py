@@ -37,15 +37,20 @@ _ADVICE: dict[type[Exception], str] = {
 }
 
 
-def choose_models(lm: Any = None, sub_lm: Any = None) -> tuple[Any, Any]:
-    """The planner and the delegate: the arguments, else DSPy's model, else the environment's."""
+def choose_models(lm: Any = None, sub_lm: Any = None, *, planner_name: str | None = None) -> tuple[Any, Any]:
+    """The planner and the delegate: the arguments, else DSPy's model, else the environment's.
+
+    `planner_name` takes the place of `DSPY_LM_MODEL`.
+    """
     for name, model in ("lm", lm), ("sub_lm", sub_lm):
         if model is not None and not callable(model):
             raise ConfigurationError(f"{name} must be a model, such as dspy.LM(name), not {type(model).__name__}.")
     if planner := lm or dspy.settings.lm:
         return planner, sub_lm or planner
     settings = ModelSettings.load()
-    planner, delegate = settings.planner_lm(), sub_lm or settings.delegate_lm()
+    chosen = settings.with_planner(planner_name) if planner_name else settings
+    planner = chosen.planner_lm()
+    delegate = sub_lm or (settings if settings.delegate_lm_model else chosen).delegate_lm()
     if not delegate:
         raise ConfigurationError(_NO_MODEL)
     for configured in filter(None, (planner, None if sub_lm else delegate)):

@@ -14,6 +14,7 @@ from fleet_rlm.runs.budget import BudgetExceeded
 from fleet_rlm.runs.dspy_private import HookedRLM, REPLEntry, REPLHistory, REPLVariable, Step, strip_code_fences
 from fleet_rlm.runs.metered import MeteredLM
 from fleet_rlm.runs.run import Run
+from fleet_rlm.runs.submitted import gathered, parts_of
 from fleet_rlm.runs.vendors import CUT_OFF, Refusal
 
 NO_ANSWER = "There is no answer yet."
@@ -149,6 +150,8 @@ class ObservedRLM(HookedRLM):
 
     def load_inputs(self, repl: Any, inputs: dict[str, Any]) -> dict[str, Any]:
         """Bind each `Resident` to its name, and return the other inputs."""
+        if parts_of(self.signature) and hasattr(repl, "run_cell"):
+            repl.output_fields = None  # Our sandbox would refuse the parts' names.
         for name, value in inputs.items():
             if isinstance(value, Resident):
                 self._variables.append(self._bind(repl, name, value))
@@ -187,7 +190,7 @@ class ObservedRLM(HookedRLM):
                 if step.output:
                     self._entries.append(REPLEntry(code=code, output=f"{step.output}\n[Stopped before its end.]"))
                 raise
-            entry, final = self.read_result(action, code, result)
+            entry, final = self.read_result(action, code, gathered(self.signature, result))
             if has_failed(entry.output):
                 step.outcome.setdefault("error", entry.output)
             self._entries.append(entry)

@@ -74,7 +74,9 @@ class Running(Closing, Generic[T]):
                         on_event(event)
                 except Exception:
                     logger.warning("on_event failed", exc_info=True)
-        if self._done.exception():
+        if error := self._done.exception():
+            for each in filter(None, (error, error.__cause__)) if self._run.files.paths else ():
+                each.add_note(f"The files that the run made are in {self._run.files.folder}")
             current_scope().check()  # If the caller was cancelled, that is what it must hear.
         return self._done.result()
 

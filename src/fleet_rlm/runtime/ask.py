@@ -4,7 +4,8 @@ import functools
 import json
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import dspy
@@ -14,10 +15,11 @@ from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.interpreter.runtime import check_type, check_workspace
 from fleet_rlm.runs.budget import Budget, BudgetExceeded, Usage
 from fleet_rlm.runs.events import StreamEvent
+from fleet_rlm.runs.files import writable_folder
 from fleet_rlm.runs.models import choose_models
 from fleet_rlm.runs.run import Run
 from fleet_rlm.runs.running import Running, with_keywords_of
-from fleet_rlm.runtime.answers import stopped_before_a_step
+from fleet_rlm.runtime.answers import shown_paths, stopped_before_a_step
 from fleet_rlm.runtime.citing import corrected
 from fleet_rlm.runtime.output_type import holds_text, parse_output
 from fleet_rlm.runtime.skills.solver import solve
@@ -61,6 +63,8 @@ class AskResult:
     seconds: float
     replayed_skills: list[str]
     """The skills whose replay gave the answer, or a part of it."""
+    files: dict[str, Path] = field(default_factory=dict)
+    """Each file that the run made, by its name under `ARTIFACTS_PATH`."""
 
     @property
     def text(self) -> str:
@@ -75,6 +79,7 @@ class AskResult:
             "usage": self.usage.to_dict(),
             "seconds": self.seconds,
             "replayed_skills": self.replayed_skills,
+            "files": shown_paths(self.files),
             "answer": self.answer,
             "citations": [citation.to_dict() for citation in self.citations],
             "trajectory": self.trajectory,  # Last, since an event that is too large loses its end.
@@ -100,6 +105,7 @@ def start_ask(
     encoding: str | None = None,
     tools: Sequence[Callable[..., Any]] = (),
     interpreter_factory: Callable[[], Any] | None = None,
+    out: StrPath | None = None,
 ) -> Running[AskResult]:
     """Start `ask` on a thread of its own. A bad argument or setting raises here, before anything is made."""
     if not isinstance(question, str) or not question.strip():
@@ -132,6 +138,7 @@ def start_ask(
         told = told.replace(signature.instructions.partition("\n\n")[2], "").strip()
     signature = signature.with_instructions(told)
     models = choose_models(lm, sub_lm)
+    out_folder = None if out is None else writable_folder(out)
     workspace = Workspace(
         provider=provider,
         sandbox_spec=sandbox_spec,
@@ -144,7 +151,7 @@ def start_ask(
         _ = workspace.runtime.provider  # A bad provider is a bad setting too.
 
     def work(run: Run) -> AskResult:
-        with workspace:
+        with run.files.copied_to(out_folder), workspace:
             try:
                 files = workspace.open(run, repo_url, repo_ref, paths)
                 session, factory, given = workspace.session, workspace.factory(), {"question": question}
@@ -169,9 +176,8 @@ def start_ask(
                 prediction = stopped_before_a_step(run, signature, error)
                 answer, citations = prediction.answer, []
         usage, seconds = run.meter.usage, round(run.meter.seconds, 3)
-        return AskResult(
-            answer, citations, prediction.trajectory, usage, prediction.stopped_by, run.id, seconds, run.replayed_skills
-        )
+        steps, stopped_by, made = prediction.trajectory, prediction.stopped_by, dict(run.files.paths)
+        return AskResult(answer, citations, steps, usage, stopped_by, run.id, seconds, run.replayed_skills, made)
 
     asked = functools.partial(question_inputs, question, paths, repo_url, repo_ref, output)
     return start_run(

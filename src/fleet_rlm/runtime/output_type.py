@@ -1,6 +1,7 @@
 """Reading `output="count: int, worst: list[str]"`. It may come from a web client, so it is never evaluated."""
 
 import ast
+from datetime import date, datetime
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic import FiniteFloat, JsonValue
@@ -14,6 +15,8 @@ _TYPES: dict[str, Any] = {
     "int": int,
     "float": FiniteFloat,
     "bool": bool,
+    "date": date,
+    "datetime": datetime,
     "list": list[JsonValue],
     "dict": dict[str, JsonValue],
 }
@@ -32,8 +35,8 @@ def parse_output(output: str) -> Any:
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         cause = error if isinstance(error, ValueError) else "it is not a list of `name: type`"
         raise ConfigurationError(
-            f'Bad output: {cause}. Write it like "count: int, worst: list[str]", with str, int, float, bool, list[T], '
-            "dict[str, T], Literal['a', 'b'], T | None and {name: T}."
+            f'Bad output: {cause}. Write it like "count: int, worst: list[str]", with str, int, float, bool, date, '
+            "datetime, list[T], dict[str, T], Literal['a', 'b'], T | None and {name: T}."
         ) from None
 
 

@@ -102,7 +102,7 @@ class RLM(ObservedRLM):
         def work(run: Run) -> _Outcome:
             prediction = ObservedRLM.forward(self.within(run), interpreter_factory=factory, **inputs)
             outputs = {name: prediction[name] for name in self.signature.output_fields}
-            for name, value in {"usage": run.meter.usage, "files": {}, "run_id": run.id}.items():
+            for name, value in {"usage": run.meter.usage, "files": dict(run.files.paths), "run_id": run.id}.items():
                 prediction[name] = outputs.get(name, value)  # An output of the same name comes first.
             return _Outcome(prediction, outputs)
 

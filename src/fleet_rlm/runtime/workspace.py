@@ -182,7 +182,7 @@ class Workspace:
             citations = [under_roots(each, self._shared_roots) for each in citations]
         if citations and mark_changes:
             citations = marked_where_changed(session.driver, text, roots, citations)
-        return without_sandbox_paths(roots, answer), citations
+        return without_sandbox_paths([*roots, f"{root}/artifacts/"], answer), citations
 
     def warn_of_unread_text(self, output: str) -> None:
         """Pass on to the user what the helpers' notes in `output` say of encodings and compression."""

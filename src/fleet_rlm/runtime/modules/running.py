@@ -3,7 +3,8 @@
 import json
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import dspy
@@ -14,7 +15,7 @@ from fleet_rlm.runs.events import StreamEvent
 from fleet_rlm.runs.models import choose_models
 from fleet_rlm.runs.run import Run
 from fleet_rlm.runs.running import Running, with_keywords_of
-from fleet_rlm.runtime.answers import is_no_answer, stopped_before_a_step
+from fleet_rlm.runtime.answers import is_no_answer, shown_paths, stopped_before_a_step
 from fleet_rlm.runtime.citing import corrected
 from fleet_rlm.runtime.modules.registry import MODULES
 from fleet_rlm.runtime.start import start_run
@@ -37,6 +38,8 @@ class ModuleResult:
     stopped_by: str | None
     run_id: str
     seconds: float
+    files: dict[str, Path] = field(default_factory=dict)
+    """Each file that the run made, by its name."""
 
     @property
     def text(self) -> str:
@@ -46,7 +49,7 @@ class ModuleResult:
     def to_dict(self) -> dict[str, Any]:
         """As JSON data, which is also the payload of the `final` event."""
         citations = [citation.to_dict() for citation in self.citations]
-        return vars(self) | {"usage": self.usage.to_dict(), "citations": citations}
+        return vars(self) | {"usage": self.usage.to_dict(), "citations": citations, "files": shown_paths(self.files)}
 
 
 def start_module(
@@ -94,7 +97,8 @@ def start_module(
                     request = f"{module.description} {[value for key, value in inputs.items() if key != 'paths']}"
                     outputs, citations = corrected(run, request, (outputs, citations), workspace.cite, module.result)
         seconds = round(run.meter.seconds, 3)
-        return ModuleResult(outputs, citations, run.meter.usage, prediction.get("stopped_by"), run.id, seconds)
+        stopped_by, made = prediction.get("stopped_by"), dict(run.files.paths)
+        return ModuleResult(outputs, citations, run.meter.usage, stopped_by, run.id, seconds, made)
 
     asked = {"module": name, "args": inputs}
     return start_run(
