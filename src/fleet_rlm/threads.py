@@ -13,23 +13,22 @@ from typing import Any, ParamSpec, Self, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_loop: asyncio.AbstractEventLoop | None = None
+_loops: dict[str, asyncio.AbstractEventLoop] = {}
 _loop_lock = threading.Lock()
 
 
-def shared_loop() -> asyncio.AbstractEventLoop:
-    """The one background event loop on which the SDKs run. Nothing on it may block."""
-    global _loop
+def shared_loop(name: str = "loop") -> asyncio.AbstractEventLoop:
+    """The background event loop of this name. The SDKs run on the default one, where nothing may block."""
     with _loop_lock:
-        if _loop is None:
-            _loop = asyncio.new_event_loop()
-            threading.Thread(target=_loop.run_forever, name="fleet-rlm-loop", daemon=True).start()
-        return _loop
+        if name not in _loops:
+            _loops[name] = asyncio.new_event_loop()
+            threading.Thread(target=_loops[name].run_forever, name=f"fleet-rlm-{name}", daemon=True).start()
+        return _loops[name]
 
 
 def _forget_loop() -> None:
-    global _loop, _loop_lock
-    _loop, _loop_lock = None, threading.Lock()
+    global _loops, _loop_lock
+    _loops, _loop_lock = {}, threading.Lock()
 
 
 os.register_at_fork(after_in_child=_forget_loop)
@@ -142,9 +141,9 @@ def wait_on(changed: threading.Condition, seconds: float | None = None) -> bool:
         return changed.wait(seconds)
 
 
-def wait_for(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run a coroutine on the shared loop and wait for it. Ctrl-C, or cancelling the async caller, cancels it."""
-    future = asyncio.run_coroutine_threadsafe(coroutine, shared_loop())
+def wait_for(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | None = None) -> T:
+    """Run a coroutine on a shared loop and wait for it. Ctrl-C, or cancelling the async caller, cancels it."""
+    future = asyncio.run_coroutine_threadsafe(coroutine, loop or shared_loop())
     try:
         with cancellable(future.cancel):
             return future.result()

@@ -24,6 +24,8 @@ class BaseRun:
         self.meter = meter
         self.events = events
         self.scope = CancelScope(current_scope())
+        self.is_awaited = False
+        """If so, its models are called through their async side, on which a cancel closes the connection."""
 
     def emit(self, kind: EventKind, text: str = "", /, **payload: Any) -> str | None:
         """Add an event under the current node. Returns its id, or `None` if it was dropped."""

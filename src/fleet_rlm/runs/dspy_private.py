@@ -19,6 +19,7 @@ from dspy.predict.react import _coerce_tool_calls as coerce_tool_calls
 from dspy.predict.react import _ensure_tool_call_ids as ensure_tool_call_ids
 from dspy.predict.rlm import EXTRACT_FALLBACK, _crosses_wire, build_repl_event
 from dspy.predict.rlm import _strip_code_fences as strip_code_fences
+from dspy.predict.rlm import logger as rlm_logger
 from dspy.primitives.repl_types import REPLEntry, REPLHistory, REPLVariable
 from dspy.primitives.sandbox_bundle import SandboxBundleError
 
@@ -78,6 +79,8 @@ class HookedRLM(dspy.RLM):
     def read_result(self, action: dspy.Prediction, code: str, result: Any) -> Step:
         """What `run_code` gave, as a step."""
         signature: Any = self.signature
+        if self.verbose:
+            rlm_logger.info("Reasoning: %s\nCode:\n%s", action.reasoning, code)
         return self._process_execution_result(action, code, result, list(signature.output_fields))
 
     def describe_input(self, name: str, value: Any, characters: int) -> REPLVariable:

@@ -18,7 +18,7 @@ from fleet_rlm.runs.base import BaseRun
 from fleet_rlm.runs.budget import TOKENS_PER_BYTE, BudgetExceeded, Call, Role, Usage
 from fleet_rlm.runs.dspy_private import BuildsRequests, build_request, response_text, streaming_here
 from fleet_rlm.runs.models import cleaned
-from fleet_rlm.threads import in_thread
+from fleet_rlm.threads import in_thread, shared_loop, wait_for
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ class MeteredLM(BuildsRequests, dspy.BaseLM):
     supported_tool_result_media = _of_the_model("supported_tool_result_media", frozenset())
 
     def __init__(self, lm: Any, run: BaseRun, role: Role, *, fallback: Any = None) -> None:
-        super().__init__(getattr(lm, "model", "unnamed"), getattr(lm, "model_type", "chat"))
+        super().__init__(getattr(lm, "model", "unnamed"), getattr(lm, "model_type", "chat"), num_retries=0)
         self.kwargs = dict(getattr(lm, "kwargs", self.kwargs))
         self._lm, self._run, self._role, self._fallback = lm, run, role, fallback
         self._on_text: Callable[[str], None] | None = None
@@ -198,7 +198,11 @@ class MeteredLM(BuildsRequests, dspy.BaseLM):
             if self._prompt_grows and isinstance(prompt, dspy.lm15.Request):
                 prompt = vendors.with_cache_marks(lm, prompt)
             with dspy.context(disable_history=False, send_stream=sink), streaming_here() if sink else nullcontext():
-                reply = probe(prompt, **options)
+                if self._run.is_awaited and not sink and type(lm) is dspy.LM and isinstance(lm.engine, str):
+                    # Not on the SDKs' loop, as the user's callbacks run there too.
+                    reply = wait_for(probe.acall(prompt, **options), shared_loop("models"))
+                else:
+                    reply = probe(prompt, **options)
         except dspy.LMError as error:
             raise cleaned(error, self._run.events.redactor) from None
         # With a service that reports no usage, a cached reply looks like any other.
@@ -207,7 +211,10 @@ class MeteredLM(BuildsRequests, dspy.BaseLM):
             if isinstance(record["response"], dspy.lm15.Response) and _is_useless(record["response"]):
                 return self._once(lm, prompt, options | {"cache": False}, sink)
         if record:
-            lm.update_history(record)
+            # Where a run inside this one meters this model in turn, it needs the record too.
+            vars(self).get("update_history", lambda _: None)(record)
+            if not isinstance(lm, MeteredLM):
+                lm.update_history(record)
         return reply, record or {"outputs": reply}
 
 

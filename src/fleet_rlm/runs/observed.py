@@ -193,6 +193,8 @@ class ObservedRLM(HookedRLM):
             entry, final = self.read_result(action, code, gathered(self.signature, result))
             if has_failed(entry.output):
                 step.outcome.setdefault("error", entry.output)
+            elif isinstance(result, str) and not step.output:  # Other interpreters do not stream it.
+                step.write("cell_output", result.removeprefix(PRINTED))
             self._entries.append(entry)
             return entry, final
 

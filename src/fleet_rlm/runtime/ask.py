@@ -10,6 +10,7 @@ from typing import Any
 
 import dspy
 import pydantic
+from pydantic_core import to_jsonable_python
 
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.interpreter.runtime import check_type, check_workspace
@@ -53,7 +54,7 @@ class AskResult:
     """The answer of `ask`, with its checked citations, the steps that led to it, and what it cost."""
 
     answer: Any
-    """Text. With `output` it is a dict, or `None` if the run was stopped before it had one."""
+    """Text. With `output` it is a dict or of that class, or `None` if the run was stopped before it had one."""
     citations: list[Citation]
     trajectory: list[dict[str, Any]]
     usage: Usage
@@ -69,7 +70,11 @@ class AskResult:
     @property
     def text(self) -> str:
         """The answer as text; a typed one as JSON."""
-        return self.answer if isinstance(self.answer, str) else json.dumps(self.answer, indent=2, ensure_ascii=False)
+        return self.answer if isinstance(self.answer, str) else json.dumps(self._data, indent=2, ensure_ascii=False)
+
+    @property
+    def _data(self) -> Any:
+        return to_jsonable_python(self.answer) if isinstance(self.answer, pydantic.BaseModel) else self.answer
 
     def to_dict(self) -> dict[str, Any]:
         """As JSON data, which is also the payload of the `final` event."""
@@ -80,7 +85,7 @@ class AskResult:
             "seconds": self.seconds,
             "replayed_skills": self.replayed_skills,
             "files": shown_paths(self.files),
-            "answer": self.answer,
+            "answer": self._data,
             "citations": [citation.to_dict() for citation in self.citations],
             "trajectory": self.trajectory,  # Last, since an event that is too large loses its end.
         }
@@ -122,6 +127,8 @@ def start_ask(
     check_type("budget", budget, Budget, "a Budget")
     check_type("sandbox_spec", sandbox_spec, SandboxSpec, "a SandboxSpec")
     check_type("tools", tools, list | tuple, "a list of functions")
+    for tool in tools:
+        check_type("Each tool", tool, Callable, "a function")
     check_type("interpreter_factory", interpreter_factory, Callable, "a SandboxPool or DaytonaInterpreter.factory()")
     if interpreter_factory and (provider != "auto" or sandbox_spec or volume_name or encoding):
         raise ConfigurationError(
@@ -179,7 +186,9 @@ def start_ask(
         steps, stopped_by, made = prediction.trajectory, prediction.stopped_by, dict(run.files.paths)
         return AskResult(answer, citations, steps, usage, stopped_by, run.id, seconds, run.replayed_skills, made)
 
-    asked = functools.partial(question_inputs, question, paths, repo_url, repo_ref, output)
+    asked = functools.partial(
+        question_inputs, question, paths, repo_url, repo_ref, output if isinstance(output, str) else None
+    )
     return start_run(
         work, command="ask", request=question, inputs=asked, models=models, budget=budget, runs_folder=runs_folder
     )

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import dspy
+from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from fleet_rlm.driver.cells import clip
@@ -42,11 +43,14 @@ def corrected(run: Run, request: str, first: _Cited, cite: Callable[[Any], _Cite
     predict = dspy.Predict(Correct.with_updated_fields("corrected_answer", answer_type))
     given = {
         "request": request,
-        "first_answer": answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False),
+        "first_answer": answer
+        if isinstance(answer, str)
+        else json.dumps(to_jsonable_python(answer), ensure_ascii=False),
         "wrong_citations": "\n\n".join(map(_fault, wrong[:_FAULTS])),
     }
     try:
-        second = cite(to_jsonable_python(run.closer.predict(lambda: predict(**given)).corrected_answer))
+        mended = run.closer.predict(lambda: predict(**given)).corrected_answer
+        second = cite(mended if isinstance(mended, BaseModel) else to_jsonable_python(mended))
     except Cancelled:
         raise
     except Exception:  # The answer is paid for, and a model of the user's own may raise anything.
@@ -75,6 +79,7 @@ def _is_better(second: list[Citation], first: list[Citation]) -> bool:
 
 def _figures(answer: Any, keys: tuple[str, ...] = ()) -> list[tuple[tuple[str, ...], float]]:
     """Code worked these out, and the correction has no way to."""
+    answer = dict(answer) if isinstance(answer, BaseModel) else answer
     if isinstance(answer, dict):
         names = sorted(answer.keys() - {"line", "end_line"})
         return [figure for name in names for figure in _figures(answer[name], (*keys, name))]

@@ -4,7 +4,7 @@ import ast
 from datetime import date, datetime
 from typing import Any, Literal, get_args, get_origin
 
-from pydantic import FiniteFloat, JsonValue
+from pydantic import BaseModel, FiniteFloat, JsonValue
 from typing_extensions import TypedDict, is_typeddict  # pydantic refuses typing's on Python 3.11.
 
 from fleet_rlm.errors import ConfigurationError
@@ -26,11 +26,13 @@ _DICT: Any = dict
 _LITERAL: Any = Literal
 
 
-def parse_output(output: str) -> Any:
-    """A `TypedDict` of these fields."""
+def parse_output(output: str | type[BaseModel]) -> Any:
+    """A `TypedDict` of these fields. A Pydantic class stands for itself."""
+    if _is_model(output):
+        return output
     try:
         if not isinstance(output, str) or len(output) > _MAX_CHARACTERS:
-            raise ValueError(f"it must be a string of at most {_MAX_CHARACTERS} characters")
+            raise ValueError(f"it must be a Pydantic class, or a string of at most {_MAX_CHARACTERS} characters")
         return _type(ast.parse(f"{{{output}}}", mode="eval").body, top=True)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         cause = error if isinstance(error, ValueError) else "it is not a list of `name: type`"
@@ -40,10 +42,17 @@ def parse_output(output: str) -> Any:
         ) from None
 
 
-def holds_text(kind: Any) -> bool:
+def holds_text(kind: Any, around: tuple[Any, ...] = ()) -> bool:
     """Whether a value of this type has room for free text. A mapping's keys are no such room."""
+    if _is_model(kind):  # It may hold itself.
+        fields = () if kind in around else kind.model_fields.values()
+        return any(holds_text(field.annotation, (*around, kind)) for field in fields)
     parts = kind.__annotations__.values() if is_typeddict(kind) else get_args(kind)[get_origin(kind) is dict :]
-    return kind is str or kind is JsonValue or any(map(holds_text, parts))
+    return kind in (str, JsonValue, Any, list, dict) or any(holds_text(part, around) for part in parts)
+
+
+def _is_model(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, BaseModel)
 
 
 def _type(node: ast.expr, *, top: bool = False) -> Any:

@@ -21,7 +21,7 @@ from fleet_rlm.runs.run import Run
 from fleet_rlm.runtime.start import start_run
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.results import CellEvent
-from fleet_rlm.threads import in_thread
+from fleet_rlm.threads import awaiting_loop, in_thread
 
 _DSPY_LLM_CALLS = 50
 
@@ -58,6 +58,10 @@ class RLM(ObservedRLM):
     ) -> None:
         check_type("budget", budget, Budget, "a Budget")
         check_type("on_event", on_event, Callable, "a function")
+        check_type("lm", lm, dspy.BaseLM, "a model, such as dspy.LM(name)")
+        check_type("sub_lm", sub_lm, Callable, "a model, such as dspy.LM(name)")
+        if not isinstance(max_iters, int) or max_iters < 1:
+            raise ConfigurationError(f"max_iters must be a positive whole number, not {max_iters!r}.")
         if interpreter_factory and keywords:
             raise ConfigurationError(f"Give {', '.join(keywords)} to the interpreter_factory, or give no factory.")
         if max_llm_calls is None:
@@ -95,11 +99,32 @@ class RLM(ObservedRLM):
             interpreter.on_event = functools.partial(_relay_and, interpreter.on_event)
         return interpreter
 
+    def __copy__(self) -> Self:
+        return self._with_state(super().__getstate__())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self._with_state(copy.deepcopy(super().__getstate__(), memo))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What is saved. Unlike a copy, it has no model's key and no observer."""
+        state = super().__getstate__() | {"sub_lm": _without_key(self.sub_lm), "_on_event": _Shared(None)}
+        for name, predictor in state.items():
+            if isinstance(predictor, dspy.Predict):
+                state[name] = copy.copy(predictor)
+                state[name].lm = _without_key(predictor.lm)
+        return dict(state)
+
+    def _with_state(self, state: dict[str, Any]) -> Self:
+        twin = object.__new__(type(self))
+        twin.__setstate__(state)
+        return twin
+
     def _as_a_run(self, inputs: dict[str, Any]) -> dspy.Prediction:
         factory = inputs.pop("interpreter_factory", None) or self._chosen_factory or dspy.settings.interpreter_factory
         given = {name: inputs[name] for name in self.signature.input_fields if name in inputs}
 
         def work(run: Run) -> _Outcome:
+            run.is_awaited = awaiting_loop() is not None
             prediction = ObservedRLM.forward(self.within(run), interpreter_factory=factory, **inputs)
             outputs = {name: prediction[name] for name in self.signature.output_fields}
             for name, value in {"usage": run.meter.usage, "files": dict(run.files.paths), "run_id": run.id}.items():
@@ -143,6 +168,10 @@ class _Outcome:
 
     def to_dict(self) -> dict[str, Any]:
         return {"stopped_by": self.prediction.stopped_by, "answer": self.outputs}
+
+
+def _without_key(lm: Any) -> Any:
+    return lm.copy(api_key=None) if isinstance(lm, dspy.BaseLM) and "api_key" in lm.kwargs else lm
 
 
 def _relay_and(observer: Callable[[CellEvent], object] | None, event: CellEvent) -> None:

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from fleet_rlm.driver import citations
 from fleet_rlm.driver.helpers.copies import UNPACKED
@@ -112,6 +112,8 @@ def prose(answer: object) -> str:
             words = " ".join(str(rest.pop("quote", None) or text or "").split())[:_QUOTE_CHARACTERS]
             quote = f" \xab{words.translate(_STRAIGHT)}\xbb" if words else ""
             return f"`{path}:{line}`{quote}\n{prose(rest)}"
+        case BaseModel():
+            return prose(dict(answer))
         case dict():
             return prose(list(answer.items()))
         case list() | tuple():
@@ -123,6 +125,9 @@ def without_sandbox_paths(roots: list[str], answer: Any) -> Any:
     """Text or JSON data, with each file under the name that the user knows."""
     if isinstance(answer, dict):
         return {without_sandbox_paths(roots, key): without_sandbox_paths(roots, item) for key, item in answer.items()}
+    if isinstance(answer, BaseModel):  # A copy, so that no validator runs twice.
+        changed = {name: new for name, old in answer if (new := without_sandbox_paths(roots, old)) != old}
+        return answer.model_copy(update=changed)
     if isinstance(answer, list):
         return [without_sandbox_paths(roots, item) for item in answer]
     if isinstance(answer, str):

@@ -85,7 +85,7 @@ class Replayer:
         task = self.task
         misfits: list[ReplayFailed] = []
         tools = [self.tool(recipe.parts, misfits)] if recipe.parts else []
-        rlm = ReplayRLM(recipe.cells, signature, self.run, task.factory, depth=task.depth, tools=tools)
+        rlm = ReplayRLM(recipe.cells, signature, self.run, task.factory, depth=task.depth, tools=[*task.tools, *tools])
         prediction: dspy.Prediction = rlm(**task.inputs(recipe.question))
         if refusal := self.run.meter.refusal:  # Some of its queries were refused, so its answer is not whole.
             raise refusal

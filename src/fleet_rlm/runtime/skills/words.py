@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from pydantic import BaseModel
+
 _WORD = re.compile(r"\d+(?:[:./-]\d+)+|\w+(?:-\w+)*")
 _ESCAPE = re.compile(r"\\[A-Za-z]")
 _ENDING = re.compile(r"(?<=...)(ing|ed|ure|e)?s?$")
@@ -34,6 +36,7 @@ def has_digit(word: str) -> bool:
 
 def as_text(answer: Any) -> str:
     """A typed answer as JSON, the same whatever the order of its keys."""
+    answer = answer.model_dump(mode="json") if isinstance(answer, BaseModel) else answer
     return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False, sort_keys=True, default=str)
 
 
