@@ -70,6 +70,21 @@ def test_typed_output_is_all_that_stdout_holds(cli, serve, repo):
     assert json.loads(done.stdout) == {"count": 3, "worst": ["version.txt:9"]} and "NOT VERIFIED" in done.stderr
 
 
+def test_the_files_that_it_made_are_named(cli, serve, log, tmp_path):
+    write = "open(ARTIFACTS_PATH + '/a.csv', 'w').write('1')"
+    replies = [{"plan": "", "code": f"{write}; SUBMIT({given})"} for given in ("'Done.'", "at='2024-03-01 10:30'")]
+    serve(server := ScriptedServer(replies))
+    (told := tmp_path / "told.txt").write_text("Réponds\r\nen français.\r\n", "utf-16", newline="")
+    done = cli("ask", "Why?", log, "--out", tmp_path / "out", "--instructions", told, "--model", "openai/other")
+    assert done.stdout == f"Done.\n\nFiles\n  {tmp_path / 'out' / 'a.csv'}\n"
+    assert (
+        "Réponds" in server.requests[0]
+        and next(runlog.saved_runs(runlog.default_folder())).header["model"] == "openai/other"
+    )
+    report = json.loads(cli("ask", "When?", log, "--output", "at: datetime", "--json").stdout)
+    assert report["answer"] == {"at": "2024-03-01T10:30:00"} and os.path.isfile(report["files"]["a.csv"])
+
+
 def test_a_limit_is_named_even_off_a_terminal(cli, serve, log):
     serve(ScriptedServer([{"plan": "Look.", "code": "1"}, {"answer": "app.log:1"}]))
     done = cli("ask", "Why?", log, "--max-calls", 2, "--json")

@@ -14,6 +14,7 @@ from fleet_rlm.config import get_delegate_lm_from_env, get_planner_lm_from_env
 from fleet_rlm.config.lms import EXAMPLE_MODEL
 from fleet_rlm.errors import ConfigurationError, ModelError
 from fleet_rlm.interpreter.diagnostics import diagnose, try_models
+from fleet_rlm.runs.models import choose_models
 from fleet_rlm.testing import ScriptedServer, cut_off, refuse
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
@@ -164,6 +165,14 @@ def test_the_api_can_be_chosen(configure, model, variables, expected):
         configure(DSPY_LM_MODEL=model, DSPY_LM_API_BASE=server.url, **variables)("ping")
         get_delegate_lm_from_env()("ping")
     assert paths(server) == expected
+
+
+@pytest.mark.parametrize(("model", "is_sent"), [("openai/other", True), ("other", True), ("anthropic/m", False)])
+def test_a_model_that_is_chosen_by_name_gets_only_its_own_vendors_key(configure, model, is_sent):
+    configure(DSPY_LM_MODEL="openai/m", DSPY_LLM_API_KEY="sk-for-openai", DSPY_LM_API_BASE="http://127.0.0.1:9/v1")
+    planner, delegate = choose_models(planner_name=model)
+    assert planner is delegate and planner.model.endswith(model)
+    assert (planner.kwargs.get("api_key") == "sk-for-openai") == ("api_base" in planner.kwargs) == is_sent
 
 
 def test_another_vendors_delegate_keeps_its_own_api(configure):

@@ -74,7 +74,7 @@ class AskResult:
 
     @property
     def _data(self) -> Any:
-        return to_jsonable_python(self.answer) if isinstance(self.answer, pydantic.BaseModel) else self.answer
+        return json.loads(json.dumps(self.answer, default=to_jsonable_python))
 
     def to_dict(self) -> dict[str, Any]:
         """As JSON data, which is also the payload of the `final` event."""
@@ -179,6 +179,8 @@ def start_ask(
                 answer, citations = workspace.cite(prediction.answer)
                 if task.is_explored:
                     answer, citations = corrected(run, question, (answer, citations), workspace.cite, answer_type)
+                if isinstance(output, str) and answer is not None:  # A correction has its dates as text.
+                    answer = pydantic.TypeAdapter(answer_type).validate_python(answer)
             except BudgetExceeded as error:
                 prediction = stopped_before_a_step(run, signature, error)
                 answer, citations = prediction.answer, []
