@@ -25,11 +25,12 @@ from fleet_rlm.interpreter.factory import InterpreterFactory, instructions
 from fleet_rlm.interpreter.runtime import DaytonaSandboxRuntime, check_type, check_workspace
 from fleet_rlm.interpreter.session import DaytonaSandboxSession
 from fleet_rlm.providers.registry import provider_choices
-from fleet_rlm.runs.dspy_private import FLEX_FORWARD, PRELUDE_START, SandboxBundleError
+from fleet_rlm.runs.dspy_private import FLEX_FORWARD, PRELUDE_START, SandboxBundleError, relayed_call
 from fleet_rlm.runs.nodes import relay
 from fleet_rlm.runs.queries import ModelQueries
 from fleet_rlm.runs.run import current_run
 from fleet_rlm.sandbox.cell import Cell
+from fleet_rlm.sandbox.copies import file_annotations, with_files
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.handles import Handle
 from fleet_rlm.sandbox.phases import Phases
@@ -261,13 +262,15 @@ class DaytonaInterpreter:
     @with_callbacks
     def invoke_tool(self, tool_name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Serve the sandbox's call of a host tool. It has this name for DSPy's callbacks, and is not for direct use."""
+        if direct := relayed_call(tool_name, kwargs, self._passes_files):  # DSPy would make text of a File.
+            tool_name, kwargs = direct
         tool = self.tools.get(tool_name) or self._queries.helper(tool_name, self._children)
         if tool is None:
             raise NameError(f"There is no tool named {tool_name!r}.")
         self._emit("tool_call", tool_name, args=args, kwargs=kwargs)
         _waited_on_by.set((*_waited_on_by.get(), self._cell))
         try:
-            result = call_tool(tool, args, kwargs)
+            result = call_tool(tool, *with_files(tool, args, kwargs, lambda: self.session.driver))
         except Exception as error:
             self._emit("tool_result", tool_name, error=error)
             raise
@@ -326,6 +329,9 @@ class DaytonaInterpreter:
         return self.factory(
             session=self.session, execute_timeout=self.execute_timeout, checkpoints=self._checkpoints, on_event=relay
         )
+
+    def _passes_files(self, tool_name: str) -> bool:
+        return tool_name in self.tools and bool(file_annotations(self.tools[tool_name]))
 
     def _check_open(self) -> None:
         if self._closed:

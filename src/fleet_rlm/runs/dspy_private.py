@@ -17,11 +17,19 @@ from dspy.clients.model_metadata import model_info
 from dspy.clients.requests import build_request
 from dspy.predict.react import _coerce_tool_calls as coerce_tool_calls
 from dspy.predict.react import _ensure_tool_call_ids as ensure_tool_call_ids
-from dspy.predict.rlm import EXTRACT_FALLBACK, _crosses_wire, build_repl_event
+from dspy.predict.rlm import (
+    EXTRACT_FALLBACK,
+    _annotation_crosses_wire,
+    _crosses_wire,
+    _from_repl,
+    _repl_session,
+    build_repl_event,
+)
 from dspy.predict.rlm import _strip_code_fences as strip_code_fences
 from dspy.predict.rlm import logger as rlm_logger
 from dspy.primitives.repl_types import REPLEntry, REPLHistory, REPLVariable
 from dspy.primitives.sandbox_bundle import SandboxBundleError
+from dspy.primitives.sandbox_guest import CALL_TOOL
 
 __all__ = [
     "REPLEntry",
@@ -90,6 +98,16 @@ class HookedRLM(dspy.RLM):
             return super()._build_variables(**{name: value})[0]
         return REPLVariable.from_value(name, value, signature.input_fields[name], characters)
 
+    def submitted(self, value: Any) -> Any:
+        """One of `SUBMIT`'s values, which DSPy has wrapped if the code imported it."""
+        return _from_repl(value)
+
+    def submit_unwrapped(self, repl: Any) -> None:
+        """Keep DSPy from wrapping them, as it makes text of a frame. Only outputs of its own types need that."""
+        signature: Any = self.signature
+        if not any(_annotation_crosses_wire(field.annotation) for field in signature.output_fields.values()):
+            repl.execute("__import__('_fleet_rlm.host').host.Host.SUBMIT.__dspy_wire__ = True")
+
     def history_ending_in(self, outputs: dict[str, Any]) -> dspy.History:
         """The conversation so far, closed with outputs that were extracted and not submitted."""
         earlier = self._history.messages if self._history else []
@@ -151,6 +169,14 @@ class BuildsRequests:
 
     def _build_adapter_request(self, prompt: Any, options: dict[str, Any] | None) -> dspy.lm15.Request:
         return self.request_for(prompt, options)
+
+
+def relayed_call(tool_name: str, kwargs: dict[str, Any], is_wanted: Callable[[str], bool]) -> tuple[str, Any] | None:
+    """Once code imports DSPy, it calls all tools through one of its own. The name and keywords of the one meant."""
+    session = _repl_session.get()
+    if session and tool_name == CALL_TOOL and is_wanted(name := str(kwargs.get("tool"))):
+        return name, session.decode(kwargs.get("arguments"))
+    return None
 
 
 def streaming_here() -> AbstractContextManager[object]:
