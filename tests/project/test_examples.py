@@ -3,11 +3,15 @@ import json
 import runpy
 import tokenize
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
 import dspy
 import pytest
+import uvicorn
+from fastapi.testclient import TestClient
+from support import step
 
 from fleet_rlm.testing import ScriptedServer
 
@@ -52,3 +56,21 @@ def test_the_survey_uses_the_configured_model(monkeypatch, capsys):
     printed = capsys.readouterr()
     assert json.loads(printed.out) == {"total": 1, "top": {}, "notes": ["because"]}
     assert "scripted model" not in printed.err
+
+
+@pytest.mark.slow
+def test_the_service_answers_after_more_time_outs_than_it_has_sandboxes(provider, monkeypatch):
+    apps = []
+    monkeypatch.setattr(uvicorn, "run", apps.append)
+    monkeypatch.setattr(dspy, "cache", dspy.clients.cache.Cache(False, False, None))
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/service.py"), run_name="__main__")
+    with ScriptedServer(lambda _: step("while question == 'spin': pass\nSUBMIT(text.upper())")) as model:
+        for name, value in model.environment.items():
+            monkeypatch.setenv(name, value)
+        with TestClient(apps[0]) as client, ThreadPoolExecutor(4) as threads:
+
+            def post(question, seconds=1):
+                return client.post("/answer", json={"text": "red", "question": question, "seconds": seconds})
+
+            assert [reply.status_code for reply in threads.map(post, ["spin"] * 4)] == [504] * 4
+            assert post("Louder?", 60).json()["answer"] == "RED"

@@ -163,7 +163,7 @@ class SandboxPool:
             if loop and list(self._sessions.values()).count(loop) >= self._limit:
                 raise QuotaError(
                     f"Runs on this event loop hold all {self._limit} sandboxes of the pool, and waiting would block "
-                    "them. Use arun_batch, or let fewer run at once."
+                    "them. Use fleet_rlm.RLM or arun_batch, or let fewer run at once."
                 )
             if not wait_on(self._changed, deadline - monotonic()):
                 raise QuotaError(f"All {self._limit} sandboxes of the pool were busy for {self._timeout:g} s.")

@@ -159,8 +159,10 @@ class Workspace:
     def factory(self) -> InterpreterFactory[DaytonaInterpreter]:
         """Makes fresh interpreters in this sandbox."""
         session = self.session
-        if self._lent:
-            return self._lent._children()
+        if lent := self._lent:
+            kept = "timeout", "execute_timeout", "tools", "callbacks", "on_event"
+            own = {name: getattr(lent, name) for name in kept}
+            return lent.factory(session=session, checkpoints=lent._checkpoints, **own)
         return DaytonaInterpreter.factory(session=session, timeout=self.timeout, on_event=relay)
 
     def paths(self) -> list[str]:
