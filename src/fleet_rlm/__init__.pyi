@@ -60,6 +60,7 @@ from .runtime.modules.running import run_module as run_module
 from .runtime.modules.running import start_module as start_module
 from .runtime.rlm import RLM as RLM
 from .runtime.skills.store import Skills as Skills
+from .sandbox.file import File as File
 from .sandbox.results import CellEvent as CellEvent
 from .sandbox.results import CellResult as CellResult
 from .sandbox.results import Submission as Submission

@@ -7,7 +7,7 @@
     runner, cells, notebook, host, media          running a cell
     imports, reloading                            what a cell's `import` gives
     startup, plain_tier                           making up for what an offline sandbox lacks
-    values, arrays, transfer                      values on their way to and from the host
+    values, arrays, tables, transfer              values on their way to and from the host
     helpers/                                      what a cell can call
     jobs, citations, quotes, survey, folders      the host's other work here, and where things are
     agent_tools, statuses                         the agent's tools

@@ -106,19 +106,28 @@ def new_artifacts(seen: str, room: int, count: int) -> str:
     return pack_changes(seen, room, count)
 
 
-def export(place: str, path: str) -> str:
-    """Put a file or a folder in an archive for the host, under the name `.`."""
+def export(place: str, path: str, room: list[int] | None = None) -> str:
+    """Put a file or a folder in an archive for the host, under the name `.`. `room` is the most bytes and entries."""
     import tarfile
 
     source, name = _locate(place, path), os.urandom(16).hex()
     os.stat(source)
-    with tarfile.open(os.path.join(folder("transfer"), name), "w") as tar:
+    size = 0
 
-        def add(member: tarfile.TarInfo) -> tarfile.TarInfo:
-            tar.inodes.clear()  # type: ignore[attr-defined]  # Or a file's second name would become a link.
-            return member
+    def add(member: tarfile.TarInfo) -> tarfile.TarInfo:
+        nonlocal size
+        tar.inodes.clear()  # type: ignore[attr-defined]  # Or a file's second name would become a link.
+        size += member.size
+        if room and (size > room[0] or len(tar.getmembers()) >= room[1]):
+            raise OSError(f"It is more than the {room[0]:,} bytes or {room[1]:,} files that may still come out")
+        return member
 
-        tar.add(source, ".", filter=add)
+    try:
+        with tarfile.open(os.path.join(folder("transfer"), name), "w") as tar:
+            tar.add(source, ".", filter=add)
+    except OSError:
+        discard(f"@{name}")
+        raise
     return f"@{name}"
 
 

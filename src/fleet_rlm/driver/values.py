@@ -120,7 +120,8 @@ class Packed:
             raise TransferError("The value is malformed.") from error
 
 
-def pack(value: object, max_bytes: int, max_depth: int) -> Packed:
+def pack(value: object, max_bytes: int, max_depth: int, place: Callable[[Any], str | None] | None = None) -> Packed:
+    """`place` is the host's: it sends a value that stands for a file, and gives the path to pack instead."""
     leaves: list[Any] = []
     room = max_bytes
 
@@ -156,6 +157,8 @@ def pack(value: object, max_bytes: int, max_depth: int) -> Packed:
         if kind in (tuple, set, frozenset):
             items = value if kind is tuple else map(_hashable, value)
             return {"$": kind.__name__, "v": [walk(item, depth + 1) for item in items]}
+        if place and (path := place(value)):
+            return walk(path, depth)
         tag, content = _reduce(value)
         return {"$": tag, "v": walk(content, depth)} if tag else walk(content, depth)
 
@@ -191,6 +194,11 @@ def _reduce(value: Any) -> tuple[str, Any]:
         from . import arrays
 
         if reduced := (arrays.reduce_numpy if library == "numpy" else arrays.reduce_pandas)(value):
+            return reduced
+    if isinstance(value, (_loaded("polars", "DataFrame"), _loaded("pyarrow", "Table"))):
+        from . import tables
+
+        if reduced := tables.reduce_table(value):
             return reduced
     if isinstance(value, _loaded("enum", "Enum")):
         return "", value.value
@@ -235,11 +243,12 @@ def _revive(tag: str, content: Any) -> Any:
         return _SEQUENCES[tag](content)
     if tag == "dict":
         return dict(content)
-    if tag in ("numpy", "pandas"):
-        from . import arrays
+    if tag in ("numpy", "pandas", "table"):
+        from .arrays import revive_numpy, revive_pandas
+        from .tables import revive_table
 
         try:
-            return arrays.revive_numpy(*content) if tag == "numpy" else arrays.revive_pandas(*content)
+            return {"numpy": revive_numpy, "pandas": revive_pandas, "table": revive_table}[tag](*content)  # type: ignore[operator]
         except ImportError as error:
             raise TransferError(f"The value needs {error.name or tag}, which the receiving side lacks.") from None
     import datetime

@@ -49,6 +49,14 @@ class RunFiles:
             self._emit("status", f"Saved {relative}", code="artifact", name=relative, size_bytes=size)
         return path
 
+    def forget(self, name: str) -> None:
+        """Remove the file or folder of this name, if there is one."""
+        path = self.folder / name
+        with self._lock:
+            for relative in [relative for relative, file in self.paths.items() if file.is_relative_to(path)]:
+                del self.paths[relative]
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
     def keep(self, files: Mapping[str, bytes], left: Mapping[str, str] | None = None) -> None:
         """Save these. Those that cannot be, and those `left` for the reasons given, are named in warnings."""
         lost = dict(left or {})

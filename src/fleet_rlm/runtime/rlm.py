@@ -16,8 +16,8 @@ from fleet_rlm.runs.dspy_private import HookedRLM
 from fleet_rlm.runs.events import StreamEvent
 from fleet_rlm.runs.models import choose_models
 from fleet_rlm.runs.nodes import relay
-from fleet_rlm.runs.observed import ObservedRLM
 from fleet_rlm.runs.run import Run
+from fleet_rlm.runtime.file_fields import FileFieldsRLM, with_frame_outputs
 from fleet_rlm.runtime.start import start_run
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.results import CellEvent
@@ -26,7 +26,7 @@ from fleet_rlm.threads import awaiting_loop, in_thread
 _DSPY_LLM_CALLS = 50
 
 
-class RLM(ObservedRLM):
+class RLM(FileFieldsRLM):
     """A `dspy.RLM` of which each call is a run. Its prediction also has `usage`, `stopped_by`, `files` and `run_id`.
 
     The arguments before the star, and `history_processor`, are DSPy's. Other keywords are `DaytonaInterpreter`'s.
@@ -68,7 +68,7 @@ class RLM(ObservedRLM):
             max_llm_calls = budget.max_calls if budget else _DSPY_LLM_CALLS
         factory = interpreter_factory or DaytonaInterpreter.factory(**keywords)
         own = max_iters, max_llm_calls, max_output_chars, verbose, tools, sub_lm, factory
-        HookedRLM.__init__(self, signature, *own, history_processor=history_processor)
+        HookedRLM.__init__(self, with_frame_outputs(signature), *own, history_processor=history_processor)
         if "stopped_by" in self.signature.output_fields:
             raise ConfigurationError("stopped_by tells why a run ended early. Give the output another name.")
         self.budget = budget or Budget(max_calls=max(Budget().max_calls, max_iters + max_llm_calls + 1))
@@ -125,7 +125,7 @@ class RLM(ObservedRLM):
 
         def work(run: Run) -> _Outcome:
             run.is_awaited = awaiting_loop() is not None
-            prediction = ObservedRLM.forward(self.within(run), interpreter_factory=factory, **inputs)
+            prediction = FileFieldsRLM.forward(self.within(run), interpreter_factory=factory, **inputs)
             outputs = {name: prediction[name] for name in self.signature.output_fields}
             for name, value in {"usage": run.meter.usage, "files": dict(run.files.paths), "run_id": run.id}.items():
                 prediction[name] = outputs.get(name, value)  # An output of the same name comes first.

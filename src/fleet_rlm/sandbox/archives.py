@@ -31,11 +31,13 @@ Entry = tuple[Path, str]
 OnUnreadable = Callable[[Entry, OSError], object]
 
 
-def everything_in(folder: Path) -> Iterator[Entry]:
+def everything_in(folder: Path, leave_out: Callable[[str], bool] = lambda name: False) -> Iterator[Entry]:
     """A folder that cannot be read is an error, or it would be copied as an empty one."""
     folders = [(folder, "")] if folder.is_dir() else []
     for parent, start in folders:
         for path in parent.iterdir():
+            if leave_out(path.name):
+                continue
             yield path, start + path.name
             if stat.S_ISDIR(path.lstat().st_mode):
                 folders.append((path, f"{start}{path.name}/"))
@@ -93,13 +95,20 @@ class _BoundedMember(tarfile.TarInfo):
         return member
 
 
-def unpack_safely(archive: IO[bytes], target: Path) -> None:
-    """Unpack a sandbox's archive, whose root is `.`: only files and folders, and only at or beneath `target`."""
+def unpack_safely(archive: IO[bytes], target: Path, room: tuple[int, int] | None = None) -> tuple[int, int]:
+    """Unpack a sandbox's archive, whose root is `.`: only files and folders, and only at or beneath `target`.
+
+    Returns how many bytes and entries it has. `room` is the most of each.
+    """
+    size = entries = 0
     target = target.resolve()
     tidy_once = functools.cache(remove_abandoned_drafts)
     try:
         with tarfile.open(fileobj=archive, mode="r:", tarinfo=_BoundedMember) as tar:
             for member in tar:
+                size, entries = size + max(member.size, 0), entries + 1
+                if room and (size > room[0] or entries > room[1]):
+                    raise SandboxError(f"The sandbox's archive has more than {room[0]:,} bytes or {room[1]:,} files.")
                 name = PurePosixPath(member.name)
                 path = target.joinpath(*name.parts)
                 if name.is_absolute() or ".." in name.parts or path.resolve() != path:
@@ -117,6 +126,7 @@ def unpack_safely(archive: IO[bytes], target: Path) -> None:
                     logger.warning("%r was not downloaded: it is a link or a special file.", member.name)
     except (tarfile.TarError, ValueError, RecursionError) as error:
         raise SandboxError(f"The sandbox's archive is damaged: {error}") from error
+    return size, entries
 
 
 def _write(content: IO[bytes], path: Path, *, executable: bool) -> None:

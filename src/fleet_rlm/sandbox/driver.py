@@ -9,6 +9,7 @@ from typing import Any
 from fleet_rlm.errors import SandboxError, SandboxLost, WorkspaceError
 from fleet_rlm.sandbox.cell import Cell
 from fleet_rlm.sandbox.connection import Connection
+from fleet_rlm.sandbox.copies import CopiesIn
 from fleet_rlm.sandbox.provider import Sandbox
 from fleet_rlm.sandbox.spec import Limits, SandboxSpec
 from fleet_rlm.sandbox.transfer import Transfer
@@ -39,7 +40,7 @@ class Driver:
     def __init__(self, sandbox: Sandbox, connection: Connection, limits: Limits, timeout: float) -> None:
         self.timeout = timeout
         self.limits = limits
-        self._transfer = Transfer(sandbox, limits, timeout)
+        self._transfer = Transfer(sandbox, limits, timeout, CopiesIn(self).place)
         self.connection = connection
         self._greetings: SimpleQueue[Greeting | None] = SimpleQueue()
         connection.bind(sandbox)

@@ -4,9 +4,10 @@ import asyncio
 import builtins
 import contextvars
 import inspect
+import tempfile
 import threading
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
@@ -54,6 +55,7 @@ class _Call:
     def __init__(self, caller: Caller, id: str, wire: str) -> None:
         self.caller, self.id, self.wire = caller, id, wire
         self.scope = caller.scope.child()
+        self.folders = ExitStack()
 
     async def finish(self, awaitable: Awaitable[Any]) -> Any:
         task = asyncio.current_task()
@@ -72,6 +74,13 @@ class _Call:
 
 
 _current_call: contextvars.ContextVar[_Call] = contextvars.ContextVar("tool_call")
+
+
+def folder_for_call() -> str:
+    """A new folder, which lasts until the result of the current tool call has been sent."""
+    return _current_call.get().folders.enter_context(
+        tempfile.TemporaryDirectory(prefix="fleet-rlm-call-", ignore_cleanup_errors=True)
+    )
 
 
 def call_tool(tool: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -154,7 +163,8 @@ class ToolServer:
         _current_call.set(call)
         try:
             name, args, kwargs = self._transfer.read(call.wire)
-            return self._transfer.write([None, call.caller.invoke(name, args, kwargs)])
+            with call.folders:
+                return self._transfer.write([None, call.caller.invoke(name, args, kwargs)])
         except Exception as error:
             builtin = next(kind for kind in type(error).__mro__ if getattr(builtins, kind.__name__, None) is kind)
             message = clip(f"{type(error).__name__}: {error}", 20_000)

@@ -35,7 +35,9 @@ class Input:
 class Transfer:
     """A value's wire form is one line of text: the value itself, or `@` and the name of a file."""
 
-    def __init__(self, sandbox: Sandbox, limits: Limits, timeout: float) -> None:
+    def __init__(self, sandbox: Sandbox, limits: Limits, timeout: float, place: Callable[[object], str | None]) -> None:
+        """`place` copies a `File` in, and gives its path there."""
+        self._place = place
         self._sandbox = sandbox
         self._limits = limits
         self._timeout = timeout
@@ -44,7 +46,7 @@ class Transfer:
 
     def write(self, value: object, *, trusted: bool = False) -> str:
         """`trusted` is for our own messages, which the user's limit on values does not concern."""
-        return self._send(pack(value, 2**63 if trusted else self._limits.value_bytes, self._depth))
+        return self._send(pack(value, 2**63 if trusted else self._limits.value_bytes, self._depth, self._place))
 
     def read(self, wire: str, *, max_bytes: int | None = None) -> Any:
         """The value of a wire form that the sandbox sent."""
@@ -90,7 +92,7 @@ class Transfer:
         inputs = {}
         for name, value in variables.items():
             try:
-                packed = pack(value, self._limits.value_bytes, self._limits.value_depth)
+                packed = pack(value, self._limits.value_bytes, self._limits.value_depth, self._place)
             except TransferError as error:
                 raise TransferError(f"Variable {name!r}: {error}") from None
             # Comparing lists tries identity first, so an unchanged string costs nothing whatever its size.

@@ -1,0 +1,147 @@
+"""The copies that stand for `File`s: in a sandbox for those that go in, and on the host for those that come out."""
+
+import functools
+import hashlib
+import inspect
+import stat
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, get_type_hints
+
+from pydantic import TypeAdapter, ValidationError
+
+from fleet_rlm.driver.values import TransferError
+from fleet_rlm.errors import SandboxError, SandboxLost, WorkspaceError
+from fleet_rlm.sandbox.archives import everything_in, unpack_safely
+from fleet_rlm.sandbox.file import File, HostPath, fetching, holds_file
+from fleet_rlm.sandbox.tools import folder_for_call
+
+if TYPE_CHECKING:
+    from fleet_rlm.sandbox.driver import Driver
+
+MAX_ENTRIES = 10_000
+
+
+class CopiesIn:
+    """Remembers what one sandbox was sent, so that a `File` travels again only if it has changed."""
+
+    def __init__(self, driver: "Driver") -> None:
+        self._driver = driver
+        self._sent: dict[HostPath, object] = {}
+        self._lock = threading.Lock()
+
+    def place(self, value: object) -> str | None:
+        """If the value is a dumped `File`, the path of its copy in the sandbox."""
+        if type(value) is not HostPath:
+            return None
+        folder = hashlib.sha256(bytes(value)).hexdigest()[:8]
+        try:
+            source = Path(value).resolve(strict=True)
+            name = source.name if value.name == ".." else value.name
+            if not name or not (source.is_file() or source.is_dir()):
+                raise OSError("it is not a file or folder that can be copied")
+            entries = [(source, name), *((path, f"{name}/{rest}") for path, rest in everything_in(source, _is_private))]
+            state = [(entry, _state(path)) for path, entry in entries]
+            with self._lock:
+                if self._sent.get(value) != state:
+                    self._driver.unpack(self._driver.transfer.put_files(entries), f"files/{folder}", clear=True)
+                    self._sent[value] = state
+        except OSError as error:
+            raise WorkspaceError(f"{error.filename or value} cannot be sent: {error.strerror or error}.") from None
+        return f"{self._driver.greeting.root}/files/{folder}/{name}"
+
+
+def _is_private(name: str) -> bool:
+    return name == ".git" or name.startswith(".env")
+
+
+def _state(path: Path) -> tuple[int, ...]:
+    status = path.lstat()
+    return () if stat.S_ISDIR(status.st_mode) else (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+class CopiesOut:
+    """Fetches what code names, up to `Limits.download_bytes` and `MAX_ENTRIES` in all."""
+
+    def __init__(self, driver: "Driver") -> None:
+        self._driver = driver
+        self._bytes, self._entries = driver.limits.download_bytes, MAX_ENTRIES
+
+    def fetch(self, path: str, target: Path) -> File:
+        """Copy what the sandbox has at `path` to `target`, where nothing is yet. A `ValueError` says why it cannot."""
+        driver = self._driver
+        try:
+            wire = driver.job("export", place="workspace", path=path, room=[self._bytes, self._entries])
+            with driver.transfer.take(wire, self._bytes + 2048 * (self._entries + 10)) as archive:
+                size, entries = unpack_safely(archive, target, (self._bytes, self._entries))
+            if not target.exists():
+                raise OSError("It is not a file or folder")
+        except SandboxLost:
+            raise
+        except (OSError, SandboxError, TransferError) as error:
+            cause = str(getattr(error, "strerror", None) or error).replace(str(target), "its folder")
+            raise ValueError(f"{path[:300]!r} cannot be copied out of the sandbox: {cause}") from None
+        self._bytes, self._entries = self._bytes - size, self._entries - entries
+        return File(target)
+
+
+def plain_name(path: str) -> str:
+    """What the copy of a sandbox's path is called on the host."""
+    name = "".join(c if c.isprintable() and c != "\\" else "_" for c in PurePosixPath(path).name)
+    return "files" if name.lower() in ("", "..", ".git") else name
+
+
+def with_files(
+    tool: Callable[..., Any],
+    args: list[Any],
+    kwargs: dict[str, Any],
+    driver: Callable[[], "Driver"],
+) -> tuple[list[Any], dict[str, Any]]:
+    """A tool's arguments, with a copy, which lasts for the call, of each sandbox's path that it takes as a `File`."""
+    types = file_annotations(tool)
+    if not types.keys() - {"return"}:
+        return args, kwargs
+    copies = CopiesOut(driver())
+    signature = inspect.signature(tool)
+    bound = signature.bind_partial(*args, **kwargs)
+    with fetching(lambda path: copies.fetch(path, Path(folder_for_call(), plain_name(path)))):
+        for name in types.keys() & bound.arguments.keys():
+            kind, parameter = types[name], signature.parameters[name]
+            many = {parameter.VAR_POSITIONAL: tuple[kind, ...], parameter.VAR_KEYWORD: dict[str, kind]}  # type: ignore[valid-type]
+            bound.arguments[name] = validated(name, bound.arguments[name], many.get(parameter.kind, kind))
+    return list(bound.args), bound.kwargs
+
+
+def validated(name: str, value: object, annotation: Any) -> Any:
+    """The value as this type. What is wrong with it is said in few words."""
+    try:
+        return TypeAdapter(annotation).validate_python(value)
+    except ValidationError as error:
+        faults = (
+            f"{'.'.join(map(str, (name, *fault['loc'])))}: {fault['msg'].removeprefix('Value error, ')}"
+            for fault in error.errors()[:5]
+        )
+        raise ValueError("; ".join(faults)) from None
+
+
+def file_annotations(tool: Callable[..., Any]) -> dict[str, Any]:
+    """The types that hold a `File`, of a tool's parameters and its `return`."""
+    function = inspect.unwrap(tool)
+    try:
+        signature = inspect.signature(tool)
+    except (TypeError, ValueError):  # Some built-ins have none.
+        return {}
+    while isinstance(function, functools.partial):
+        function = inspect.unwrap(function.func)
+    names = getattr(function if inspect.isroutine(function) else type(function).__call__, "__globals__", {})
+    annotations = {name: parameter.annotation for name, parameter in signature.parameters.items()}
+    types = {}
+    for name, annotation in (annotations | {"return": signature.return_annotation}).items():
+        with suppress(Exception):  # One at a time, as another may name what only a type checker imports.
+            hint = get_type_hints(SimpleNamespace(__annotations__={name: annotation}), names, None, True)[name]
+            if holds_file(hint):
+                types[name] = hint
+    return types
