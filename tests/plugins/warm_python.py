@@ -10,7 +10,7 @@ import pickle
 import runpy
 import sys
 
-DEPENDENCIES = ["dspy.predict.rlm", "dspy.clients.lm", "pydantic_settings", "rich.markdown", "tenacity", "typer"]
+DEPENDENCIES = ["dspy.predict.rlm", "dspy.clients.lm", "rich.markdown", "tenacity", "typer"]
 
 
 def fork_for_each_request():
