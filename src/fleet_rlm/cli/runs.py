@@ -10,7 +10,7 @@ import typer
 from fleet_rlm.cli import options
 from fleet_rlm.cli.console import print_json, print_rows, quiet_libraries
 
-app = typer.Typer(help="Read the saved runs.", no_args_is_help=True)
+app = typer.Typer(help="Read and remove the saved runs.", no_args_is_help=True)
 
 
 @app.command("list")
@@ -46,6 +46,7 @@ def show(
     """Show a run's steps and its answer."""
     from fleet_rlm.cli.render import Renderer, console_on
     from fleet_rlm.runs import runlog
+    from fleet_rlm.runs.record import has_record
 
     quiet_libraries()
     run = runlog.find_run(runlog.default_folder(), run_id)
@@ -70,3 +71,23 @@ def show(
         render(event)
     if summary["status"] == "unfinished":
         render.line("The log ends here: the run is still going, or was cut short.", "yellow")
+    is_cut_short = summary["status"] != "done" or summary["stopped_by"]
+    if is_cut_short and summary["command"] == "ask" and has_record(runlog.default_folder(), run.id):
+        render.line(f"To go on: fleet-rlm ask --resume {run.id}", "dim")
+
+
+@app.command("rm")
+def remove(
+    run_ids: Annotated[list[str], typer.Argument(metavar="ID...", help="An id, its start, or last.")],
+) -> None:
+    """Remove runs, with their files and their records."""
+    from fleet_rlm.runs import runlog
+    from fleet_rlm.runs.record import remove_run
+
+    if "" in run_ids:  # as from a shell variable that is not set
+        raise typer.BadParameter("an ID is empty.")
+    quiet_libraries()
+    folder = runlog.default_folder()
+    for run_id in dict.fromkeys([runlog.find_run(folder, name).id for name in run_ids]):
+        remove_run(folder, run_id)
+        print(f"Removed {run_id}")

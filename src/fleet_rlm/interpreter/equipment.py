@@ -97,6 +97,11 @@ def _network(session: DaytonaSandboxSession) -> str:
     return "Do not count on a network."  # Even if it is asked for, the provider's own rules may narrow it.
 
 
+def is_sealed(session: DaytonaSandboxSession) -> bool:
+    """Whether all that code does ends with the sandbox."""
+    return _is_cut_off(session) and not session.volume_path
+
+
 def _is_cut_off(session: DaytonaSandboxSession) -> bool:
     spec = session.driver.spec
     is_closed = spec is not None and spec.network in (False, ())

@@ -77,6 +77,11 @@ class DaytonaSandboxSession(Files, Closing):
             "ARTIFACTS_PATH": f"{self.driver.greeting.root}/artifacts",
         }
 
+    def fingerprint(self) -> str:
+        """The same for two sandboxes if they were given the same repo, files and environment variables."""
+        spec = self.driver.spec
+        return repr([self.commit, self._context.stamps, sorted(spec.env.items()) if spec else []])
+
     @property
     def volume(self) -> Files:
         """The file methods, on the volume."""

@@ -38,7 +38,8 @@ class Redactor:
     def __init__(self, secrets: Iterable[object] = ()) -> None:
         in_environment = (value for name, value in os.environ.items() if _names_a_secret(name))
         known = {s for s in (*secrets, *in_environment) if isinstance(s, str) and len(s) >= _MIN_SECRET}
-        exact = [*map(re.escape, sorted(known, key=len, reverse=True)), *_KEYS]
+        self.secrets = sorted(known, key=len, reverse=True)
+        exact = [*map(re.escape, self.secrets), *_KEYS]
         self._exact = re.compile("|".join(exact), re.ASCII)
         self._pattern = re.compile("|".join([*exact, *_BY_POSITION]), re.ASCII)
         self._phrases = [secret for secret in known if not re.fullmatch("[!-~]+", secret)]

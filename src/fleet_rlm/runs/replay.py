@@ -9,12 +9,14 @@ import builtins
 import hashlib
 import json
 import os
+import secrets
 import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import dspy
@@ -26,7 +28,8 @@ from fleet_rlm.runs.base import BaseRun
 from fleet_rlm.runs.dspy_private import BRIDGE_TOOLS, serde
 from fleet_rlm.runs.record import MAX_BYTES, Record
 from fleet_rlm.runs.redaction import MASK
-from fleet_rlm.threads import Cancelled
+from fleet_rlm.sandbox.archives import everything_in
+from fleet_rlm.sandbox.file import File, HostPath
 
 T = TypeVar("T")
 Row = dict[str, Any]
@@ -45,15 +48,18 @@ class NotRecorded(CodeInterpreterError):
 class Replay:
     """A record, as one attempt reads and extends it."""
 
-    def __init__(self, run: BaseRun, record: Record) -> None:
-        self.run, self.record = run, record
-        self.root, self.inputs, self.is_sealed = "", "", False
-        """Of this attempt: the sandbox's root, a digest of the inputs, and whether cells can act only in there."""
+    def __init__(self, run: BaseRun, record: Record, inputs: str) -> None:
+        self.run, self.record, self.inputs = run, record, digest([inputs])
+        self.root, self.is_sealed = "", False
         self.rows = {(row.get("kind"), row.get("at")): row for row in record.rows}
         self.replies: defaultdict[str, deque[Row]] = defaultdict(deque)
         for row in record.of_kind("reply"):
             self.replies[row["at"]].append(row)
         self.changed = threading.Condition()
+
+    def enter(self, root: str, fingerprint: str, *, is_sealed: bool) -> None:
+        """Take note of this attempt's sandbox. If it is sealed, what cells do ends with it."""
+        self.root, self.inputs, self.is_sealed = root, digest([self.inputs, fingerprint]), is_sealed
 
     def write(self, kind: str, at: str, **fields: Any) -> None:
         """Add a row, with no key in it. One that had a key says so, as it cannot be given back as it was."""
@@ -78,7 +84,8 @@ class Replay:
 
     def value_of(self, row: Row) -> Any:
         """What `stored` was given."""
-        return Packed.from_line(self.local(row["value"])).unpack(_MAX_DEPTH)
+        value = Packed.from_line(self.local(row["value"])).unpack(_MAX_DEPTH)
+        return _with_files(value, row["files"]) if row.get("files") else value
 
 
 @dataclass
@@ -163,10 +170,41 @@ def digest(parts: Iterable[str]) -> str:
 
 def stored(value: object) -> Row:
     """A row's field for a value, as the sandbox would get it. There is none if it cannot be stored."""
+    files = {}
+
+    def note(item: object) -> str | None:
+        if type(item) is not HostPath:
+            return None
+        files[name := secrets.token_hex()] = [str(item), file_stamp(item)]  # No text of a sandbox's can pass for it.
+        return name
+
     try:
-        return {"value": pack(value, MAX_BYTES, _MAX_DEPTH).to_line()}
+        return {"value": pack(value, MAX_BYTES, _MAX_DEPTH, note).to_line()} | ({"files": files} if files else {})
     except TransferError:
         return {}
+
+
+def file_stamp(path: os.PathLike[str] | str) -> str:
+    """It changes when the file, or one in the folder, is written or goes."""
+    try:
+        top = Path(path).resolve()
+        files = sorted(each for each, _ in everything_in(top)) if top.is_dir() else [top]
+        return digest(f"{each} {(status := each.lstat()).st_size} {status.st_mtime_ns}" for each in files)
+    except OSError:
+        return ""
+
+
+def _with_files(value: Any, files: Row) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_files(item, files) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return type(value)(_with_files(item, files) for item in value)
+    return File(files[value][0]) if isinstance(value, str) and value in files else value
+
+
+def _is_intact(row: Row) -> bool:
+    has_its_files = all(file_stamp(path) == stamp for path, stamp in row.get("files", {}).values())
+    return "value" in row and not row.get("masked") and has_its_files
 
 
 def model_reply(run: BaseRun, prompt: Any, options: dict[str, Any], ask: Callable[[], Any]) -> Any:
@@ -180,7 +218,7 @@ def model_reply(run: BaseRun, prompt: Any, options: dict[str, Any], ask: Callabl
     key = f"{place.owner} {digest([replay.portable(json.dumps([prompt, options], default=str))])}"
     with replay.changed:
         row = waiting.popleft() if (waiting := replay.replies.get(key)) else {}
-    if "value" in row and not row.get("masked"):
+    if _is_intact(row):
         value = replay.value_of(row)
         return serde.response_from_dict(value) if row["is_response"] else value
     if place.is_closed:
@@ -203,7 +241,7 @@ def tool_result(name: str, args: list[Any], kwargs: dict[str, Any], call: Callab
     replay, asks_models = place.replay, name in (*_QUERIES, _CHILDREN)
     key = _count(place, name, args, kwargs)
     row = replay.rows.get(("tool", key), {})
-    is_whole = ("value" in row and not row.get("masked")) or "error" in row
+    is_whole = _is_intact(row) or "error" in row
     is_worth_another_try = row.get("fell_short") and not place.is_closed and (asks_models or "error" in row)
     if is_whole and not is_worth_another_try:
         if "error" in row:
@@ -242,7 +280,7 @@ def _record_call(place: Place, asks_models: bool, call: Callable[[], T]) -> T:
     try:
         with at(place), noting_failure(place if asks_models else None):
             result = call()
-    except (Cancelled, NotRecorded):
+    except NotRecorded:
         raise
     except Exception as error:
         builtin = next(kind for kind in type(error).__mro__ if getattr(builtins, kind.__name__, None) is kind)

@@ -98,7 +98,8 @@ def saved_runs(folder: Path) -> Iterator[SavedRun]:
 
 
 def find_run(folder: Path, start: str = "") -> SavedRun:
-    """The run whose id, or its random last part, starts like this. With no `start`, the newest."""
+    """The run whose id, or its random last part, starts like this. With no `start`, or `last`, the newest."""
+    start = "" if start == "last" else start
     found = [p for p in _newest_first(folder) if p.stem.startswith(start) or p.stem.split("-")[-1].startswith(start)]
     if not found:
         raise ConfigurationError(f"There is no run {start!r} in {folder}." if start else "There are no runs.")

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import dspy
@@ -27,8 +28,11 @@ class Trail:
         self._is_loss_told = False
         self._notes: list[str] = []
 
-    def earlier_turns(self, run_cell: Callable[[str, str], Any]) -> Iterator[tuple[str, REPLEntry]]:
-        """Bring back the variables of the questions that this one follows. Gives each with its steps and answer."""
+    def earlier_turns(self, run_cell: Callable[[str, str, list[str]], Any]) -> Iterator[tuple[str, REPLEntry]]:
+        """Bring back the variables of the questions that this one follows. Gives each with its steps and answer.
+
+        `run_cell` takes the code, its question, and the fields that it submitted.
+        """
         rows = self._replay.rows
         for turn in map(str, range(int(self._own.name) if self._is_root else 0)):
             question = rows.get(("request", turn), {}).get("question", "")
@@ -36,7 +40,9 @@ class Trail:
             for number in itertools.takewhile(lambda number: self._row("plan", number), itertools.count(1)):
                 plan = self._row("plan", number)
                 if code := self._replay.local(plan.get("code", "")):
-                    result = self.cell(number, lambda: run_cell(code, question))  # noqa: B023
+                    before = self._result(self._row("end", number))
+                    fields = list(before.output) if isinstance(before, Submission) else []
+                    result = self.cell(number, partial(run_cell, code, question, fields))
                     output = f"FINAL: {result.output}" if isinstance(result, dspy.FinalOutput) else str(result or "")
                     yield question, REPLEntry(reasoning=plan["reasoning"], code=code, output=output)
             answer = rows.get(("answer", turn), {}).get("text", "None: the run was stopped.")
@@ -75,7 +81,7 @@ class Trail:
         is_seen = self._place.is_closed or bool(self._row("plan", number + 1))
         is_closed = is_seen or ("value" in end and not end["fell_short"])
         if is_seen and "value" not in end:
-            return self._tell(number, "a step's end is not in the record")
+            return self._tell(number, "its end is not in the record")
         calls = self._place.calls.copy()
         tools = self._replay.record.of_kind("tool") if not is_closed else ()
         cell = ReplayedCell({row["at"] for row in tools if row.get("step") == name})
@@ -98,7 +104,7 @@ class Trail:
             return "the inputs have changed"
         if not (plan["is_sealed"] and self._replay.is_sealed):
             return "with a volume or an open network, code could repeat what it did outside the sandbox"
-        return self._lost_since or end.get("told") or ("a step's code held a key" if plan.get("masked") else "")
+        return self._lost_since or end.get("told") or ("its code held a key" if plan.get("masked") else "")
 
     def _run(self, place: Place, run: Callable[[], Any]) -> Any:
         with at(place), noting_failure(place):
@@ -116,7 +122,7 @@ class Trail:
             self._replay.record.add(end | {"kind": "end", "at": self._name(number), "told": why})
         if not self._is_loss_told:
             self._is_loss_told = True
-            gone = f"From step {number} on, the earlier steps were not run again, because {why}. Their variables"
+            gone = f"Step {number} was not replayed, because {why}. From there on, the earlier steps' variables"
             self._notes.append(f"[{gone} and the files that they wrote are gone. Make again what you need.]")
             if self._is_root:
                 text = f"{gone} are gone, and the model gets those steps as text."

@@ -1,18 +1,24 @@
 """Going on from an earlier run: what it was asked, and the record that the new run reads and extends."""
 
 import os
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import dspy
+
+from fleet_rlm.driver.values import pack
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.interpreter.runtime import check_type
-from fleet_rlm.runs.budget import Budget
-from fleet_rlm.runs.record import Record
-from fleet_rlm.runs.replay import Place, Replay, Row, at, stored
+from fleet_rlm.runs.budget import Budget, BudgetExceeded
+from fleet_rlm.runs.record import Record, has_record
+from fleet_rlm.runs.replay import Place, Replay, Row, at, digest, file_stamp, stored
 from fleet_rlm.runs.run import Run
 from fleet_rlm.runs.runlog import RunLog, SavedRun, default_folder, find_run
+from fleet_rlm.runtime.journal_keys import normal_form
+from fleet_rlm.sandbox.file import HostPath
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.stored import read_rows
 from fleet_rlm.workspace.pipes import SPOOLS, is_spooled, with_pipes_read
@@ -35,9 +41,9 @@ class Continuation:
         if follow is not None and resume is not None:
             raise ConfigurationError("Give follow, for a further question, or resume, for the same one: not both.")
         self._command, self._is_resumed = command, resume is not None
-        self._folder = Path(runs_folder or default_folder()).expanduser()
+        self._folder = _runs_folder(runs_folder)
         self._record, self._warnings = Record(self._folder), list[str]()
-        self.is_recorded = bool(record)
+        self.is_recorded, self._takes_over = bool(record), False
         self.earlier: Row = {}
         """What the earlier run was asked."""
         if (name := resume if self._is_resumed else follow) is not None:
@@ -53,8 +59,7 @@ class Continuation:
             raise ConfigurationError(f"The run {saved.id} was not made by {self._command}, which cannot resume it.")
         found = Record.read(self._folder, saved.id) if is_same_kind else None
         self.is_recorded = bool(found) if record is None else record
-        if found and self._is_resumed and self.is_recorded:
-            found.take_over()
+        self._takes_over = bool(found and self._is_resumed and self.is_recorded)
         self._record = found or Record(self._folder, _rows_from_log(self._folder, saved))
         self.earlier = self._record.of_kind("request")[-1]
         if "question" not in self.earlier:
@@ -87,19 +92,17 @@ class Continuation:
                 self._warnings.append(f"{what}, and is left out.")
         return [path for path in paths if path.exists()]
 
-    def close(self) -> None:
-        """For a run that could not be started."""
-        self._record.close()
-
     @contextmanager
     def running(
         self, run: Run, request: Mapping[str, Any], paths: Sequence[StrPath] = (), inputs: str = ""
     ) -> Iterator[Sequence[StrPath]]:
         """Replay and record the block. Gives `paths`, with a file for each pipe. `inputs` is a digest of all others."""
         with closing(self._record):
+            if self._takes_over:
+                self._record.take_over()
             if self.is_recorded:
                 self._record.begin(self._folder, run.id)
-                with suppress(Exception):  # With no time left, the question is still worth keeping.
+                with suppress(BudgetExceeded):  # With no time left, the question is still worth keeping.
                     paths = run.call(lambda: with_pipes_read(paths), grace=None)
             request = {**request, "paths": [self._kept(run, *each) for each in enumerate(paths)]}
             if not self.is_recorded and self._command == "ask":
@@ -123,12 +126,41 @@ class Continuation:
         path = Path(os.path.abspath(os.path.expanduser(given)))
         if not is_spooled(path) and not path.is_fifo():
             return str(path)
-        if self.is_recorded and path.is_relative_to(folder := self._record.folder.absolute()):
+        if self.is_recorded and path.is_relative_to(folder := self._record.folder):
             return str(path.relative_to(folder))
         name = f"{SPOOLS[0]}{run.id}-{position}/{path.name}"
         if path.is_file():
             self._record.keep(path, name)
         return name
+
+
+@contextmanager
+def saying_how_to_resume(run_id: str, runs_folder: StrPath | None, call: str) -> Iterator[None]:
+    """An error that ends a recorded run gets a note with `call`, in which the run's id is filled in."""
+    try:
+        yield
+    except BaseException as error:
+        if has_record(_runs_folder(runs_folder), run_id):
+            error.add_note(f"To go on: {call.format(run_id)}")
+        raise
+
+
+def digest_of(inputs: Mapping[str, Any], signature: Any) -> str:
+    """The same for the same values, files and fields. Values that cannot be compared count as changed."""
+
+    def stand_in(value: Any) -> str | None:
+        if isinstance(value, dspy.SandboxSerializable):
+            return repr(value.to_sandbox())
+        return f"{value} {file_stamp(value)}" if type(value) is HostPath else None
+
+    try:
+        return digest([signature.signature, pack(normal_form(dict(inputs)), 2**63, 600, stand_in).to_line()])
+    except (ValueError, RecursionError):
+        return secrets.token_hex()
+
+
+def _runs_folder(given: StrPath | None) -> Path:
+    return Path(os.path.abspath(Path(given or default_folder()).expanduser()))
 
 
 def _rows_from_log(folder: Path, saved: SavedRun) -> list[Row]:

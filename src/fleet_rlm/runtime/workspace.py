@@ -42,15 +42,12 @@ from fleet_rlm.workspace.citations import (
 )
 from fleet_rlm.workspace.encodings import TextWarnings, check_encoding
 from fleet_rlm.workspace.inputs import Inputs
-from fleet_rlm.workspace.pipes import with_pipes_read
+from fleet_rlm.workspace.pipes import is_spooled, with_pipes_read
 from fleet_rlm.workspace.repos import check_out, without_credentials
 from fleet_rlm.workspace.selection import name_roots
 from fleet_rlm.workspace.web import is_url
 
 logger = logging.getLogger(__name__)
-
-_SPOOLS = "fleet-rlm-pipe-", "fleet-rlm-stdin-"
-"""How the folders start that hold what came through a pipe, which is no file of the user's."""
 
 
 class _Checkout(NamedTuple):
@@ -334,7 +331,7 @@ class Workspace:
         named = dict(zip(self._context_names(), filter(os.path.exists, self.context_paths), strict=False))
         named |= {path.name: source for (_, source), path in self._stand_ins.items() if path in self._sent_documents}
         starts = [f"{session.driver.greeting.root}/context/{folder}" for folder in ("", UNPACKED)]
-        own = {name: path for name, path in named.items() if not Path(path).parent.name.startswith(_SPOOLS)}
+        own = {name: path for name, path in named.items() if not is_spooled(path)}
         origins = {start + name: path for name, path in own.items() for start in starts}
         origins[session.workspace_path] = self.repo_url or ""
         return {place: path for place, path in origins.items() if os.path.exists(path)}

@@ -28,16 +28,20 @@ class Context:
     def __init__(self, driver: Driver) -> None:
         self.names: list[str] = []
         self.unpacked: list[Unpacked] = []
+        self.stamps: list[tuple[str, tuple[int, ...]]] = []
+        """Each of the user's files, with its size and the time when it was last written."""
         self._driver = driver
         self._sent: dict[str, tuple[int, ...]] = {}
 
     def sync(self, roots: list[Entry]) -> int:
         """Send what has changed, all at once, and remove what has gone. Returns how many entries were sent."""
         paths = {name: path for root in roots for path, name in select(*root, _warn)}
+        given = list(paths)
         self.unpacked = unpack_archives(roots)
         paths |= {name: path for archive in self.unpacked for path, name in (*archive, *archive.notes)}
         # A document goes again when its copy's name changes, as when a file of that name has come or gone.
         states = {name: (*_state(path), len(_copy_name(name, paths) or "")) for name, path in paths.items()}
+        self.stamps = [(name, states[name][:2]) for name in given]
         changed = [(paths[name], name) for name, state in states.items() if self._sent.get(name) != state]
         # What has changed goes too, as a file may have become a folder. A folder's state never changes.
         stale = [name for name, state in self._sent.items() if states.get(name) != state]

@@ -14,6 +14,8 @@ from fleet_rlm.forks import finalize_here
 from fleet_rlm.sandbox.files import StrPath
 
 _TAR_SUFFIXES = {None: ".tar", "gzip": ".tar.gz", "bzip2": ".tar.bz2", "xz": ".tar.xz"}
+SPOOLS = "fleet-rlm-pipe-", "fleet-rlm-stdin-"
+"""How the folders start that hold what came through a pipe."""
 
 
 class _Copy(str):
@@ -22,6 +24,11 @@ class _Copy(str):
 
 def is_pipe(path: StrPath) -> bool:
     return os.path.exists(full := os.path.expanduser(path)) and Path(full).is_fifo()
+
+
+def is_spooled(path: StrPath) -> bool:
+    """Whether it is the copy of a pipe, and so no file of the user's."""
+    return Path(path).parent.name.startswith(SPOOLS)
 
 
 def with_pipes_read(paths: Sequence[StrPath]) -> Sequence[StrPath]:
@@ -47,7 +54,7 @@ def with_archive_suffix(copy: Path) -> Path:
 
 
 def _read(pipe: Path) -> _Copy:
-    folder = tempfile.mkdtemp(prefix="fleet-rlm-pipe-")
+    folder = tempfile.mkdtemp(prefix=SPOOLS[0])
     # The shell's is /dev/fd/63, and "63:12" would be taken for a time, not a citation.
     path = Path(folder, f"pipe-{pipe.name}" if pipe.name.isdigit() else pipe.name)
     try:

@@ -61,11 +61,24 @@ def _delegate(prompts: Sequence[str], contexts: list[Any]) -> list[tuple[bool, s
     from tempfile import TemporaryDirectory
 
     with TemporaryDirectory(dir=folder("delegated")) as place:
-        for context in {id(context): context for context in contexts}.values():
-            with open(f"{place}/{id(context)}", "wb") as file:
-                file.writelines(pack([os.getcwd(), context], 2**63, _MAX_DEPTH).to_chunks())
-        files = [f"{place}/{id(context)}" for context in contexts]
+        distinct = {id(context): context for context in contexts}
+        saved = {key: _save_context(context, place) for key, context in distinct.items()}
+        files = [saved[id(context)] for context in contexts]
         return vars(builtins)["_sub_rlm"](prompts, files)  # type: ignore[no-any-return]
+
+
+def _save_context(context: Any, place: str) -> str:
+    """The file is named after what it holds, the same in any sandbox, so that a resumed run knows the call again."""
+    from hashlib import sha256
+
+    root, digest = os.fsencode(os.path.dirname(folder("delegated"))), sha256()
+    with open(f"{place}/draft", "wb") as file:
+        for position, chunk in enumerate(pack([os.getcwd(), context], 2**63, _MAX_DEPTH).to_chunks()):
+            file.write(chunk)
+            if position % 2:  # The others are lengths.
+                digest.update(chunk.replace(root, b"") + b"\0")
+    os.replace(file.name, path := f"{place}/{digest.hexdigest()}")
+    return path
 
 
 def _load_context(path: str) -> Any:
