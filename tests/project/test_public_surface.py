@@ -54,7 +54,10 @@ def members(name, value):
             yield from (f"{name}.{field.name}" for field in dataclasses.fields(value))
         elif any("__init__" in vars(base) for base in ours) and value not in GIVEN:
             yield call(name, value.__init__)
-        for key in {key for base in ours for key in vars(base) if not key.startswith(("_", "model_"))} - INTERNAL:
+        keys = {key for base in ours for key in vars(base) if not key.startswith(("_", "model_"))} - INTERNAL
+        if value is fleet_rlm.RLM:  # Its other methods are the parts of its loop.
+            keys &= {"forward", "aforward"}
+        for key in keys:
             if isinstance(member := getattr(value, key, None), property):
                 yield f"{name}.{key}"
             elif inspect.isroutine(member):

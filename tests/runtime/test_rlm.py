@@ -261,6 +261,34 @@ def test_the_wait_for_a_pool_ends_at_the_time_limit():
     assert (result.stopped_by, result.trajectory) == ("max_seconds", [])
 
 
+@pytest.mark.slow
+def test_an_input_that_is_slow_to_load_can_be_cancelled():
+    class Endless(dspy.SandboxSerializable):
+        def sandbox_setup(self):
+            return ""
+
+        def to_sandbox(self):
+            return b""
+
+        def sandbox_assignment(self, var_name, data_expr):
+            return "while True: pass"
+
+        def rlm_preview(self, max_chars=500):
+            return "endless"
+
+    async def main():
+        def note(event):
+            if event.kind == "cell_start" and "decode" in event.text:
+                loop.call_soon_threadsafe(call.cancel)
+
+        loop, factory = asyncio.get_running_loop(), DaytonaInterpreter.factory(on_event=note)
+        call = asyncio.create_task(RLM("q -> a", interpreter_factory=factory, lm=ScriptedLM([])).acall(q=Endless()))
+        await asyncio.wait([call], timeout=60)
+        return call.cancelled()
+
+    assert asyncio.run(main())
+
+
 @pytest.mark.parametrize("role", ["lm", "sub_lm"])
 def test_cancelling_hangs_up_on_the_model(role):
     asked, hung_up = threading.Event(), threading.Event()

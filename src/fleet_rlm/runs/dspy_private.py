@@ -6,6 +6,7 @@
 import traceback
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager, closing
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -75,6 +76,10 @@ class HookedRLM(dspy.RLM):
         """The prediction, when `max_iters` steps have submitted nothing."""
         raise NotImplementedError
 
+    def wait_for(self, function: Callable[[], Any]) -> Any:
+        """Call something that prepares the interpreter, and may take long."""
+        return function()
+
     def open_interpreter(self, factory: Callable[[], Any]) -> Any:
         """The interpreter for this call. DSPy shuts it down."""
         return factory()
@@ -120,7 +125,7 @@ class HookedRLM(dspy.RLM):
         return self.describe_inputs(inputs)
 
     def _prepare_serializable_vars(self, inputs: dict[str, Any], repl: Any) -> dict[str, Any]:
-        return super()._prepare_serializable_vars(self.load_inputs(repl, inputs), repl)
+        return self.wait_for(partial(super()._prepare_serializable_vars, self.load_inputs(repl, inputs), repl))
 
     def _execute_iteration(
         self,

@@ -125,6 +125,10 @@ class ObservedRLM(HookedRLM):
             return self._run.delegate
         return self._run.closer if to_wrap_up else self._run.planner
 
+    def wait_for(self, function: Callable[[], Any]) -> Any:
+        """Until the run is cancelled or out of time."""
+        return self._run.call(function)
+
     def open_interpreter(self, factory: Callable[[], Any]) -> Any:
         """Within the run's time, as it may wait for a pool or for a new sandbox."""
 

@@ -100,10 +100,14 @@ class RLM(FileFieldsRLM):
         return interpreter
 
     def __copy__(self) -> Self:
-        return self._with_state(super().__getstate__())
+        twin = object.__new__(type(self))
+        twin.__setstate__(super().__getstate__())
+        return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self._with_state(copy.deepcopy(super().__getstate__(), memo))
+        twin = memo[id(self)] = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(twin), memo))
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         """What is saved. Unlike a copy, it has no model's key and no observer."""
@@ -113,11 +117,6 @@ class RLM(FileFieldsRLM):
                 state[name] = copy.copy(predictor)
                 state[name].lm = _without_key(predictor.lm)
         return dict(state)
-
-    def _with_state(self, state: dict[str, Any]) -> Self:
-        twin = object.__new__(type(self))
-        twin.__setstate__(state)
-        return twin
 
     def _as_a_run(self, inputs: dict[str, Any]) -> dspy.Prediction:
         factory = inputs.pop("interpreter_factory", None) or self._chosen_factory or dspy.settings.interpreter_factory
