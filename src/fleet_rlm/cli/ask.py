@@ -2,6 +2,7 @@
 
 import io
 import os
+import shlex
 import shutil
 import sys
 import tempfile
@@ -22,7 +23,9 @@ _INSTRUCTION_CHARACTERS = 100_000
 @options.with_budget
 @options.with_sandbox_spec
 def ask(
-    question: Annotated[str, typer.Argument(metavar="QUESTION", help="What you want to know, in quotes.")],
+    question: Annotated[
+        str | None, typer.Argument(metavar="QUESTION", help="What you want to know, in quotes.")
+    ] = None,
     paths: Annotated[
         list[str] | None, typer.Argument(metavar="[PATH]...", help="Files and folders. With - or none, stdin.")
     ] = None,
@@ -37,6 +40,14 @@ def ask(
     instructions: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A text file, in place of the built-in instructions.")
     ] = None,
+    follow: Annotated[
+        str | None, typer.Option(metavar="ID", help="Go on from this run, or from last, with its files and variables.")
+    ] = None,
+    resume: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="Finish this run, or last, which was cut short. It takes no question."),
+    ] = None,
+    record: Annotated[bool, typer.Option(help="Keep what --follow and --resume need.")] = True,
     budget: Any = None,
     max_iters: options.MaxIters = 20,
     skills: options.UseSkills = False,
@@ -46,18 +57,26 @@ def ask(
     as_json: options.Json = False,
 ) -> None:
     """Answer a question about files or a repo, with checked citations."""
-    if ref and not repo:
+    goes_on = follow is not None or resume is not None
+    if resume is not None and question is not None:
+        if question != "-" and not os.path.exists(os.path.expanduser(question)):
+            raise typer.BadParameter("--resume finishes a question. For a new one, use --follow.")
+        question, paths = None, [question, *(paths or ())]
+    if question is None and resume is None:
+        raise typer.BadParameter("Missing argument 'QUESTION'.")
+    if ref and not (repo or goes_on):
         raise typer.BadParameter("--ref needs --repo.")
-    if not (paths or repo) and sys.stdin.isatty():
+    if not (paths or repo or goes_on) and sys.stdin.isatty():
         raise typer.BadParameter("after the question, give files, folders or --repo, or pipe text in.")
     missing = [path for path in paths or () if path != "-" and not os.path.exists(os.path.expanduser(path))]
-    if missing and (os.path.exists(question) or (len(missing) > 1 and " " not in question)):
+    if missing and question and (os.path.exists(question) or (len(missing) > 1 and " " not in question)):
         raise typer.BadParameter(f"there is no file {missing[0]!r}. The question comes first, in quotes.")
     if model is not None and not model.strip():
         raise typer.BadParameter("--model is empty.")
     told = _read_instructions(instructions) if instructions else None
     from fleet_rlm.cli.render import Renderer, console_on, show_answer, show_citations
     from fleet_rlm.runs.models import choose_models
+    from fleet_rlm.runs.record import has_record
     from fleet_rlm.runs.runlog import default_folder
     from fleet_rlm.runtime.answers import is_no_answer
 
@@ -68,11 +87,18 @@ def ask(
 
     runs, run_folders = default_folder(), set[Path]()
 
+    def show_how_to_resume() -> None:
+        kept = [word for flag, value in (("--model", model), ("--out", out)) if value for word in (flag, str(value))]
+        for run_id in (folder.name for folder in run_folders if has_record(runs, folder.name)):
+            command = shlex.join(["fleet-rlm", "ask", "--resume", run_id, *kept])
+            print(f"To go on: {printable(command)}", file=sys.stderr)
+
     def show_files_after(failure: type[BaseException] | None, *_: object) -> None:
         if failure:
             _show_files(
                 [path for each in run_folders for path in sorted(each.rglob("*")) if path.is_file()], sys.stderr
             )
+            show_how_to_resume()
 
     def show(event: fleet_rlm.StreamEvent) -> None:
         run_folders.add(runs / event.id.rpartition(".")[0])
@@ -81,7 +107,7 @@ def ask(
         if live and event.kind == "rlm_executing":  # Not earlier, when the upload has its own bar.
             spinner.start()
 
-    names = dict.fromkeys("-" if path == "/dev/stdin" else path for path in paths or ([] if repo else ["-"]))
+    names = dict.fromkeys("-" if path == "/dev/stdin" else path for path in paths or ([] if repo or goes_on else ["-"]))
 
     def warn_of_unread_stdin() -> bool:
         if is_unread := "-" not in names and _stdin_has_more_than(names):
@@ -100,6 +126,9 @@ def ask(
             encoding=encoding,
             output=output,
             out=out,
+            record=record,
+            follow=follow,
+            resume=resume,
             lm=lm,
             sub_lm=sub_lm,
             instructions=told,
@@ -128,6 +157,8 @@ def ask(
         progress.line("Warning: The model's answer is empty.", "yellow")
     if live:
         progress.totals(report)
+    if result.stopped_by:
+        show_how_to_resume()
     if not result.trajectory or (result.stopped_by and (is_no_answer(result.answer) or not result.text.strip())):
         raise typer.Exit(1)
 

@@ -28,6 +28,7 @@ from fleet_rlm.providers.registry import provider_choices
 from fleet_rlm.runs.dspy_private import FLEX_FORWARD, PRELUDE_START, SandboxBundleError, relayed_call
 from fleet_rlm.runs.nodes import relay
 from fleet_rlm.runs.queries import ModelQueries
+from fleet_rlm.runs.replay import tool_result
 from fleet_rlm.runs.run import current_run
 from fleet_rlm.sandbox.cell import Cell
 from fleet_rlm.sandbox.copies import file_annotations, with_files
@@ -269,8 +270,12 @@ class DaytonaInterpreter:
             raise NameError(f"There is no tool named {tool_name!r}.")
         self._emit("tool_call", tool_name, args=args, kwargs=kwargs)
         _waited_on_by.set((*_waited_on_by.get(), self._cell))
+
+        def call() -> Any:
+            return call_tool(tool, *with_files(tool, args, kwargs, lambda: self.session.driver))
+
         try:
-            result = call_tool(tool, *with_files(tool, args, kwargs, lambda: self.session.driver))
+            result = tool_result(tool_name, args, kwargs, call)
         except Exception as error:
             self._emit("tool_result", tool_name, error=error)
             raise

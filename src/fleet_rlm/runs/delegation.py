@@ -12,6 +12,7 @@ from fleet_rlm.runs.budget import BudgetExceeded
 from fleet_rlm.runs.models import explain
 from fleet_rlm.runs.nodes import current_node
 from fleet_rlm.runs.observed import ObservedRLM
+from fleet_rlm.runs.replay import as_child, place_in
 from fleet_rlm.runs.run import Run
 
 T = TypeVar("T")
@@ -40,15 +41,17 @@ def run_children(
     """As `delegate`, where `solve` takes a task and its depth."""
     node = current_node.get()
     depth = node.depth + 1 if node else 1
-    run.meter.count_delegations(len(tasks), depth)
+    if not ((place := place_in(run)) and place.is_closed):  # Children that are only replayed were counted then.
+        run.meter.count_delegations(len(tasks), depth)
 
-    def child(task: T) -> dspy.Prediction | str:
+    def child(position: int) -> dspy.Prediction | str:
         try:
-            run.check()
-            return solve(task, depth)
+            with as_child(run, position):
+                run.check()
+                return solve(tasks[position], depth)
         except (BudgetExceeded, CodeInterpreterError) as error:
             return str(error)
         except (dspy.LMError, AdapterParseError) as error:
             return str(explain(error))
 
-    return concurrently(child, tasks)
+    return concurrently(child, range(len(tasks)))

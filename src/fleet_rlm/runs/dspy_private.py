@@ -12,6 +12,7 @@ from typing import Any
 
 import dspy
 from anyio._core._eventloop import claim_worker_thread
+from dspy._vendor.lm15 import serde
 from dspy.clients.backend_selection import select_backend
 from dspy.clients.call_result import response_text
 from dspy.clients.model_metadata import model_info
@@ -30,7 +31,7 @@ from dspy.predict.rlm import _strip_code_fences as strip_code_fences
 from dspy.predict.rlm import logger as rlm_logger
 from dspy.primitives.repl_types import REPLEntry, REPLHistory, REPLVariable
 from dspy.primitives.sandbox_bundle import SandboxBundleError
-from dspy.primitives.sandbox_guest import CALL_TOOL
+from dspy.primitives.sandbox_guest import CALL_TOOL, INTERPRETER_TOOL, LM_TOOL, TRACE_TOOL
 
 __all__ = [
     "REPLEntry",
@@ -43,6 +44,7 @@ __all__ = [
     "model_info",
     "response_text",
     "select_backend",
+    "serde",
     "strip_code_fences",
 ]
 
@@ -50,6 +52,8 @@ PRELUDE_START = 'if "__dspy_guest_spec" in globals(): '
 """How the line starts that `dspy.RLM` puts before a model's code."""
 FLEX_FORWARD = "\n__dspy_run_forward("
 """In the cell that runs a `dspy.Flex`."""
+BRIDGE_TOOLS = (LM_TOOL, INTERPRETER_TOOL, TRACE_TOOL)
+"""Through these, DSPy in the sandbox uses objects that DSPy keeps on the host."""
 
 Step = tuple[REPLEntry, dict[str, Any] | None]
 """What a step did, and the outputs if it submitted them."""
@@ -117,6 +121,10 @@ class HookedRLM(dspy.RLM):
         """The conversation so far, closed with outputs that were extracted and not submitted."""
         earlier = self._history.messages if self._history else []
         return dspy.History(messages=[*earlier, build_repl_event(None, EXTRACT_FALLBACK, outputs)])
+
+    def add_to_history(self, history: dspy.History, about: str, entry: REPLEntry) -> None:
+        """Have later prompts show something that is no step of this call. `about` stands where the variables would."""
+        history.messages.append(build_repl_event({"variables_info": [about], "iteration": "earlier"}, entry))
 
     def _interpreter_context(self, tools: dict[str, Callable[..., Any]], factory: Callable[[], Any]) -> Any:
         return super()._interpreter_context(tools, lambda: self.open_interpreter(factory))

@@ -18,6 +18,7 @@ from fleet_rlm.runs.base import BaseRun
 from fleet_rlm.runs.budget import TOKENS_PER_BYTE, BudgetExceeded, Call, Role, Usage
 from fleet_rlm.runs.dspy_private import BuildsRequests, build_request, response_text, streaming_here
 from fleet_rlm.runs.models import cleaned
+from fleet_rlm.runs.replay import model_reply
 from fleet_rlm.threads import in_thread, shared_loop, wait_for
 
 T = TypeVar("T")
@@ -101,6 +102,9 @@ class MeteredLM(BuildsRequests, dspy.BaseLM):
     def __call__(self, prompt: Any = None, **options: Any) -> Any:
         """The model's reply, within the run's budget."""
         prompt = _encodable(options.pop("request", prompt))
+        return model_reply(self._run, prompt, options, lambda: self._new_reply(prompt, options))
+
+    def _new_reply(self, prompt: Any, options: dict[str, Any]) -> Any:
         try:
             return self._await_reply(self._lm, prompt, options)
         except dspy.LMError as error:

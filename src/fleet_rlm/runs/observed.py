@@ -1,6 +1,7 @@
 """`dspy.RLM` as a part of a run: each step is shown, and a limit ends it with the best answer so far."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,8 +14,10 @@ from fleet_rlm.errors import SandboxError
 from fleet_rlm.runs.budget import BudgetExceeded
 from fleet_rlm.runs.dspy_private import HookedRLM, REPLEntry, REPLHistory, REPLVariable, Step, strip_code_fences
 from fleet_rlm.runs.metered import MeteredLM
+from fleet_rlm.runs.replay import place_in
 from fleet_rlm.runs.run import Run
 from fleet_rlm.runs.submitted import gathered, parts_of
+from fleet_rlm.runs.trail import STOPPED, Trail
 from fleet_rlm.runs.vendors import CUT_OFF, Refusal
 
 NO_ANSWER = "There is no answer yet."
@@ -99,7 +102,12 @@ class ObservedRLM(HookedRLM):
         self._run, self._depth = run, depth
         self._variables: list[REPLVariable] = []
         self._entries: list[REPLEntry] = []
+        self._earlier_answers: list[REPLEntry] = []
         self._unreadable = 0
+        self._trail = None
+        if place := place_in(run):
+            self._trail = Trail(place, is_root=not depth)
+            self.max_llm_calls += len(place.replay.record.of_kind("reply"))  # DSPy counts replayed calls too.
 
     def forward(self, **inputs: Any) -> dspy.Prediction:
         """Run it as a node of the run."""
@@ -173,26 +181,27 @@ class ObservedRLM(HookedRLM):
 
     def take_step(self, repl: Any, number: int, inputs: dict[str, Any], prompt: dict[str, Any]) -> Step:
         """As a node of the run. A reply that cannot be read costs the step, and the model is told why."""
+        if number == 1:
+            self._recall(repl, inputs, prompt["history"])
         with self._run.node("reasoning_step") as step:
             try:
-                action = self._model().predict(partial(self.generate_action, **prompt, **_METERED), prompt_grows=True)
+                action = self._plan(number, prompt)
             except AdapterParseError as error:
                 self._unreadable += 1
                 if self._unreadable > PARSE_RETRIES:
                     raise
                 return REPLEntry(code="", output=f"[Error] {ask_again(self._run, error)}"), None
             self._unreadable = 0
-            code, result = action.code or "", None
-            try:
-                code = strip_code_fences(code)
-            except SyntaxError as error:
-                result = f"[Error] {error}"
+            code = written = action.code or ""
+            with suppress(SyntaxError):
+                code = strip_code_fences(written)
             step.open(str(action.reasoning or ""), step=number, source=code)
             try:
-                result = result or self._run.call(lambda: self.run_code(partial(_execute, repl), code, inputs))
+                run_cell = partial(self._run_cell, repl, written, inputs)
+                result = self._trail.cell(number, run_cell) if self._trail else run_cell()
             except BudgetExceeded:
                 if step.output:
-                    self._entries.append(REPLEntry(code=code, output=f"{step.output}\n[Stopped before its end.]"))
+                    self._entries.append(REPLEntry(code=code, output=f"{step.output}\n{STOPPED}"))
                 raise
             entry, final = self.read_result(action, code, gathered(self.signature, result))
             if has_failed(entry.output):
@@ -201,6 +210,39 @@ class ObservedRLM(HookedRLM):
                 step.write("cell_output", result.removeprefix(PRINTED))
             self._entries.append(entry)
             return entry, final
+
+    def _plan(self, number: int, prompt: dict[str, Any]) -> dspy.Prediction:
+        def ask() -> dspy.Prediction:
+            return self._model().predict(partial(self.generate_action, **prompt, **_METERED), prompt_grows=True)
+
+        def tell(note: str) -> None:
+            self.add_to_history(prompt["history"], "This is a new sandbox.", REPLEntry(code="", output=note))
+
+        return self._trail.plan(number, ask, tell) if self._trail else ask()
+
+    def _run_cell(self, repl: Any, written: str, inputs: dict[str, Any]) -> Any:
+        try:
+            code = strip_code_fences(written)
+        except SyntaxError as error:
+            return f"[Error] {error}"
+        return self._run.call(lambda: self.run_code(partial(_execute, repl), code, inputs))
+
+    def _recall(self, repl: Any, inputs: dict[str, Any], history: dspy.History) -> None:
+        """In a follow-up, replay the steps of the earlier questions, and show them to the model."""
+        if not self._trail:
+            return
+        own_fields = getattr(repl, "output_fields", None)
+
+        def run_cell(code: str, question: str, fields: list[str]) -> Any:
+            repl.output_fields = [{"name": name} for name in fields] or own_fields
+            result = self._run_cell(repl, code, inputs | {"question": question})
+            repl.output_fields = own_fields
+            return result
+
+        for question, entry in self._trail.earlier_turns(run_cell):
+            self.add_to_history(history, f"An earlier question: {clip(question, _SHORT_OUTPUT_CHARACTERS)}", entry)
+            if not entry.code:
+                self._earlier_answers.append(entry)
 
     def out_of_steps(self) -> dspy.Prediction:
         """The best answer so far."""
@@ -217,7 +259,7 @@ class ObservedRLM(HookedRLM):
         # With no step behind it, an answer could only be made up.
         lengths = dict.fromkeys([shown, _SHORT_OUTPUT_CHARACTERS]) if self._entries else {}
         for characters in lengths:
-            steps = REPLHistory(entries=self._entries, max_output_chars=characters)
+            steps = REPLHistory(entries=[*self._earlier_answers, *self._entries], max_output_chars=characters)
             described = [variable.format() for variable in self._variables]
             extract = partial(self.extract, variables_info=described, repl_history=steps, **_METERED)
             try:

@@ -1,6 +1,5 @@
 """`ask`: one question about files or a repo, answered by an RLM, with its citations checked."""
 
-import functools
 import json
 import os
 from collections.abc import Callable, Sequence
@@ -22,6 +21,7 @@ from fleet_rlm.runs.run import Run
 from fleet_rlm.runs.running import Running, with_keywords_of
 from fleet_rlm.runtime.answers import shown_paths, stopped_before_a_step
 from fleet_rlm.runtime.citing import corrected
+from fleet_rlm.runtime.continuing import Continuation, saying_how_to_resume
 from fleet_rlm.runtime.output_type import holds_text, parse_output
 from fleet_rlm.runtime.skills.solver import solve
 from fleet_rlm.runtime.skills.store import Skills
@@ -33,6 +33,8 @@ from fleet_rlm.sandbox.spec import SandboxSpec
 from fleet_rlm.threads import async_twin
 from fleet_rlm.workspace.citations import Citation
 from fleet_rlm.workspace.inputs import refuse_unreadable
+
+_MAX_ITERS = 20
 
 
 class Ask(dspy.Signature):
@@ -92,13 +94,13 @@ class AskResult:
 
 
 def start_ask(
-    question: str,
+    question: str | None = None,
     *paths: StrPath,
     repo_url: StrPath | None = None,
     repo_ref: str | None = None,
     output: str | type[pydantic.BaseModel] | None = None,
     budget: Budget | None = None,
-    max_iters: int = 20,
+    max_iters: int = _MAX_ITERS,
     lm: Any = None,
     sub_lm: Any = None,
     provider: str = "auto",
@@ -111,8 +113,24 @@ def start_ask(
     tools: Sequence[Callable[..., Any]] = (),
     interpreter_factory: Callable[[], Any] | None = None,
     out: StrPath | None = None,
+    record: bool | None = None,
+    follow: str | None = None,
+    resume: str | None = None,
 ) -> Running[AskResult]:
     """Start `ask` on a thread of its own. A bad argument or setting raises here, before anything is made."""
+    past = Continuation("ask", runs_folder, record=record, follow=follow, resume=resume)
+    question, output, earlier = past.same("question", question), past.same("output", output), past.earlier
+    if not (paths or repo_url):
+        paths, repo_url = tuple(past.paths()), earlier.get("repo_url")
+        repo_ref, encoding = (
+            repo_ref or earlier.get("repo_ref"),
+            encoding or (earlier.get("encoding") if paths else None),
+        )
+    if not interpreter_factory:
+        provider = earlier.get("provider") or provider if provider == "auto" else provider
+        sandbox_spec = sandbox_spec or (SandboxSpec(**earlier["sandbox_spec"]) if earlier.get("sandbox_spec") else None)
+        volume_name = volume_name or earlier.get("volume_name")
+    instructions, max_iters = instructions or earlier.get("instructions"), past.max_iters(max_iters, _MAX_ITERS)
     if not isinstance(question, str) or not question.strip():
         raise ConfigurationError("The question must be text that is not empty.")
     if not isinstance(max_iters, int) or max_iters < 1:
@@ -156,11 +174,39 @@ def start_ask(
     )
     if not interpreter_factory:
         _ = workspace.runtime.provider  # A bad provider is a bad setting too.
+    asked = question_inputs(question, paths, repo_url, repo_ref, output if isinstance(output, str) else None)
+    unstorable = {
+        "output": isinstance(output, type),
+        "interpreter_factory": interpreter_factory,
+        "provider": not isinstance(provider, str),
+    }
+    needs = [name for name, is_given in unstorable.items() if is_given]
+    needs += [
+        f"the tool {getattr(tool, 'name', None) or getattr(tool, '__name__', type(tool).__name__)}" for tool in tools
+    ]
+    past.require(needs)
+    budget = past.budget(budget)
+    request = asked | {
+        "needs": needs,
+        "budget": budget.model_dump(exclude_unset=True),
+        "max_iters": max_iters,
+        "provider": None if interpreter_factory or "provider" in needs else workspace.runtime.provider.name,
+        "sandbox_spec": sandbox_spec and sandbox_spec.model_dump(mode="json", exclude_unset=True, exclude={"env"}),
+        "volume_name": volume_name,
+        "instructions": instructions,
+        "encoding": encoding,
+    }
 
     def work(run: Run) -> AskResult:
+        with past.running(run, request, paths) as sources:
+            result = answer_from(run, sources)
+            past.answered(result.text, result.stopped_by)
+            return result
+
+    def answer_from(run: Run, sources: Sequence[StrPath]) -> AskResult:
         with run.files.copied_to(out_folder), workspace:
             try:
-                files = workspace.open(run, repo_url, repo_ref, paths)
+                files = workspace.open(run, repo_url, repo_ref, sources)
                 session, factory, given = workspace.session, workspace.factory(), {"question": question}
                 task = Task(
                     run,
@@ -173,7 +219,7 @@ def start_ask(
                     instructions=instructions,
                     tools=tools,
                 )
-                prediction = solve(task, skills)
+                prediction = solve(task, None if earlier else skills)  # A skill knows nothing of earlier steps.
                 for step in prediction.trajectory:
                     workspace.warn_of_unread_text(str(step.get("output", "")))
                 answer, citations = workspace.cite(prediction.answer)
@@ -188,21 +234,24 @@ def start_ask(
         steps, stopped_by, made = prediction.trajectory, prediction.stopped_by, dict(run.files.paths)
         return AskResult(answer, citations, steps, usage, stopped_by, run.id, seconds, run.replayed_skills, made)
 
-    asked = functools.partial(
-        question_inputs, question, paths, repo_url, repo_ref, output if isinstance(output, str) else None
-    )
+    past.claim()
     return start_run(
-        work, command="ask", request=question, inputs=asked, models=models, budget=budget, runs_folder=runs_folder
+        work, command="ask", request=question, inputs=asked.copy, models=models, budget=budget, runs_folder=runs_folder
     )
 
 
 @with_keywords_of(start_ask)
 def ask(
-    question: str, *paths: StrPath, on_event: Callable[[StreamEvent], object] | None = None, **options: Any
+    question: str | None = None,
+    *paths: StrPath,
+    on_event: Callable[[StreamEvent], object] | None = None,
+    **options: Any,
 ) -> AskResult:
     """Answer a question about files, folders or a repo. `docs/ask.md` describes each keyword."""
     check_type("on_event", on_event, Callable, "a function")
-    return start_ask(question, *paths, **options).result(on_event)
+    running = start_ask(question, *paths, **options)
+    with saying_how_to_resume(running.id, options.get("runs_folder"), "ask(resume={!r})"):
+        return running.result(on_event)
 
 
 aask = async_twin(ask)

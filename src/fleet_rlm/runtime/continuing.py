@@ -65,6 +65,13 @@ class Continuation:
         if "question" not in self.earlier:
             raise ConfigurationError(f"The log of the run {saved.id} is damaged: it does not say what was asked.")
 
+    def same(self, name: str, given: Any) -> Any:
+        """A resumed run's question or output, which cannot be changed."""
+        earlier = self.earlier.get(name) if self._is_resumed else None
+        if earlier and given and earlier != given:
+            raise ConfigurationError(f"A resumed run keeps its {name}. For another, use follow.")
+        return earlier or given
+
     def require(self, given: Sequence[str]) -> None:
         """Refuse to resume without what the run had and no record can hold."""
         if self._is_resumed and (missing := [name for name in self.earlier.get("needs", ()) if name not in given]):
@@ -74,10 +81,10 @@ class Continuation:
         """The earlier limits, but for those that are given. They count new calls only."""
         return Budget(**self.earlier.get("budget", {}) | (given.model_dump(exclude_unset=True) if given else {}))
 
-    def max_iters(self, usual: int) -> int:
-        """A resumed run has as many steps as it had, or more if it has used them up."""
-        if not self._is_resumed:
-            return usual
+    def max_iters(self, given: int, usual: int) -> int:
+        """Unless told otherwise, a resumed run has as many steps as it had, or more if it has used them up."""
+        if not self._is_resumed or given != usual:
+            return given
         *_, last = (row for row in self._record.rows if row.get("kind") in ("request", "answer"))
         return int(self.earlier.get("max_iters", usual)) + usual * (last.get("stopped_by") == "max_iters")
 
@@ -92,14 +99,17 @@ class Continuation:
                 self._warnings.append(f"{what}, and is left out.")
         return [path for path in paths if path.exists()]
 
+    def claim(self) -> None:
+        """Call it last before the run starts. Only one process at a time can resume a run."""
+        if self._takes_over:
+            self._record.take_over()
+
     @contextmanager
     def running(
         self, run: Run, request: Mapping[str, Any], paths: Sequence[StrPath] = (), inputs: str = ""
     ) -> Iterator[Sequence[StrPath]]:
         """Replay and record the block. Gives `paths`, with a file for each pipe. `inputs` is a digest of all others."""
         with closing(self._record):
-            if self._takes_over:
-                self._record.take_over()
             if self.is_recorded:
                 self._record.begin(self._folder, run.id)
                 with suppress(BudgetExceeded):  # With no time left, the question is still worth keeping.

@@ -9,6 +9,7 @@ from typing import Any, Self
 import dspy
 
 from fleet_rlm.errors import ConfigurationError, ModelError
+from fleet_rlm.interpreter.equipment import is_sealed
 from fleet_rlm.interpreter.interpreter import DaytonaInterpreter
 from fleet_rlm.interpreter.runtime import check_type
 from fleet_rlm.runs.budget import Budget
@@ -16,7 +17,9 @@ from fleet_rlm.runs.dspy_private import HookedRLM
 from fleet_rlm.runs.events import StreamEvent
 from fleet_rlm.runs.models import choose_models
 from fleet_rlm.runs.nodes import relay
+from fleet_rlm.runs.replay import place_in
 from fleet_rlm.runs.run import Run
+from fleet_rlm.runtime.continuing import Continuation, digest_of, saying_how_to_resume
 from fleet_rlm.runtime.file_fields import FileFieldsRLM, with_frame_outputs
 from fleet_rlm.runtime.start import start_run
 from fleet_rlm.sandbox.files import StrPath
@@ -36,6 +39,7 @@ class RLM(FileFieldsRLM):
         on_event: Called with each `StreamEvent` of a call. Its errors are logged.
         lm: The model that plans. By default DSPy's, else the environment's.
         runs_folder: Where to keep a log of each call. By default none is kept.
+        record: Keep each call's log, model replies and tool results, so that `resume` can finish it.
     """
 
     def __init__(
@@ -54,8 +58,10 @@ class RLM(FileFieldsRLM):
         on_event: Callable[[StreamEvent], object] | None = None,
         lm: Any = None,
         runs_folder: StrPath | None = None,
+        record: bool = False,
         **keywords: Any,
     ) -> None:
+        check_type("record", record, bool, "True or False")
         check_type("budget", budget, Budget, "a Budget")
         check_type("on_event", on_event, Callable, "a function")
         check_type("lm", lm, dspy.BaseLM, "a model, such as dspy.LM(name)")
@@ -72,7 +78,7 @@ class RLM(FileFieldsRLM):
         if "stopped_by" in self.signature.output_fields:
             raise ConfigurationError("stopped_by tells why a run ended early. Give the output another name.")
         self.budget = budget or Budget(max_calls=max(Budget().max_calls, max_iters + max_llm_calls + 1))
-        self.runs_folder = runs_folder
+        self.runs_folder, self.record = runs_folder, record
         self._on_event = _Shared(on_event)
         self._chosen_factory = factory if interpreter_factory or keywords else None
         if lm:
@@ -86,6 +92,14 @@ class RLM(FileFieldsRLM):
         """As `forward`. Cancelling it stops the cell and the model call, and gives the sandbox back."""
         return await in_thread(lambda: self._as_a_run(inputs))
 
+    def resume(self, run_id: str, /, **inputs: Any) -> dspy.Prediction:
+        """Finish a recorded call that was cut short, given the same inputs. What was answered is not asked again."""
+        return self._as_a_run(inputs, run_id)
+
+    async def aresume(self, run_id: str, /, **inputs: Any) -> dspy.Prediction:
+        """As `resume`, without blocking the event loop."""
+        return await in_thread(lambda: self._as_a_run(inputs, run_id))
+
     def within(self, run: Run, depth: int = 0) -> Self:
         """A copy for one call as a part of `run`, with that run's models and budget. It shares the predictors."""
         twin = copy.copy(self)
@@ -97,6 +111,9 @@ class RLM(FileFieldsRLM):
         interpreter = super().open_interpreter(factory)
         if isinstance(interpreter, DaytonaInterpreter) and interpreter.on_event is not relay:
             interpreter.on_event = functools.partial(_relay_and, interpreter.on_event)
+        if isinstance(interpreter, DaytonaInterpreter) and not self._depth and (place := place_in(self._run)):
+            session = interpreter.session
+            place.replay.enter(session.driver.greeting.root, session.fingerprint(), is_sealed=is_sealed(session))
         return interpreter
 
     def __copy__(self) -> Self:
@@ -118,32 +135,39 @@ class RLM(FileFieldsRLM):
                 state[name].lm = _without_key(predictor.lm)
         return dict(state)
 
-    def _as_a_run(self, inputs: dict[str, Any]) -> dspy.Prediction:
+    def _as_a_run(self, inputs: dict[str, Any], resume: str | None = None) -> dspy.Prediction:
         factory = inputs.pop("interpreter_factory", None) or self._chosen_factory or dspy.settings.interpreter_factory
         given = {name: inputs[name] for name in self.signature.input_fields if name in inputs}
+        models = choose_models(self.generate_action.lm, self.sub_lm)
+        request = next((value for value in given.values() if isinstance(value, str)), self.signature.instructions)
+        past = Continuation("rlm", self.runs_folder, record=self.record or None, resume=resume)
 
         def work(run: Run) -> _Outcome:
             run.is_awaited = awaiting_loop() is not None
-            prediction = FileFieldsRLM.forward(self.within(run), interpreter_factory=factory, **inputs)
+            stamp = digest_of(given, self.signature) if past.is_recorded or resume else ""
+            with past.running(run, {"question": request[:1000]}, inputs=stamp):
+                prediction = FileFieldsRLM.forward(self.within(run), interpreter_factory=factory, **inputs)
             outputs = {name: prediction[name] for name in self.signature.output_fields}
             for name, value in {"usage": run.meter.usage, "files": dict(run.files.paths), "run_id": run.id}.items():
                 prediction[name] = outputs.get(name, value)  # An output of the same name comes first.
             return _Outcome(prediction, outputs)
 
+        past.claim()
         running = start_run(
             work,
             command="rlm",
-            request=next((value for value in given.values() if isinstance(value, str)), self.signature.instructions),
+            request=request,
             inputs=lambda: given,
-            models=choose_models(self.generate_action.lm, self.sub_lm),
+            models=models,
             budget=self.budget,
             runs_folder=self.runs_folder,
-            is_logged=bool(self.runs_folder),
+            is_logged=bool(self.runs_folder) or past.is_recorded,
         )
-        try:
-            return running.result(self._on_event.value).prediction
-        except ModelError as error:  # Programs and optimisers that are written for DSPy catch its own errors.
-            raise error.__cause__ or error from None
+        with saying_how_to_resume(running.id, self.runs_folder, "rlm.resume({!r}, **inputs)"):
+            try:
+                return running.result(self._on_event.value).prediction
+            except ModelError as error:  # Programs and optimisers that are written for DSPy catch its own errors.
+                raise error.__cause__ or error from None
 
 
 @dataclass(frozen=True)
