@@ -72,7 +72,7 @@ def test_typed_output_is_all_that_stdout_holds(cli, serve, repo):
 
 def test_the_files_that_it_made_are_named(cli, serve, log, tmp_path):
     write = "open(ARTIFACTS_PATH + '/a.csv', 'w').write('1')"
-    replies = [{"plan": "", "code": f"{write}; SUBMIT({given})"} for given in ("'Done.'", "at='2024-03-01 10:30'")]
+    replies = [{"reasoning": "", "code": f"{write}; SUBMIT({given})"} for given in ("'Done.'", "at='2024-03-01 10:30'")]
     serve(server := ScriptedServer(replies))
     (told := tmp_path / "told.txt").write_text("Réponds\r\nen français.\r\n", "utf-16", newline="")
     done = cli("ask", "Why?", log, "--out", tmp_path / "out", "--instructions", told, "--model", "openai/other")
