@@ -94,6 +94,15 @@ def test_files_and_folders_come_out_and_outlive_the_sandbox(provider, data, home
     assert result.files["r.md"] == files[3] and files[0].name == files[1].name == "o[1].csv"
 
 
+def test_a_submitted_artifact_is_told_of_once_and_a_changed_one_is_fresh(provider):
+    events = []
+    rlm = RLM(signature("q -> folder: File, other: File"), on_event=events.append)
+    first = WRITE + "d = ARTIFACTS_PATH + '/d'; w(d + '/x', 'x'); w('t/old', ''); w('t/new', '1')"
+    result, _ = call(rlm, first, "SUBMIT('t', 'missing')", "os.remove('t/old'); SUBMIT(d, 't')", q="")
+    assert [event.text for event in events].count("Saved d/x") == 1
+    assert sorted(result.files) == ["d/x", "outputs/t/new"] and os.listdir(result.other) == ["new"]
+
+
 def test_a_missing_input_is_an_error_before_any_model_call(provider, tmp_path):
     with pytest.raises(WorkspaceError, match=r"gone\.csv cannot be sent: No such file"):
         call(RLM("source -> answer"), source=[File(tmp_path / "gone.csv")])
@@ -177,7 +186,7 @@ FRAMES = {
 
 
 @pytest.mark.slow
-def test_frames_are_inputs_and_outputs(provider):
+def test_frames_are_inputs_and_outputs(provider, tmp_path):
     class Echo(dspy.Signature):
         pandas: pd.DataFrame = dspy.InputField()
         polars: pl.DataFrame = dspy.InputField()
@@ -186,7 +195,9 @@ def test_frames_are_inputs_and_outputs(provider):
         second: list[pl.DataFrame] = dspy.OutputField()
         third: pa.Table | None = dspy.OutputField()
 
-    result, lm = call(RLM(Echo), "import dspy", "SUBMIT(polars, [], None)", "SUBMIT(pandas, [polars], arrow)", **FRAMES)
+    RLM(Echo).save(tmp_path / "program", save_program=True)
+    rlm = dspy.load(tmp_path / "program", allow_pickle=True)
+    result, lm = call(rlm, "import dspy", "SUBMIT(polars, [], None)", "SUBMIT(pandas, [polars], arrow)", **FRAMES)
     assert "Pass the pandas.DataFrame itself" in lm.requests[2] and "2020-01-02" in lm.requests[0]
     assert result.first.equals(FRAMES["pandas"]) and result.third.equals(FRAMES["arrow"])
     assert result.second[0].equals(FRAMES["polars"]) and result.second[0].schema == FRAMES["polars"].schema

@@ -48,6 +48,7 @@ def instructions(
         "cell prints and the value of its last expression. Threads, subprocesses and await work, but not IPython's "
         "! and %.",
         BEFORE_START,
+        "An input of type File is a str with its path here. Use the variable, not the path in its preview.",
         f"A cell may run for {cell_seconds:g} s, tool calls included. {failure}",
     ]
     if repo:

@@ -1,8 +1,10 @@
 """Fields of an RLM that text cannot carry: files, and the frames of pandas, polars and Arrow."""
 
+import filecmp
 import functools
 import itertools
 import operator
+import os
 import shutil
 import tempfile
 import types
@@ -88,7 +90,7 @@ class FileFieldsRLM(ObservedRLM):
 
         def fetch(path: str) -> File | None:
             try:
-                return self._outputs and self._outputs.fetch(path)
+                return self._outputs.fetch(path) if self._outputs else None
             except (ValueError, SandboxLost) as error:
                 self._run.emit("warning", str(error), code="artifact_lost", name=path[:300])
                 return None
@@ -133,6 +135,8 @@ class _OutputFiles:
             name = self._name(PurePosixPath(self._session.workspace_path, path))
             try:
                 target = self._files.place(name)
+                if _is_same(copy.path, target):  # An artifact, of which the user has been told.
+                    return File(target)
                 self._files.forget(name)
                 shutil.move(copy, target)
             except OSError as error:
@@ -157,6 +161,12 @@ class _OutputFiles:
         return self._names[path]
 
 
+def _is_same(new: Path, old: Path) -> bool:
+    if new.is_dir() and old.is_dir():
+        return all(_is_same(new / name, old / name) for name in {*os.listdir(new), *os.listdir(old)})
+    return new.is_file() and old.is_file() and filecmp.cmp(new, old, shallow=False)
+
+
 class _Frame:
     """Stands for a frame's class in an output field, where DSPy needs a schema."""
 
@@ -164,19 +174,19 @@ class _Frame:
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
-        return core_schema.no_info_plain_validator_function(cls._validate)
+        return core_schema.no_info_plain_validator_function(functools.partial(_checked_frame, cls.kind, cls.__name__))
 
     @classmethod
     def __get_pydantic_json_schema__(cls, schema: Any, handler: Any) -> dict[str, Any]:
         return {"type": "string", "description": f"Not text: pass SUBMIT the {cls.__name__} itself."}
 
-    @classmethod
-    def _validate(cls, value: object) -> object:
-        if isinstance(value, cls.kind):
-            return value
-        if _wrapping_up.get():
-            return None
-        raise ValueError(f"Pass the {cls.__name__} itself.")
+
+def _checked_frame(kind: type, name: str, value: object) -> object:
+    if isinstance(value, kind):
+        return value
+    if _wrapping_up.get():
+        return None
+    raise ValueError(f"Pass the {name} itself.")
 
 
 def with_frame_outputs(signature: Any) -> Any:

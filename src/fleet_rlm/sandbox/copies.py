@@ -1,72 +1,29 @@
-"""The copies that stand for `File`s: in a sandbox for those that go in, and on the host for those that come out."""
+"""The copies on the host of what code names where a `File` is expected: for outputs, and for tools' arguments."""
 
 import functools
-import hashlib
 import inspect
-import stat
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, get_type_hints
+from typing import Any, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
 from fleet_rlm.driver.values import TransferError
-from fleet_rlm.errors import SandboxError, SandboxLost, WorkspaceError
-from fleet_rlm.sandbox.archives import everything_in, unpack_safely
-from fleet_rlm.sandbox.file import File, HostPath, fetching, holds_file
+from fleet_rlm.errors import SandboxError, SandboxLost
+from fleet_rlm.sandbox.archives import unpack_safely
+from fleet_rlm.sandbox.driver import Driver
+from fleet_rlm.sandbox.file import File, fetching, holds_file
 from fleet_rlm.sandbox.tools import folder_for_call
 
-if TYPE_CHECKING:
-    from fleet_rlm.sandbox.driver import Driver
-
 MAX_ENTRIES = 10_000
-
-
-class CopiesIn:
-    """Remembers what one sandbox was sent, so that a `File` travels again only if it has changed."""
-
-    def __init__(self, driver: "Driver") -> None:
-        self._driver = driver
-        self._sent: dict[HostPath, object] = {}
-        self._lock = threading.Lock()
-
-    def place(self, value: object) -> str | None:
-        """If the value is a dumped `File`, the path of its copy in the sandbox."""
-        if type(value) is not HostPath:
-            return None
-        folder = hashlib.sha256(bytes(value)).hexdigest()[:8]
-        try:
-            source = Path(value).resolve(strict=True)
-            name = source.name if value.name == ".." else value.name
-            if not name or not (source.is_file() or source.is_dir()):
-                raise OSError("it is not a file or folder that can be copied")
-            entries = [(source, name), *((path, f"{name}/{rest}") for path, rest in everything_in(source, _is_private))]
-            state = [(entry, _state(path)) for path, entry in entries]
-            with self._lock:
-                if self._sent.get(value) != state:
-                    self._driver.unpack(self._driver.transfer.put_files(entries), f"files/{folder}", clear=True)
-                    self._sent[value] = state
-        except OSError as error:
-            raise WorkspaceError(f"{error.filename or value} cannot be sent: {error.strerror or error}.") from None
-        return f"{self._driver.greeting.root}/files/{folder}/{name}"
-
-
-def _is_private(name: str) -> bool:
-    return name == ".git" or name.startswith(".env")
-
-
-def _state(path: Path) -> tuple[int, ...]:
-    status = path.lstat()
-    return () if stat.S_ISDIR(status.st_mode) else (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 class CopiesOut:
     """Fetches what code names, up to `Limits.download_bytes` and `MAX_ENTRIES` in all."""
 
-    def __init__(self, driver: "Driver") -> None:
+    def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._bytes, self._entries = driver.limits.download_bytes, MAX_ENTRIES
 
@@ -98,7 +55,7 @@ def with_files(
     tool: Callable[..., Any],
     args: list[Any],
     kwargs: dict[str, Any],
-    driver: Callable[[], "Driver"],
+    driver: Callable[[], Driver],
 ) -> tuple[list[Any], dict[str, Any]]:
     """A tool's arguments, with a copy, which lasts for the call, of each sandbox's path that it takes as a `File`."""
     types = file_annotations(tool)
@@ -110,7 +67,10 @@ def with_files(
     with fetching(lambda path: copies.fetch(path, Path(folder_for_call(), plain_name(path)))):
         for name in types.keys() & bound.arguments.keys():
             kind, parameter = types[name], signature.parameters[name]
-            many = {parameter.VAR_POSITIONAL: tuple[kind, ...], parameter.VAR_KEYWORD: dict[str, kind]}  # type: ignore[valid-type]
+            many: dict[object, Any] = {
+                parameter.VAR_POSITIONAL: tuple[kind, ...],
+                parameter.VAR_KEYWORD: dict[str, kind],
+            }  # type: ignore[valid-type]
             bound.arguments[name] = validated(name, bound.arguments[name], many.get(parameter.kind, kind))
     return list(bound.args), bound.kwargs
 

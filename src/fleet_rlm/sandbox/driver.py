@@ -7,9 +7,10 @@ from queue import SimpleQueue
 from typing import Any
 
 from fleet_rlm.errors import SandboxError, SandboxLost, WorkspaceError
+from fleet_rlm.sandbox.archives import Entry
 from fleet_rlm.sandbox.cell import Cell
 from fleet_rlm.sandbox.connection import Connection
-from fleet_rlm.sandbox.copies import CopiesIn
+from fleet_rlm.sandbox.copies_in import CopiesIn
 from fleet_rlm.sandbox.provider import Sandbox
 from fleet_rlm.sandbox.spec import Limits, SandboxSpec
 from fleet_rlm.sandbox.transfer import Transfer
@@ -40,7 +41,7 @@ class Driver:
     def __init__(self, sandbox: Sandbox, connection: Connection, limits: Limits, timeout: float) -> None:
         self.timeout = timeout
         self.limits = limits
-        self._transfer = Transfer(sandbox, limits, timeout, CopiesIn(self).place)
+        self._transfer = Transfer(sandbox, limits, timeout, CopiesIn(self._fill).place)
         self.connection = connection
         self._greetings: SimpleQueue[Greeting | None] = SimpleQueue()
         connection.bind(sandbox)
@@ -73,6 +74,10 @@ class Driver:
             self.job("unpack", archive=archive, place=place, **options)
         except OSError as error:
             raise WorkspaceError(f"The files could not be unpacked in the sandbox: {error}") from error
+
+    def _fill(self, entries: list[Entry], place: str) -> str:
+        self.unpack(self.transfer.put_files(entries), place, clear=True)
+        return f"{self.greeting.root}/{place}"
 
     def job(self, name: str, seconds: float | None = None, /, **arguments: Any) -> Any:
         """Call a function of `driver.jobs` in a process of its own. What it returns is not to be trusted."""

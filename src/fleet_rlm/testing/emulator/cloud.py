@@ -60,7 +60,9 @@ class Sandbox:
 
     def environment(self, more: Mapping[str, str]) -> dict[str, str]:
         """Nothing can be mounted at an absolute path, so our own settings are told where their paths really are."""
-        env = {**self.env, **more}
+        # Told its memory and processors by these names, duckdb does not open /proc, which is closed here.
+        size = {"SLURM_MEM_PER_NODE": str(self.memory_mib or launch.DEFAULT_MEMORY_MIB), "SLURM_CPUS_ON_NODE": "1"}
+        env = {**size, **self.env, **more}
         for key, path in env.items():
             if key.startswith("FLEET_RLM_") and path.startswith("/"):
                 env[key] = str(self.mounts[path].disk.folder if path in self.mounts else self.disk.host_path(path))
