@@ -7,7 +7,18 @@ import dspy
 import pydantic
 import pytest
 
-from fleet_rlm import RLM, Budget, ConfigurationError, Limits, ModelError, RLMReActChatAgent, ask, run_module, start_ask
+from fleet_rlm import (
+    RLM,
+    Budget,
+    ConfigurationError,
+    Limits,
+    ModelError,
+    RLMReActChatAgent,
+    SandboxPool,
+    ask,
+    run_module,
+    start_ask,
+)
 from fleet_rlm.runs import files as run_files
 from fleet_rlm.runs.runlog import default_folder
 from fleet_rlm.sandbox.driver import Driver
@@ -55,6 +66,14 @@ def test_only_a_cell_that_changed_the_folder_costs_a_message(provider, monkeypat
     prediction = RLM("q -> a", lm=cells("1", WRITE, "2", DONE), provider=provider)(q="Why?")
     assert contents(prediction.files) == {"a.csv": "1"} and jobs == ["new_artifacts"]
     assert [path.name for path in default_folder().iterdir()] == [prediction.run_id]
+
+
+def test_each_run_on_a_pool_is_told_where_to_write_and_has_its_own_files(provider):
+    lm = cells(f"{WRITE}; {DONE}", DONE)
+    with SandboxPool(1, provider=provider) as pool:
+        rlm = RLM("q -> a", lm=lm, interpreter_factory=pool)
+        assert [contents(rlm(q="Why?").files) for _ in range(2)] == [{"a.csv": "1"}, {}]
+    assert all("ARTIFACTS_PATH" in request for request in lm.requests)
 
 
 def test_a_module_returns_its_files(provider, log):

@@ -107,8 +107,8 @@ def note_saves(module: Any) -> None:
     @functools.wraps(real)
     def savefig(self: Any, fname: Any, *args: Any, **options: Any) -> Any:
         result = real(self, fname, *args, **options)
-        with suppress(TypeError):  # It has no path.
-            path = os.path.realpath(fname if isinstance(fname, str | os.PathLike) else getattr(fname, "name", None))
+        with suppress(TypeError, AttributeError):  # It has no path.
+            path = os.path.realpath(fname if isinstance(fname, str | os.PathLike) else fname.name)
             suffix = "" if os.path.exists(path) else f".{module.mpl.rcParams['savefig.format']}"
             vars(self).setdefault("_saved_as", []).append(path + suffix)
         return result
