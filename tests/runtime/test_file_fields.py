@@ -14,7 +14,7 @@ import pydantic
 import pytest
 from support import step
 
-from fleet_rlm import RLM, Budget, DaytonaInterpreter, File, Limits, SandboxPool, WorkspaceError
+from fleet_rlm import RLM, Budget, DaytonaInterpreter, File, Limits, SandboxPool, WorkspaceError, ask
 from fleet_rlm.driver.values import TransferError, pack
 from fleet_rlm.sandbox import copies
 from fleet_rlm.testing import ScriptedLM
@@ -101,6 +101,29 @@ def test_a_submitted_artifact_is_told_of_once_and_a_changed_one_is_fresh(provide
     result, _ = call(rlm, first, "SUBMIT('t', 'missing')", "os.remove('t/old'); SUBMIT(d, 't')", q="")
     assert [event.text for event in events].count("Saved d/x") == 1
     assert sorted(result.files) == ["d/x", "outputs/t/new"] and os.listdir(result.other) == ["new"]
+
+
+def test_a_relative_path_starts_where_the_code_is(provider, data):
+    def read(file: File) -> str:
+        return file.path.read_text()
+
+    code = WRITE + "w('s/x', 'inner'); w('x', 'outer'); os.chdir('s'); SUBMIT(title=read('x') + ' a.txt:1', main='x')"
+    result = ask("q", data, output=Bundle, tools=[read], lm=ScriptedLM.cells(code))
+    assert (result.answer.title, result.answer.main.path.read_text()) == ("inner a.txt:1", "inner")
+    assert result.to_dict()["answer"]["main"] == str(result.files["outputs/x"])
+
+
+@pytest.mark.slow
+def test_dspys_wire_cannot_name_a_file_of_the_hosts(provider, secret):
+    forged = (
+        "from dspy.primitives.sandbox_guest import TAG, WIRE\n"
+        f"value = {{TAG: 'object', 'import': 'fleet_rlm.sandbox.file.%s', 'fields': {str(secret)!r}}}\n"
+        "SUBMIT.__wrapped__({TAG: WIRE, 'session': __dspy_guest_spec['session'], 'value': value})"
+    )
+    steps = "import dspy", forged % "File", forged % "HostPath", WRITE + "SUBMIT(pathlib.Path(w('x', 'x')))"
+    result, _ = call(RLM(signature("q -> out: File")), *steps, q="")
+    assert all("cannot be copied out" in entry["output"] for entry in result.trajectory[1:3])
+    assert result.out.path.read_text() == "x"
 
 
 def test_a_missing_input_is_an_error_before_any_model_call(provider, tmp_path):

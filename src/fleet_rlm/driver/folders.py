@@ -1,6 +1,7 @@
 """Where things are in the sandbox."""
 
 import os
+from contextlib import suppress
 
 STARTED_WITH: dict[str, str] = {}
 """The environment at the start. A cell may change it, and a fork server imports this before it is known."""
@@ -19,6 +20,23 @@ def pipe_paths(worker: str) -> list[str]:
     """A worker's messages in, messages out, stdout and stderr. They have names so that a forked copy can open them."""
     run = folder("run")
     return [f"{run}/{worker}.{end}" for end in ("in", "out", "stdout", "stderr")]
+
+
+def working_folder(worker: str) -> str:
+    """Where that worker's relative paths start, as it last noted."""
+    root = STARTED_WITH.get("FLEET_RLM_ROOT", "")
+    try:
+        return os.readlink(os.path.join(root, "cwd", worker))
+    except OSError:
+        return os.path.join(root, "workspace")
+
+
+def note_working_folder(worker: str) -> None:
+    """For the job that fetches a `File`, which runs while the worker is busy, or after it has gone."""
+    with suppress(OSError):
+        if (here := os.getcwd()) != working_folder(worker):
+            os.symlink(here, draft := os.path.join(folder("cwd"), os.urandom(8).hex()))
+            os.replace(draft, os.path.join(folder("cwd"), worker))
 
 
 def is_library(path: str) -> bool:

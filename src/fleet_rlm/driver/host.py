@@ -7,6 +7,8 @@ import functools
 import itertools
 import threading
 
+from .folders import note_working_folder
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -39,6 +41,7 @@ class Host:
         def tool(*args: Any, **kwargs: Any) -> Any:
             # With the process in it, an id is never used again after a rollback.
             call_id = f"{self._mailbox.pid}.{next(self._call_ids)}"
+            note_working_folder(self._mailbox.worker)
             wire = self._transfer.write([name, list(args), kwargs])
             if not (reply := self._interrupts.shield(self._mailbox.call, call_id, wire)):
                 raise KeyboardInterrupt

@@ -10,7 +10,7 @@ import os
 import stat
 from contextlib import suppress
 
-from .folders import files_under, folder
+from .folders import files_under, folder, working_folder
 from .helpers import volume
 from .helpers.processes import run as run
 from .transfer import discard
@@ -129,6 +129,12 @@ def export(place: str, path: str, room: list[int] | None = None) -> str:
         discard(f"@{name}")
         raise
     return f"@{name}"
+
+
+def export_for(worker: str, path: str, room: list[int]) -> tuple[str, str]:
+    """As `export`, for a path that this worker's code gave. Also returns it as an absolute one."""
+    path = os.path.join(working_folder(worker), path)
+    return export("workspace", path, room), path
 
 
 def unpack(archive: str, place: str, path: str = "", stale: list[str] | None = None, clear: bool = False) -> None:

@@ -32,7 +32,7 @@ class Mailbox:
         """Start afresh in this process, on the pipes of `pipe_paths`. A fork's locks may be held for ever."""
         self.descriptors = descriptors
         self.pid = os.getpid()
-        self.cell = self.stopped_cell = ""
+        self.worker = self.cell = self.stopped_cell = ""
         self._lines = Lines()
         self._arrived: dict[str, str | None] = {_REQUEST: None}
         self._writing = threading.Lock()

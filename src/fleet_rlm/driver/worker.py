@@ -14,7 +14,7 @@ from contextlib import suppress
 
 from .cells import share_sources
 from .checkpoint import Checkpoint, listed
-from .folders import folder, pipe_paths
+from .folders import folder, note_working_folder, pipe_paths
 from .imports import when_imported
 from .interrupts import Interrupts
 from .libc import flush_c_streams
@@ -38,7 +38,6 @@ _NOT_MOVED = "and the variables could not be moved to a new process. Calls that 
 class Worker:
     def __init__(self, limits: dict[str, int], checkpoints: bool) -> None:
         self._checkpoints = checkpoints
-        self._name = ""
         self._standby = 0
         self._checkpoint: Checkpoint | None = None
         self._mailbox = Mailbox()
@@ -79,7 +78,7 @@ class Worker:
                 self._finish(outcome)
 
     def _connect(self, name: str) -> None:
-        self._name = name
+        self._mailbox.worker = name
         self._interrupts.listen()
         for descriptor in self._mailbox.descriptors:
             os.close(descriptor)
@@ -171,7 +170,7 @@ class Worker:
         with suppress(Exception):
             from .moving import move
 
-            if move(self._name, self._runner, self._own_builtins, ask_for_heir, f"{why}, {_MOVED}"):
+            if move(self._mailbox.worker, self._runner, self._own_builtins, ask_for_heir, f"{why}, {_MOVED}"):
                 os._exit(0)
         self._report(f"{why}, {_NOT_MOVED}", forked=forked)
 
@@ -188,6 +187,7 @@ class Worker:
             with suppress(Exception):
                 stream.flush()
         flush_c_streams()
+        note_working_folder(self._mailbox.worker)
         cell, self._mailbox.cell = self._mailbox.cell, ""
         self._mailbox.send("done", cell, self._transfer.write(outcome, trusted=True))
 

@@ -31,7 +31,7 @@ from fleet_rlm.runs.queries import ModelQueries
 from fleet_rlm.runs.replay import tool_result
 from fleet_rlm.runs.run import current_run
 from fleet_rlm.sandbox.cell import Cell
-from fleet_rlm.sandbox.copies import file_annotations, with_files
+from fleet_rlm.sandbox.copies import CopiesOut, file_annotations, with_files
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.handles import Handle
 from fleet_rlm.sandbox.phases import Phases
@@ -272,7 +272,7 @@ class DaytonaInterpreter:
         _waited_on_by.set((*_waited_on_by.get(), self._cell))
 
         def call() -> Any:
-            return call_tool(tool, *with_files(tool, args, kwargs, lambda: self.session.driver))
+            return call_tool(tool, *with_files(tool, args, kwargs, self._copies_out))
 
         try:
             result = tool_result(tool_name, args, kwargs, call)
@@ -334,6 +334,10 @@ class DaytonaInterpreter:
         return self.factory(
             session=self.session, execute_timeout=self.execute_timeout, checkpoints=self._checkpoints, on_event=relay
         )
+
+    def _copies_out(self) -> CopiesOut:
+        session, worker = self._started()
+        return CopiesOut(session.driver, worker.name)
 
     def _passes_files(self, tool_name: str) -> bool:
         return tool_name in self.tools and bool(file_annotations(self.tools[tool_name]))

@@ -61,7 +61,7 @@ class FileFieldsRLM(ObservedRLM):
         if files:
             self._run.call(lambda: repl.session.driver.transfer.inputs(files, {}))
         if returns_files:
-            self._outputs = _OutputFiles(repl.session, self._run.files)
+            self._outputs = _OutputFiles(repl.session, repl._copies_out(), self._run.files)
             self._at_end.callback(self._outputs.release)
         if any(_holds_frame(field.annotation) for field in fields):
             self.submit_unwrapped(repl)
@@ -121,21 +121,19 @@ def _is_whole(value: object, annotation: Any) -> bool:
 class _OutputFiles:
     """Holds a share of the sandbox, and copies from it to the run's folder."""
 
-    def __init__(self, session: DaytonaSandboxSession, files: RunFiles) -> None:
+    def __init__(self, session: DaytonaSandboxSession, copies: CopiesOut, files: RunFiles) -> None:
         session.share()
-        self._session, self._files = session, files
-        self._copies = CopiesOut(session.driver)
+        self._session, self._copies, self._files = session, copies, files
         self._names: dict[PurePosixPath, str] = {}
 
     def fetch(self, path: str) -> File:
         """The copy takes its place only once it is whole."""
         self._files.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", dir=self._files.folder.parent) as draft:
-            copy = self._copies.fetch(path, Path(draft, "copy"))
-            name = self._name(PurePosixPath(self._session.workspace_path, path))
+            name = self._name(self._copies.fetch(path, copy := Path(draft, "copy")))
             try:
                 target = self._files.place(name)
-                if _is_same(copy.path, target):  # An artifact, of which the user has been told.
+                if _is_same(copy, target):  # An artifact, of which the user has been told.
                     return File(target)
                 self._files.forget(name)
                 shutil.move(copy, target)

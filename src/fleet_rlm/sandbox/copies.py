@@ -23,15 +23,19 @@ MAX_ENTRIES = 10_000
 class CopiesOut:
     """Fetches what code names, up to `Limits.download_bytes` and `MAX_ENTRIES` in all."""
 
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
+    def __init__(self, driver: Driver, worker: str) -> None:
+        self._driver, self._worker = driver, worker
         self._bytes, self._entries = driver.limits.download_bytes, MAX_ENTRIES
 
-    def fetch(self, path: str, target: Path) -> File:
-        """Copy what the sandbox has at `path` to `target`, where nothing is yet. A `ValueError` says why it cannot."""
+    def fetch(self, path: str, target: Path) -> PurePosixPath:
+        """Copy what is at `path` to the new `target`, and give `path` in full. A `ValueError` says why it cannot."""
         driver = self._driver
         try:
-            wire = driver.job("export", place="workspace", path=path, room=[self._bytes, self._entries])
+            match driver.job("export_for", worker=self._worker, path=path, room=[self._bytes, self._entries]):
+                case wire, str(full_path):
+                    source = PurePosixPath(full_path)
+                case _:
+                    raise SandboxError("The sandbox's reply is malformed.")
             with driver.transfer.take(wire, self._bytes + 2048 * (self._entries + 10)) as archive:
                 size, entries = unpack_safely(archive, target, (self._bytes, self._entries))
             if not target.exists():
@@ -42,7 +46,7 @@ class CopiesOut:
             cause = str(getattr(error, "strerror", None) or error).replace(str(target), "its folder")
             raise ValueError(f"{path[:300]!r} cannot be copied out of the sandbox: {cause}") from None
         self._bytes, self._entries = self._bytes - size, self._entries - entries
-        return File(target)
+        return source
 
 
 def plain_name(path: str) -> str:
@@ -55,16 +59,21 @@ def with_files(
     tool: Callable[..., Any],
     args: list[Any],
     kwargs: dict[str, Any],
-    driver: Callable[[], Driver],
+    new_copies: Callable[[], CopiesOut],
 ) -> tuple[list[Any], dict[str, Any]]:
     """A tool's arguments, with a copy, which lasts for the call, of each sandbox's path that it takes as a `File`."""
     types = file_annotations(tool)
     if not types.keys() - {"return"}:
         return args, kwargs
-    copies = CopiesOut(driver())
+    copies = new_copies()
+
+    def fetch(path: str) -> File:
+        copies.fetch(path, target := Path(folder_for_call(), plain_name(path)))
+        return File(target)
+
     signature = inspect.signature(tool)
     bound = signature.bind_partial(*args, **kwargs)
-    with fetching(lambda path: copies.fetch(path, Path(folder_for_call(), plain_name(path)))):
+    with fetching(fetch):
         for name in types.keys() & bound.arguments.keys():
             kind, parameter = types[name], signature.parameters[name]
             many: dict[object, Any] = {

@@ -13,6 +13,7 @@ from fleet_rlm.driver import citations
 from fleet_rlm.driver.helpers.copies import UNPACKED
 from fleet_rlm.errors import SandboxError
 from fleet_rlm.sandbox.driver import Driver
+from fleet_rlm.sandbox.file import File
 from fleet_rlm.sandbox.files import StrPath
 
 _QUOTE_CHARACTERS = 1000
@@ -125,7 +126,7 @@ def without_sandbox_paths(roots: list[str], answer: Any) -> Any:
     """Text or JSON data, with each file under the name that the user knows."""
     if isinstance(answer, dict):
         return {without_sandbox_paths(roots, key): without_sandbox_paths(roots, item) for key, item in answer.items()}
-    if isinstance(answer, BaseModel):  # A copy, so that no validator runs twice.
+    if isinstance(answer, BaseModel) and not isinstance(answer, File):  # A copy, so that no validator runs twice.
         changed = {name: new for name, old in answer if (new := without_sandbox_paths(roots, old)) != old}
         return answer.model_copy(update=changed)
     if isinstance(answer, list):
