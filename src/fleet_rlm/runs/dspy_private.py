@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager, closing
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import dspy
 from anyio._core._eventloop import claim_worker_thread
@@ -55,6 +55,7 @@ FLEX_FORWARD = "\n__dspy_run_forward("
 BRIDGE_TOOLS = (LM_TOOL, INTERPRETER_TOOL, TRACE_TOOL)
 """Through these, DSPy in the sandbox uses objects that DSPy keeps on the host."""
 
+T = TypeVar("T")
 Step = tuple[REPLEntry, dict[str, Any] | None]
 """What a step did, and the outputs if it submitted them."""
 
@@ -80,7 +81,7 @@ class HookedRLM(dspy.RLM):
         """The prediction, when `max_iters` steps have submitted nothing."""
         raise NotImplementedError
 
-    def wait_for(self, function: Callable[[], Any]) -> Any:
+    def wait_for(self, function: Callable[[], T]) -> T:
         """Call something that prepares the interpreter, and may take long."""
         return function()
 

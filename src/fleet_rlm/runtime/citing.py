@@ -50,7 +50,7 @@ def corrected(run: Run, request: str, first: _Cited, cite: Callable[[Any], _Cite
     }
     try:
         mended = run.closer.predict(lambda: predict(**given)).corrected_answer
-        second = cite(mended if isinstance(mended, BaseModel) else to_jsonable_python(mended))
+        second = cite(mended if isinstance(answer, BaseModel) else to_jsonable_python(mended))
     except Cancelled:
         raise
     except Exception:  # The answer is paid for, and a model of the user's own may raise anything.

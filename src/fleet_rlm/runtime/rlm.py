@@ -82,7 +82,7 @@ class RLM(FileFieldsRLM):
         self._on_event = _Shared(on_event)
         self._chosen_factory = factory if interpreter_factory or keywords else None
         if lm:
-            self.set_lm(lm)
+            self.generate_action.lm = self.extract.lm = lm
 
     def forward(self, **inputs: Any) -> dspy.Prediction:
         """Do one run, and wait for it."""
@@ -118,7 +118,7 @@ class RLM(FileFieldsRLM):
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        twin.__setstate__(super().__getstate__())
+        vars(twin).update(vars(self), history=[], callbacks=[])
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -128,12 +128,13 @@ class RLM(FileFieldsRLM):
 
     def __getstate__(self) -> dict[str, Any]:
         """What is saved. Unlike a copy, it has no model's key and no observer."""
-        state = super().__getstate__() | {"sub_lm": _without_key(self.sub_lm), "_on_event": _Shared(None)}
+        state = vars(self) | {"sub_lm": _without_key(self.sub_lm), "_on_event": _Shared(None)}
+        del state["history"], state["callbacks"]
         for name, predictor in state.items():
             if isinstance(predictor, dspy.Predict):
                 state[name] = copy.copy(predictor)
                 state[name].lm = _without_key(predictor.lm)
-        return dict(state)
+        return state
 
     def _as_a_run(self, inputs: dict[str, Any], resume: str | None = None) -> dspy.Prediction:
         factory = inputs.pop("interpreter_factory", None) or self._chosen_factory or dspy.settings.interpreter_factory
