@@ -128,7 +128,7 @@ class RLM(FileFieldsRLM):
 
     def __getstate__(self) -> dict[str, Any]:
         """What is saved. Unlike a copy, it has no model's key and no observer."""
-        state = vars(self) | {"sub_lm": _without_key(self.sub_lm), "_on_event": _Shared(None)}
+        state: dict[str, Any] = vars(self) | {"sub_lm": _without_key(self.sub_lm), "_on_event": _Shared(None)}
         del state["history"], state["callbacks"]
         for name, predictor in state.items():
             if isinstance(predictor, dspy.Predict):
