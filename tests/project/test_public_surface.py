@@ -114,6 +114,7 @@ def extends(new, old):
     mine, theirs = (re.findall(r"[^, ][^,]*", text.removesuffix(")")) for text in (mine, theirs))
     if name.startswith("mcp "):  # Its fields go by name.
         return name == old_name and set(theirs) <= set(mine)
+    mine = [bare if (bare := each.partition("=")[0]) in theirs else each for each in mine]  # It gained a default.
     star = next((place for place, each in enumerate(mine) if re.fullmatch(r"\*\w*", each)), len(mine))
     kept = mine[: star + 1] + [each for each in mine[star + 1 :] if each in theirs or "=" not in each]
     return name == old_name and kept in (theirs, [*theirs, "*"])
@@ -125,6 +126,10 @@ def extends(new, old):
 )
 def test_only_a_new_optional_keyword_extends_a_call(new, is_extension):
     assert extends(new, "f(a, b=1)") is is_extension
+
+
+def test_a_parameter_may_gain_a_default_but_not_lose_or_change_one():
+    assert [extends(new, "f(a, b=1)") for new in ("f(a=0, b=1)", "f(a, b)", "f(a, b=2)")] == [True, False, False]
 
 
 def test_the_surface_is_the_pinned_one():

@@ -62,6 +62,18 @@ def test_a_run():
     assert run.events[-1].payload["citations"][0]["verified"]
 
 
+def test_a_record():
+    lm = ScriptedLM.cells("SUBMIT(repr([said, found, child, open(files[0]).read()]))")
+    [piped] = Path("recorded").glob(".records/*/fleet-rlm-pipe-*/stdin")
+    os.utime(piped, ns=(10**18, 10**18))  # git does not keep it.
+
+    def find(name: str):
+        raise AssertionError
+
+    result = ask(resume="last", runs_folder="recorded", lm=lm, tools=[find])
+    assert (result.answer, result.usage.calls) == ("['Hello.', (b'x', 1), '3', 'piped']", 1)
+
+
 def test_an_agents_state(make_agent):
     (agent := make_agent()).import_state(json.loads(text("agent-state.json")))
     assert [(turn.message, turn.reply) for turn in agent.conversation.turns] == [("I am Ann.", "Hello, Ann.")]
@@ -151,6 +163,7 @@ def test_the_servers_database_and_files(chat_server):
 
 READERS = {
     "runs/*": lambda _: find_run(Path("runs")),
+    "recorded/.records/*/record.jsonl": lambda _: ask(resume="last", runs_folder="recorded"),
     "agent-state.json": lambda agent: agent.import_state(json.loads(text("agent-state.json"))),
     "chats/*": lambda _: store.Conversation(store.find("")),
     "skills/skill_events.jsonl": lambda _: Skills().store.skills(),

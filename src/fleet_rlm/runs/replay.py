@@ -101,6 +101,8 @@ class Place:
     cell: "ReplayedCell | None" = None
     is_closed: bool = False
     """Its outcome is known, so nothing new may be asked for."""
+    is_in_tool: bool = False
+    """In a tool of the user's, whose own cells, if it runs any, are its own affair."""
     outer: "Place | None" = None
     fell_short: bool = False
     """A model call in it failed or was refused, so a resumed run could do better."""
@@ -234,7 +236,7 @@ def model_reply(run: BaseRun, prompt: Any, options: dict[str, Any], ask: Callabl
 
 def tool_result(name: str, args: list[Any], kwargs: dict[str, Any], call: Callable[[], Any]) -> Any:
     """What this call from a cell gave before, be it an error; else what `call` gives, which is recorded."""
-    if not (place := _here.get()) or name in BRIDGE_TOOLS:
+    if not (place := _here.get()) or place.is_in_tool or name in BRIDGE_TOOLS:
         return call()
     if place.cell and place.cell.has_diverged:
         raise place.refuse()
@@ -256,7 +258,7 @@ def tool_result(name: str, args: list[Any], kwargs: dict[str, Any], call: Callab
         with replay.changed:  # A cell that leaves out a call, and makes another, may be repeating its effect.
             if row or not replay.changed.wait_for(lambda cell=place.cell: not cell.awaited, _ORDER_SECONDS):  # type: ignore[misc]
                 raise place.refuse()
-    return _record_call(place.inner(name=key), asks_models, call)
+    return _record_call(place.inner(name=key, is_in_tool=not asks_models), call)
 
 
 def _count(place: Place, name: str, args: list[Any], kwargs: dict[str, Any]) -> str:
@@ -274,11 +276,11 @@ def _count(place: Place, name: str, args: list[Any], kwargs: dict[str, Any]) -> 
     return key
 
 
-def _record_call(place: Place, asks_models: bool, call: Callable[[], T]) -> T:
+def _record_call(place: Place, call: Callable[[], T]) -> T:
     assert place.outer
-    step = {} if asks_models else {"step": place.outer.name}
+    step = {"step": place.outer.name} if place.is_in_tool else {}
     try:
-        with at(place), noting_failure(place if asks_models else None):
+        with at(place), noting_failure(None if place.is_in_tool else place):
             result = call()
     except NotRecorded:
         raise

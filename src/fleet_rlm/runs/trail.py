@@ -89,9 +89,7 @@ class Trail:
         before = self._result(end) if is_closed else result
         if cell.has_diverged or (_is_error(result) and not _is_error(before)):
             self._place.calls = calls  # What it was answered may be asked for again.
-            self._lost_since = (
-                f"step {number} {'asked for something else' if cell.has_diverged else 'failed'} this time"
-            )
+            self._lost_since = f"it {'asked for something else' if cell.has_diverged else 'failed'} this time"
             return self._tell(number, self._lost_since)
         if isinstance(before, str) and result != before:
             self._notes.append(f"[Step {number} was run again, and now printed: {clip(str(result), _NOTE_CHARACTERS)}]")
