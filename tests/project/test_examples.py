@@ -81,7 +81,7 @@ def test_the_service_answers_after_more_time_outs_than_it_has_sandboxes(provider
 def test_the_sales_report_returns_a_chart_and_a_csv(provider, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("FLEET_RLM_HOME", str(tmp_path))
     monkeypatch.setattr("sys.argv", ["sales_report.py"])
-    runpy.run_path(str(Path(SURVEY).with_name("sales_report.py")), run_name="__main__")
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/sales_report.py"), run_name="__main__")
     printed = dict(line.split(": ") for line in capsys.readouterr().out.splitlines())
     totals = [sum(n % 50 * times for n in range(times - 1, 9000, 3)) for times in (3, 2, 1)]
     assert printed["Best region"] == "east"

@@ -26,13 +26,14 @@ def moving_paths(worker: str) -> tuple[str, str]:
 
 class Mailbox:
     def __init__(self) -> None:
+        self.worker = ""
         self.take_over([])
 
     def take_over(self, descriptors: list[int]) -> None:
         """Start afresh in this process, on the pipes of `pipe_paths`. A fork's locks may be held for ever."""
         self.descriptors = descriptors
         self.pid = os.getpid()
-        self.worker = self.cell = self.stopped_cell = ""
+        self.cell = self.stopped_cell = ""
         self._lines = Lines()
         self._arrived: dict[str, str | None] = {_REQUEST: None}
         self._writing = threading.Lock()

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from types import SimpleNamespace
+from types import GenericAlias, SimpleNamespace
 from typing import Any, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
@@ -77,9 +77,9 @@ def with_files(
         for name in types.keys() & bound.arguments.keys():
             kind, parameter = types[name], signature.parameters[name]
             many: dict[object, Any] = {
-                parameter.VAR_POSITIONAL: tuple[kind, ...],
-                parameter.VAR_KEYWORD: dict[str, kind],
-            }  # type: ignore[valid-type]
+                parameter.VAR_POSITIONAL: GenericAlias(tuple, (kind, ...)),
+                parameter.VAR_KEYWORD: GenericAlias(dict, (str, kind)),
+            }
             bound.arguments[name] = validated(name, bound.arguments[name], many.get(parameter.kind, kind))
     return list(bound.args), bound.kwargs
 
