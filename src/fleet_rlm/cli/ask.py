@@ -61,7 +61,8 @@ def ask(
     if resume is not None and question is not None:
         if question != "-" and not os.path.exists(os.path.expanduser(question)):
             raise typer.BadParameter("--resume finishes a question. For a new one, use --follow.")
-        question, paths = None, [question, *(paths or ())]
+        paths = [question, *(paths or ())]
+        question = None
     if question is None and resume is None:
         raise typer.BadParameter("Missing argument 'QUESTION'.")
     if ref and not (repo or goes_on):

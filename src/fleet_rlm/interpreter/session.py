@@ -77,11 +77,6 @@ class DaytonaSandboxSession(Files, Closing):
             "ARTIFACTS_PATH": f"{self.driver.greeting.root}/artifacts",
         }
 
-    def fingerprint(self) -> str:
-        """The same for two sandboxes if they were given the same repo, files and environment variables."""
-        spec = self.driver.spec
-        return repr([self.commit, self._context.stamps, sorted(spec.env.items()) if spec else []])
-
     @property
     def volume(self) -> Files:
         """The file methods, on the volume."""
@@ -203,3 +198,9 @@ class DaytonaSandboxSession(Files, Closing):
 def _delete_live_sandboxes() -> None:
     for session in list(_live):
         session.discard()
+
+
+def fingerprint(session: DaytonaSandboxSession) -> str:
+    """The same for two sandboxes if they were given the same repo, files and environment variables."""
+    spec = session.driver.spec
+    return repr([session.commit, session._context.stamps, sorted(spec.env.items()) if spec else []])

@@ -212,13 +212,14 @@ class ObservedRLM(HookedRLM):
             return entry, final
 
     def _plan(self, number: int, prompt: dict[str, Any]) -> dspy.Prediction:
-        def ask() -> dspy.Prediction:
+        def ask() -> Any:
             return self._model().predict(partial(self.generate_action, **prompt, **_METERED), prompt_grows=True)
 
         def tell(note: str) -> None:
             self.add_to_history(prompt["history"], "This is a new sandbox.", REPLEntry(code="", output=note))
 
-        return self._trail.plan(number, ask, tell) if self._trail else ask()
+        action: dspy.Prediction = self._trail.plan(number, ask, tell) if self._trail else ask()
+        return action
 
     def _run_cell(self, repl: Any, written: str, inputs: dict[str, Any]) -> Any:
         try:

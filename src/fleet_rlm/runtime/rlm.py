@@ -12,6 +12,7 @@ from fleet_rlm.errors import ConfigurationError, ModelError
 from fleet_rlm.interpreter.equipment import is_sealed
 from fleet_rlm.interpreter.interpreter import DaytonaInterpreter
 from fleet_rlm.interpreter.runtime import check_type
+from fleet_rlm.interpreter.session import fingerprint
 from fleet_rlm.runs.budget import Budget
 from fleet_rlm.runs.dspy_private import HookedRLM
 from fleet_rlm.runs.events import StreamEvent
@@ -113,7 +114,7 @@ class RLM(FileFieldsRLM):
             interpreter.on_event = functools.partial(_relay_and, interpreter.on_event)
         if isinstance(interpreter, DaytonaInterpreter) and not self._depth and (place := place_in(self._run)):
             session = interpreter.session
-            place.replay.enter(session.driver.greeting.root, session.fingerprint(), is_sealed=is_sealed(session))
+            place.replay.enter(session.driver.greeting.root, fingerprint(session), is_sealed=is_sealed(session))
         return interpreter
 
     def __copy__(self) -> Self:
