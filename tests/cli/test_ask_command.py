@@ -139,8 +139,9 @@ def test_ctrl_c_ends_the_run_and_deletes_the_sandbox(serve, emulator, log):
 def test_a_failing_model_is_a_message(cli, serve, log, reply, cause):
     serve(ScriptedServer(lambda _: reply))
     done = cli("ask", "Why?", log)
-    *warnings, error = done.stderr.splitlines()
+    *warnings, hint, error = done.stderr.splitlines()
     assert (done.returncode, done.stdout) == (1, "") and cause in error
+    assert hint.startswith("To go on: fleet-rlm ask --resume ")
     assert all(line.startswith("Warning: ") for line in warnings)
 
 

@@ -263,6 +263,17 @@ def test_a_result_that_cannot_be_given_back_ends_the_replay_and_its_tool_does_no
     assert calls == [1] and "12345" not in record_of(run_id).read_text()
 
 
+def test_a_run_inside_a_tool_is_no_part_of_the_record(log):
+    replies = iter("XY")
+
+    def inner():
+        lm = ScriptedLM.cells("SUBMIT(llm_query('x'))")
+        return ask("Inner?", lm=lm, sub_lm=ScriptedLM([next(replies)]), runs_folder=log.parent).answer
+
+    run_id = cut_short("a = inner()", tools=[inner])
+    assert go_on("SUBMIT(a + inner())", resume=run_id, tools=[inner])[0] == "XY"
+
+
 def test_what_a_resume_cannot_do_is_refused_before_a_run_is_made(log):
     run_id = cut_short("a = 1", tools=[World().send], output="n: int")
     tools = {"tools": [World().send], "lm": ScriptedLM([])}
@@ -355,6 +366,7 @@ def test_the_command_resumes_and_follows_piped_input_and_removes_all_of_a_run(cl
         assert cli(*command.split()).stdout == "piped\n"
         followed = cli("ask", "--follow", "last", "And?")
         assert (followed.stdout, followed.stderr) == ("pipedpiped\n", "")
+        assert "piped" in (page := cli("runs", "show", "--html").stdout) and ".records" not in page
         assert cli("ask", "--no-record", "Why?", stdin=b"other").returncode == 0
     assert len(list(default_folder().glob(".records/*"))) == 2
     assert cli("runs", "rm", "").returncode == 2
