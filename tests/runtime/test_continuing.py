@@ -263,6 +263,12 @@ def test_a_result_that_cannot_be_given_back_ends_the_replay_and_its_tool_does_no
     assert calls == [1] and "12345" not in record_of(run_id).read_text()
 
 
+def test_an_answer_that_holds_a_key_is_made_again_and_not_kept(monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "12345678")
+    first = ask("Why?", lm=ScriptedLM.cells("SUBMIT(n=2 * 6172839)"), output="n: int", record=True)
+    assert go_on(resume="last")[0] == {"n": 12345678} and "12345678" not in record_of(first.run_id).read_text()
+
+
 def test_a_run_inside_a_tool_is_no_part_of_the_record(log):
     replies = iter("XY")
 

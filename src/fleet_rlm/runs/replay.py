@@ -65,6 +65,8 @@ class Replay:
         """Add a row, with no key in it. One that had a key says so, as it cannot be given back as it was."""
         text = self.portable(json.dumps(fields))
         masked = self.without_keys(text)
+        if masked != text and fields.get("is_final"):  # A masked answer would be a wrong one.
+            return
         self.record.add({"kind": kind, "at": at, **json.loads(masked), **({"masked": True} if masked != text else {})})
 
     def without_keys(self, text: str) -> str:
