@@ -9,11 +9,11 @@ import lazy_loader
 
 from fleet_rlm.driver.imports import when_imported
 from fleet_rlm.integrations import MovedModules
+from fleet_rlm.sandbox.frames import admit_frames
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 # First, or a module in a package that has moved would be loaded a second time. It answers only for our old names.
 sys.meta_path.insert(0, MovedModules())
 
-# Or a signature with a DataFrame in it could not even be defined. Arrow's Table takes no hook of its own.
-when_imported("dspy", lambda dspy: dspy.Signature.model_config.update(arbitrary_types_allowed=True))
+when_imported("dspy", lambda dspy: admit_frames(dspy.Signature))

@@ -239,3 +239,25 @@ def test_a_table_that_is_compressed_or_cut_is_refused(columns):
         packed.leaves = [data]
         with pytest.raises(TransferError, match="malformed"):
             packed.unpack(10)
+
+
+@pytest.mark.slow
+def test_a_tool_needs_no_annotation_even_once_code_has_imported_dspy(provider, data):
+    def both():
+        return {"file": File(data / "a.txt"), "frame": FRAMES["pandas"]}
+
+    def picture() -> dspy.Image:
+        return dspy.Image("data:image/png;base64,AAAA")
+
+    events = []
+    rlm = RLM("q -> a", tools=[both, picture], on_event=events.append)
+    code = "got = both(); SUBMIT(f\"{open(got['file']).read()} {got['frame'].shape} {type(picture()).__name__}\")"
+    assert call(rlm, "import dspy", code, q="")[0].a == "alpha (2, 3) Image"
+    assert [event.text for event in events if event.kind == "tool_call"] == ["both", "picture"]
+
+
+def test_only_a_signature_with_a_frame_is_changed():
+    assert signature("frames: list[Frame] -> a", Frame=pa.Table).model_config["arbitrary_types_allowed"]
+    assert "arbitrary_types_allowed" not in signature("q -> a").model_config | dspy.Signature.model_config
+    with pytest.raises(pydantic.PydanticSchemaGenerationError):
+        signature("stream: Stream -> a", Stream=io.BytesIO)

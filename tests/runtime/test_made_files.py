@@ -11,6 +11,7 @@ from fleet_rlm import (
     RLM,
     Budget,
     ConfigurationError,
+    DaytonaInterpreter,
     Limits,
     ModelError,
     RLMReActChatAgent,
@@ -199,3 +200,12 @@ def test_a_typed_answer_is_submitted_whole_or_by_its_fields(log, output, argumen
     result = ask("How many?", log, output=output, lm=cells("SUBMIT(other=1)", f"SUBMIT({arguments})"))
     assert result.answer == answer and result.trajectory[0]["output"].startswith("[Error] Missing")
     assert pydantic.TypeAdapter(pydantic.JsonValue).validate_python(result.to_dict()["answer"]) and result.text
+
+
+def test_a_run_in_the_same_sandbox_takes_no_file_from_one_that_is_going(provider):
+    def other() -> None:
+        RLM("q -> a", lm=cells(DONE), session=owner.session)(q="Why?")
+
+    with DaytonaInterpreter(provider=provider) as owner:
+        rlm = RLM("q -> a", tools=[other], lm=cells(f"{WRITE}; other(); {DONE}", DONE), session=owner.session)
+        assert [contents(rlm(q="Why?").files) for _ in range(2)] == [{"a.csv": "1"}, {}]

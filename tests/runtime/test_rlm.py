@@ -11,7 +11,7 @@ import pytest
 from dspy.utils import BaseCallback
 from support import eventually, http_server, step
 
-from fleet_rlm import RLM, Budget, ConfigurationError, DaytonaInterpreter, SandboxPool, ask
+from fleet_rlm import RLM, Budget, ConfigurationError, DaytonaInterpreter, SandboxPool, aask, ask
 from fleet_rlm.testing import ScriptedLM, ScriptedServer
 
 pytestmark = pytest.mark.usefixtures("clean_environment")
@@ -78,10 +78,10 @@ def test_dspys_keywords_keep_their_places():
     assert list(inspect.signature(RLM.__init__).parameters)[: len(theirs)] == theirs
 
 
-@pytest.mark.parametrize("spender", ["llm_query('more')", "sub_rlm('more', 'text')", "nested()"])
+@pytest.mark.parametrize("spender", ["llm_query('more')", "sub_rlm('more', 'text')", "nested()", "nested(True)"])
 def test_the_budget_holds_for_all_that_a_call_starts(spender):
-    def nested() -> str:
-        return RLM("q -> a")(q="more").a
+    def nested(has_own_model: bool = False) -> str:
+        return RLM("q -> a", lm=lm if has_own_model else None)(q="more").a
 
     def reply(prompt):
         if "extract the final outputs" in prompt:
@@ -289,8 +289,8 @@ def test_an_input_that_is_slow_to_load_can_be_cancelled():
     assert asyncio.run(main())
 
 
-@pytest.mark.parametrize("role", ["lm", "sub_lm"])
-def test_cancelling_hangs_up_on_the_model(role):
+@pytest.mark.parametrize(("role", "is_ask"), [("lm", False), ("sub_lm", False), ("lm", True)])
+def test_cancelling_hangs_up_on_the_model(role, is_ask):
     asked, hung_up = threading.Event(), threading.Event()
 
     class Silent(BaseHTTPRequestHandler):
@@ -301,7 +301,8 @@ def test_cancelling_hangs_up_on_the_model(role):
 
     async def main(server):
         silent = dspy.LM("openai/x", api_base=f"http://127.0.0.1:{server.server_port}", api_key="none", cache=False)
-        call = asyncio.create_task(RLM("q -> a", **{"lm": always("llm_query('?')"), role: silent}).acall(q="?"))
+        models = {"lm": always("llm_query('?')"), role: silent}
+        call = asyncio.create_task(aask("?", __file__, **models) if is_ask else RLM("q -> a", **models).acall(q="?"))
         await asyncio.to_thread(eventually, asked.is_set)
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(call, 0)
@@ -365,3 +366,14 @@ def test_a_corrected_answer_keeps_its_class(log):
 def test_ask_refuses_what_cannot_apply(log, keywords):
     with pytest.raises(ConfigurationError):
         ask("What?", log, lm=ScriptedLM([]), **keywords)
+
+
+def test_a_resume_does_not_repeat_a_cell_in_the_sandbox_that_ran_it(provider, tmp_path):
+    events = []
+    lm = ScriptedLM([step("open('n', 'a').write('x')"), dspy.lm15.AuthError("No."), step("SUBMIT(open('n').read())")])
+    with DaytonaInterpreter() as owner:
+        rlm = RLM("q -> a", lm=lm, session=owner.session, record=True, runs_folder=tmp_path, on_event=events.append)
+        with pytest.raises(dspy.LMAuthError):
+            rlm(q="?")
+        assert rlm.resume("last", q="?").a == "x"
+    assert "variables_gone" in [event.payload.get("code") for event in events]

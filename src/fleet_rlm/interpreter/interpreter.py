@@ -31,7 +31,8 @@ from fleet_rlm.runs.queries import ModelQueries
 from fleet_rlm.runs.replay import tool_result
 from fleet_rlm.runs.run import current_run
 from fleet_rlm.sandbox.cell import Cell
-from fleet_rlm.sandbox.copies import CopiesOut, file_annotations, with_files
+from fleet_rlm.sandbox.copies import CopiesOut, with_files
+from fleet_rlm.sandbox.file import has_file_or_frame
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.handles import Handle
 from fleet_rlm.sandbox.phases import Phases
@@ -263,8 +264,7 @@ class DaytonaInterpreter:
     @with_callbacks
     def invoke_tool(self, tool_name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Serve the sandbox's call of a host tool. It has this name for DSPy's callbacks, and is not for direct use."""
-        if direct := relayed_call(tool_name, kwargs, self._passes_files):  # DSPy would make text of a File.
-            tool_name, kwargs = direct
+        tool_name, kwargs, encode = relayed_call(tool_name, kwargs, self.tools) or (tool_name, kwargs, None)
         tool = self.tools.get(tool_name) or self._queries.helper(tool_name, self._children)
         if tool is None:
             raise NameError(f"There is no tool named {tool_name!r}.")
@@ -272,7 +272,8 @@ class DaytonaInterpreter:
         _waited_on_by.set((*_waited_on_by.get(), self._cell))
 
         def call() -> Any:
-            return call_tool(tool, *with_files(tool, args, kwargs, self._copies_out))
+            result = call_tool(tool, *with_files(tool, args, kwargs, self._copies_out))
+            return encode(result) if encode and not has_file_or_frame(result) else result  # DSPy makes text of those.
 
         try:
             result = tool_result(tool_name, args, kwargs, call)
@@ -339,9 +340,6 @@ class DaytonaInterpreter:
         session, worker = self._started()
         return CopiesOut(session.driver, worker.name)
 
-    def _passes_files(self, tool_name: str) -> bool:
-        return tool_name in self.tools and bool(file_annotations(self.tools[tool_name]))
-
     def _check_open(self) -> None:
         if self._closed:
             raise CodeInterpreterError("This interpreter has been shut down. Make a new one.")
@@ -397,6 +395,7 @@ class DaytonaInterpreter:
             result = None
             if run := current_run():
                 request["for_run"] = True
+                session._first_run = session._first_run or run.id
                 run.files.expect(id(self), session._artifacts)
             try:
                 settings = {"setup": setup, "constants": session.constants}

@@ -49,6 +49,7 @@ class DaytonaSandboxSession(Files, Closing):
         self.on_released: Callable[[DaytonaSandboxSession], None] = DaytonaSandboxSession.discard
         """What the last interpreter to leave does with it."""
         self._artifacts = Artifacts(driver)
+        self._first_run = ""
         self._sandbox = sandbox
         self._context = Context(driver)
         self._users = 1
@@ -200,7 +201,9 @@ def _delete_live_sandboxes() -> None:
         session.discard()
 
 
-def fingerprint(session: DaytonaSandboxSession) -> str:
+def fingerprint(session: DaytonaSandboxSession, run_id: str) -> str:
     """The same for two sandboxes if they were given the same repo, files and environment variables."""
+    if session._first_run not in ("", run_id):  # It has what other runs did, so a replay could do that twice.
+        return run_id
     spec = session.driver.spec
     return repr([session.commit, session._context.stamps, sorted(spec.env.items()) if spec else []])

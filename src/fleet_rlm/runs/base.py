@@ -10,7 +10,7 @@ from fleet_rlm.runs.budget import Meter, Role, Usage
 from fleet_rlm.runs.events import EventKind
 from fleet_rlm.runs.nodes import Node, NodeKind, current_node
 from fleet_rlm.runs.stream import EventStream
-from fleet_rlm.threads import Cancelled, CancelScope, current_scope, spawn
+from fleet_rlm.threads import Cancelled, CancelScope, awaiting_loop, current_scope, spawn
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ class BaseRun:
         self.meter = meter
         self.events = events
         self.scope = CancelScope(current_scope())
-        self.is_awaited = False
+        self.is_awaited = awaiting_loop() is not None
         """If so, its models are called through their async side, on which a cancel closes the connection."""
 
     def emit(self, kind: EventKind, text: str = "", /, **payload: Any) -> str | None:

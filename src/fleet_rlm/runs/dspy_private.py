@@ -4,7 +4,7 @@
 """
 
 import traceback
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Container, Coroutine
 from contextlib import AbstractContextManager, closing
 from functools import partial
 from types import SimpleNamespace
@@ -185,11 +185,14 @@ class BuildsRequests:
         return self.request_for(prompt, options)
 
 
-def relayed_call(tool_name: str, kwargs: dict[str, Any], is_wanted: Callable[[str], bool]) -> tuple[str, Any] | None:
-    """Once code imports DSPy, it calls all tools through one of its own. The name and keywords of the one meant."""
+def relayed_call(tool_name: str, kwargs: dict[str, Any], tools: Container[str]) -> tuple[str, Any, Any] | None:
+    """Once code imports DSPy, it calls all tools through one of its own.
+
+    Gives the name and keywords of the one that is meant, and the function that puts a result in DSPy's form.
+    """
     session = _repl_session.get()
-    if session and tool_name == CALL_TOOL and is_wanted(name := str(kwargs.get("tool"))):
-        return name, session.decode(kwargs.get("arguments"))
+    if session and tool_name == CALL_TOOL and (name := str(kwargs.get("tool"))) in tools:
+        return name, session.decode(kwargs.get("arguments") or {}), session.encode
     return None
 
 

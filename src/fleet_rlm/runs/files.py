@@ -76,13 +76,14 @@ class RunFiles:
 
     def expect(self, maker: object, artifacts: Artifacts) -> None:
         """A cell is about to run. If it does not come to `collect`, then `collect_rest` looks for its files."""
+        artifacts.admit(self)
         self._awaited[maker] = artifacts
 
     def collect(self, maker: object, stamp: str | None = None) -> None:
         """Fetch what is new in the sandbox of an expected cell."""
         try:
             if artifacts := self._awaited.get(maker):
-                artifacts.fetch(stamp, self.keep)
+                artifacts.fetch(self, stamp, self.keep)
         except (SandboxError, OSError, ValueError) as error:
             self._emit("warning", f"Files in ARTIFACTS_PATH could not be fetched: {error}", code="artifact_lost")
         self._awaited.pop(maker, None)

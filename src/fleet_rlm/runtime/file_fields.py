@@ -27,8 +27,8 @@ from fleet_rlm.runs.files import RunFiles
 from fleet_rlm.runs.observed import ObservedRLM
 from fleet_rlm.sandbox.copies import CopiesOut, plain_name, validated
 from fleet_rlm.sandbox.file import FOR_A_MODEL, File, fetching, holds_file
+from fleet_rlm.sandbox.frames import frame_name
 
-_FRAMES = {("pandas", "DataFrame"), ("pandas", "Series"), ("polars", "DataFrame"), ("pyarrow", "Table")}
 _wrapping_up: ContextVar[bool] = ContextVar("wrapping_up", default=False)
 
 
@@ -202,11 +202,7 @@ def _with_stand_ins(annotation: Any) -> Any:
         if changed == arguments:
             return annotation
         return functools.reduce(operator.or_, changed) if origin is types.UnionType else origin[changed]
-    if isinstance(annotation, type):
-        library = annotation.__module__.partition(".")[0]
-        if (library, annotation.__name__) in _FRAMES:
-            return type(f"{library}.{annotation.__name__}", (_Frame,), {"kind": annotation})
-    return annotation
+    return type(name, (_Frame,), {"kind": annotation}) if (name := frame_name(annotation)) else annotation
 
 
 def _holds_frame(annotation: Any) -> bool:

@@ -25,7 +25,7 @@ from fleet_rlm.runtime.file_fields import FileFieldsRLM, with_frame_outputs
 from fleet_rlm.runtime.start import start_run
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.results import CellEvent
-from fleet_rlm.threads import awaiting_loop, in_thread
+from fleet_rlm.threads import in_thread
 
 _DSPY_LLM_CALLS = 50
 
@@ -114,7 +114,8 @@ class RLM(FileFieldsRLM):
             interpreter.on_event = functools.partial(_relay_and, interpreter.on_event)
         if isinstance(interpreter, DaytonaInterpreter) and not self._depth and (place := place_in(self._run)):
             session = interpreter.session
-            place.replay.enter(session.driver.greeting.root, fingerprint(session), is_sealed=is_sealed(session))
+            given = fingerprint(session, self._run.id)
+            place.replay.enter(session.driver.greeting.root, given, is_sealed=is_sealed(session))
         return interpreter
 
     def __copy__(self) -> Self:
@@ -145,7 +146,6 @@ class RLM(FileFieldsRLM):
         past = Continuation("rlm", self.runs_folder, record=self.record or None, resume=resume)
 
         def work(run: Run) -> _Outcome:
-            run.is_awaited = awaiting_loop() is not None
             stamp = digest_of(given, self.signature) if past.is_recorded or resume else ""
             with past.running(run, {"question": request[:1000]}, inputs=stamp):
                 prediction = FileFieldsRLM.forward(self.within(run), interpreter_factory=factory, **inputs)

@@ -8,7 +8,8 @@ from typing import Any
 from fleet_rlm.observability.extras import mlflow_settings, posthog_settings
 from fleet_rlm.observability.runs import reporting
 from fleet_rlm.runs.budget import Budget, Meter
-from fleet_rlm.runs.run import Run
+from fleet_rlm.runs.metered import MeteredLM
+from fleet_rlm.runs.run import Run, current_run
 from fleet_rlm.runs.runlog import default_folder
 from fleet_rlm.runs.running import Running, T
 from fleet_rlm.sandbox.files import StrPath
@@ -33,6 +34,9 @@ def start_run(
     """
     mlflow, posthog = mlflow_settings(), posthog_settings()
     folder = Path(runs_folder or default_folder()) if is_logged else None
+    if caller := current_run():  # A tool has started it, so the caller's budget holds too, whatever the models.
+        metered = {id(lm): lm if isinstance(lm, MeteredLM) else MeteredLM(lm, caller, "delegate") for lm in models}
+        models = metered[id(models[0])], metered[id(models[1])]
     run = Run(Meter(budget or Budget()), *models, folder=folder, reply_seconds=reply_seconds)
 
     def reported() -> T:

@@ -12,6 +12,8 @@ from typing import Any
 from pydantic import BaseModel, RootModel
 from pydantic_core import PydanticSerializationUnexpectedValue, core_schema
 
+from fleet_rlm.sandbox.frames import frame_name
+
 Fetch = Callable[[str], "File | None"]
 """Copies out what is at a sandbox's path. Its `ValueError` is for the model to read."""
 
@@ -105,3 +107,15 @@ def holds_file(annotation: Any, seen: tuple[Any, ...] = ()) -> bool:
         with suppress(NameError):
             inner += typing.get_type_hints(annotation).values()
     return any(holds_file(part, (*seen, annotation)) for part in inner)
+
+
+def has_file_or_frame(value: object) -> bool:
+    """Whether the value is one, or has one among its items or fields."""
+    if isinstance(value, File) or frame_name(type(value)):
+        return True
+    if isinstance(value, BaseModel):
+        value = dict(value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple | set) else ()
+    return any(map(has_file_or_frame, items))
