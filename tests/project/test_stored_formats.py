@@ -15,6 +15,7 @@ import dspy
 import pytest
 
 from fleet_rlm import (
+    RLM,
     AskResult,
     Budget,
     CellResult,
@@ -197,3 +198,17 @@ def test_a_saved_dspy_program(name, unavailable):
         [cited] = program.planner.demos[0].citations
         assert (program.options["budget"].max_calls, cited) == (7, Citation("a.log", 1, 1, "one", True))
         assert "Be brief." in lm.requests[0]
+
+
+@pytest.mark.parametrize("name", ["rlm.json", "rlm"])
+def test_a_saved_rlm(name, unavailable):
+    if name == "rlm.json":
+        (rlm := RLM("text -> answer")).load(f"programs/{name}")
+    else:
+        if sys.version_info[:2] != (3, 11):
+            unavailable("DSPy's saved programs hold bytecode, and this is Python 3.11's")
+        rlm = dspy.load(f"programs/{name}", allow_pickle=True)
+        assert (rlm.budget.max_calls, rlm.max_iters) == (7, 3)
+    with dspy.context(lm=(lm := ScriptedLM.cells("import os\nSUBMIT(os.getenv('GREETING', 'none'))"))):
+        assert rlm(text="?").answer == ("hello" if name == "rlm" else "none")
+    assert "Be brief." in lm.requests[0]

@@ -243,16 +243,16 @@ def test_a_table_that_is_compressed_or_cut_is_refused(columns):
 
 @pytest.mark.slow
 def test_a_tool_needs_no_annotation_even_once_code_has_imported_dspy(provider, data):
-    def both():
-        return {"file": File(data / "a.txt"), "frame": FRAMES["pandas"]}
+    def both(frame):
+        return {"file": File(data / "a.txt"), "frame": frame.head(1)}
 
     def picture() -> dspy.Image:
         return dspy.Image("data:image/png;base64,AAAA")
 
     events = []
     rlm = RLM("q -> a", tools=[both, picture], on_event=events.append)
-    code = "got = both(); SUBMIT(f\"{open(got['file']).read()} {got['frame'].shape} {type(picture()).__name__}\")"
-    assert call(rlm, "import dspy", code, q="")[0].a == "alpha (2, 3) Image"
+    code = "got = both(q); SUBMIT(f\"{open(got['file']).read()} {got['frame'].shape} {type(picture()).__name__}\")"
+    assert call(rlm, "import dspy", code, q=FRAMES["pandas"])[0].a == "alpha (1, 3) Image"
     assert [event.text for event in events if event.kind == "tool_call"] == ["both", "picture"]
 
 

@@ -1,4 +1,4 @@
-"""Arrow's tables and polars' frames as Arrow streams, and back."""
+"""What counts as a frame; and Arrow's tables and polars' frames as Arrow streams, and back."""
 
 from __future__ import annotations
 
@@ -12,6 +12,13 @@ if TYPE_CHECKING:
     from typing import Any
 
 _IN_SANDBOX = __package__ == "_fleet_rlm"
+_FRAMES = {("pandas", "DataFrame"), ("pandas", "Series"), ("polars", "DataFrame"), ("pyarrow", "Table")}
+
+
+def frame_name(kind: object) -> str | None:
+    """Such as `pandas.DataFrame`, if it is a frame's class."""
+    name = (kind.__module__.partition(".")[0], kind.__name__) if isinstance(kind, type) else ()
+    return ".".join(name) if name in _FRAMES else None
 
 
 def reduce_table(value: Any) -> tuple[str, Any] | None:

@@ -49,6 +49,7 @@ class Worker:
         os.chdir(folder("workspace"))
         os.environ["ARTIFACTS_PATH"] = folder("artifacts")
         when_imported("matplotlib.figure", _note_saves)
+        when_imported("dspy.primitives.sandbox_guest", _keep_frames)
         when_imported("linecache", share_sources)
         when_imported("multiprocessing.context", _default_to_fork)
         when_imported("joblib.externals.loky.reusable_executor", _start_afresh_in_copies)
@@ -211,6 +212,27 @@ def _note_saves(module: Any) -> None:
     from .media import note_saves
 
     note_saves(module)
+
+
+def _keep_frames(guest: Any) -> None:
+    """Once a cell imports DSPy, that wraps `SUBMIT` and the tools, and would make text of a frame given to them."""
+    import copy
+
+    from .tables import frame_name
+
+    if not (bind := getattr(guest, "bind", None)):  # Another version than the host's, which does not use it.
+        return
+
+    def bind_with_frames(namespace: dict[str, Any]) -> None:
+        wire = namespace["__dspy_values"]
+        twin = namespace["__dspy_values"] = copy.copy(wire)
+        twin.encode = lambda value: value if frame_name(type(value)) else type(wire).encode(twin, value)
+        try:
+            bind(namespace)
+        finally:
+            namespace["__dspy_values"] = wire
+
+    guest.bind = bind_with_frames
 
 
 def _default_to_fork(context: Any) -> None:

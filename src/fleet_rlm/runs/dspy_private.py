@@ -21,7 +21,6 @@ from dspy.predict.react import _coerce_tool_calls as coerce_tool_calls
 from dspy.predict.react import _ensure_tool_call_ids as ensure_tool_call_ids
 from dspy.predict.rlm import (
     EXTRACT_FALLBACK,
-    _annotation_crosses_wire,
     _crosses_wire,
     _from_repl,
     _repl_session,
@@ -111,12 +110,6 @@ class HookedRLM(dspy.RLM):
     def submitted(self, value: Any) -> Any:
         """One of `SUBMIT`'s values, which DSPy has wrapped if the code imported it."""
         return _from_repl(value)
-
-    def submit_unwrapped(self, repl: Any) -> None:
-        """Keep DSPy from wrapping them, as it makes text of a frame. Only outputs of its own types need that."""
-        signature: Any = self.signature
-        if not any(_annotation_crosses_wire(field.annotation) for field in signature.output_fields.values()):
-            repl.execute("__import__('_fleet_rlm.host').host.Host.SUBMIT.__dspy_wire__ = True")
 
     def history_ending_in(self, outputs: dict[str, Any]) -> dspy.History:
         """The conversation so far, closed with outputs that were extracted and not submitted."""

@@ -19,6 +19,7 @@ from dspy.primitives.code_interpreter import FinalOutput
 from pydantic import TypeAdapter
 from pydantic_core import core_schema, to_jsonable_python
 
+from fleet_rlm.driver.tables import frame_name
 from fleet_rlm.errors import ConfigurationError, SandboxLost
 from fleet_rlm.interpreter.interpreter import DaytonaInterpreter
 from fleet_rlm.interpreter.session import DaytonaSandboxSession
@@ -27,7 +28,6 @@ from fleet_rlm.runs.files import RunFiles
 from fleet_rlm.runs.observed import ObservedRLM
 from fleet_rlm.sandbox.copies import CopiesOut, plain_name, validated
 from fleet_rlm.sandbox.file import FOR_A_MODEL, File, fetching, holds_file
-from fleet_rlm.sandbox.frames import frame_name
 
 _wrapping_up: ContextVar[bool] = ContextVar("wrapping_up", default=False)
 
@@ -52,8 +52,7 @@ class FileFieldsRLM(ObservedRLM):
     def load_inputs(self, repl: Any, inputs: dict[str, Any]) -> dict[str, Any]:
         """A file that cannot be sent is an error before any model is paid."""
         files = {name: value for name, value in inputs.items() if self._has_files(name, value)}
-        fields = self.signature.output_fields.values()
-        returns_files = any(holds_file(field.annotation) for field in fields)
+        returns_files = any(holds_file(field.annotation) for field in self.signature.output_fields.values())
         if not isinstance(repl, DaytonaInterpreter):
             if files or returns_files:
                 raise ConfigurationError(f"A File needs a DaytonaInterpreter, not {type(repl).__name__}.")
@@ -63,8 +62,6 @@ class FileFieldsRLM(ObservedRLM):
         if returns_files:
             self._outputs = _OutputFiles(repl.session, repl._copies_out(), self._run.files)
             self._at_end.callback(self._outputs.release)
-        if any(_holds_frame(field.annotation) for field in fields):
-            self.submit_unwrapped(repl)
         return super().load_inputs(repl, inputs)
 
     def read_result(self, action: dspy.Prediction, code: str, result: Any) -> Step:

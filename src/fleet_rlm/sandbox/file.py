@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import BaseModel, RootModel
 from pydantic_core import PydanticSerializationUnexpectedValue, core_schema
 
-from fleet_rlm.sandbox.frames import frame_name
+from fleet_rlm.driver.tables import frame_name
 
 Fetch = Callable[[str], "File | None"]
 """Copies out what is at a sandbox's path. Its `ValueError` is for the model to read."""

@@ -1,19 +1,16 @@
-"""The frames of pandas, polars and Arrow, known by name, so that no library is imported for it."""
+"""Letting a DSPy signature name a frame of pandas, polars or Arrow."""
 
-import typing
-from typing import Any
+from __future__ import annotations
 
-_FRAMES = {("pandas", "DataFrame"), ("pandas", "Series"), ("polars", "DataFrame"), ("pyarrow", "Table")}
+from fleet_rlm.driver.tables import frame_name
 
-
-def frame_name(kind: object) -> str | None:
-    """Such as `pandas.DataFrame`, if it is a frame's class."""
-    name = (kind.__module__.partition(".")[0], kind.__name__) if isinstance(kind, type) else ()
-    return ".".join(name) if name in _FRAMES else None
+TYPE_CHECKING = False  # `import fleet_rlm` loads this, and typing is slow.
+if TYPE_CHECKING:
+    from typing import Any
 
 
 def admit_frames(signature_class: Any) -> None:
-    """Let a signature name a frame. Pydantic refuses that in the `class` statement, before we are given anything.
+    """Pydantic refuses a frame in the `class` statement, before we are given anything.
 
     Every other signature stays as it is. A hook on the frames' classes would change all Pydantic models, and Arrow's
     takes none.
@@ -28,4 +25,4 @@ def admit_frames(signature_class: Any) -> None:
 
 
 def _names_a_frame(annotation: Any) -> bool:
-    return bool(frame_name(annotation)) or any(map(_names_a_frame, typing.get_args(annotation)))
+    return bool(frame_name(annotation)) or any(map(_names_a_frame, getattr(annotation, "__args__", ())))
