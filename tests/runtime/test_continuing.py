@@ -269,7 +269,7 @@ def test_an_answer_that_holds_a_key_is_made_again_and_not_kept(monkeypatch):
     assert go_on(resume="last")[0] == {"n": 12345678} and "12345678" not in record_of(first.run_id).read_text()
 
 
-def test_a_run_inside_a_tool_is_no_part_of_the_record(log):
+def test_a_run_inside_a_tool_gets_no_reply_of_an_earlier_call(log):
     replies = iter("XY")
 
     def inner():

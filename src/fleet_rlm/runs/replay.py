@@ -219,7 +219,8 @@ def model_reply(run: BaseRun, prompt: Any, options: dict[str, Any], ask: Callabl
     if isinstance(prompt, dspy.lm15.Request):
         request = serde.request_to_dict(prompt)
         prompt = [request.get("system"), request["messages"]]
-    key = f"{place.owner} {digest([replay.portable(json.dumps([prompt, options], default=str))])}"
+    asker = place.name if place.is_in_tool else place.owner  # A tool's later call must not get an earlier one's reply.
+    key = f"{asker} {digest([replay.portable(json.dumps([prompt, options], default=str))])}"
     with replay.changed:
         row = waiting.popleft() if (waiting := replay.replies.get(key)) else {}
     if _is_intact(row):
