@@ -172,6 +172,13 @@ def test_out_changes_nothing_of_the_users(provider, log, tmp_path):
         ask("Why?", log, lm=lm, out=log / "out")
 
 
+def test_a_follow_up_does_not_copy_the_same_file_twice(log, tmp_path):
+    out = tmp_path / "out"
+    first = ask("Why?", log, lm=cells(WRITE, DONE), out=out, record=True)
+    assert ask("And?", follow=first.run_id, lm=cells(DONE), out=out).files == first.files
+    assert list(out.iterdir()) == [out / "a.csv"]
+
+
 def test_a_corrected_answer_keeps_its_dates(log):
     mended = {"corrected_answer": {"on": "2024-03-01", "why": "a.log:1"}}
     result = ask("When?", log, output="on: date, why: str", lm=cells("SUBMIT(on='2024-03-01', why='a.log:9')", mended))

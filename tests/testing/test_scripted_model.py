@@ -1,5 +1,6 @@
 import asyncio
 import copy
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -219,3 +220,12 @@ def test_a_cut_off_a_refusal_and_a_rate_limit(script):
 def test_a_bad_script_says_why(make, complaint):
     with pytest.raises((TypeError, ValueError), match=complaint):
         make()
+
+
+def test_a_client_that_hangs_up_prints_no_traceback(capsys):
+    ours, theirs = socket.socketpair()
+    theirs.sendall(b"GET / HTTP/1.0\r\n\r\n")
+    theirs.close()
+    with ScriptedServer([]) as server:
+        server._server.process_request_thread(ours, ("127.0.0.1", 0))
+    assert len(server.received) == 1 and not capsys.readouterr().err

@@ -1,5 +1,6 @@
 """The files that a run made, on the host."""
 
+import filecmp
 import itertools
 import os
 import re
@@ -150,4 +151,7 @@ def _copy(source: Path, out: Path, name: Path) -> Path:
         with suppress(FileExistsError), source.open("rb") as old, target.open("xb") as new:
             shutil.copyfileobj(old, new)
             return target
+        with suppress(OSError):  # A follow-up or a resumed run makes the earlier files again.
+            if not target.is_symlink() and filecmp.cmp(source, target, shallow=False):
+                return target
         target = out / name.with_stem(f"{name.stem}-{next(numbers)}")
