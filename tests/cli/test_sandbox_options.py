@@ -1,4 +1,4 @@
-"""`--package`, `--python`, `--snapshot` and `--image`, on each command that takes them."""
+"""The options that describe the sandbox, on each command that takes them."""
 
 import asyncio
 import os
@@ -9,6 +9,7 @@ import zipfile
 import pytest
 from mcp import Client, StdioServerParameters
 
+from fleet_rlm import SandboxSpec, ask
 from fleet_rlm.testing import ScriptedServer
 
 pytestmark = pytest.mark.slow
@@ -92,3 +93,14 @@ def test_a_bad_choice_is_refused_before_anything_starts(cli, env, command):
     ]:
         done = cli(*command, *options)
         assert done.returncode == 2 and reason in done.stderr
+
+
+def test_a_closed_network_keeps_the_variables_of_follow_ups_on_daytona(cli, emulator, monkeypatch):
+    with ScriptedServer.cells("n = 6; SUBMIT('a')", "SUBMIT(str(n * 7))", "SUBMIT(str(n))") as model:
+        for name, value in model.environment.items():
+            monkeypatch.setenv(name, value)
+        assert cli("ask", "First?", "--no-network", stdin=b"text").stdout == "a\n"
+        done = cli("ask", "--follow", "last", "And?")
+        assert (done.stdout, done.stderr) == ("42\n", "")
+        assert ask("Then?", follow="last", sandbox_spec=SandboxSpec(cpu=1)).answer == "6"
+    assert emulator.created == 3

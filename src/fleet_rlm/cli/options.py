@@ -51,6 +51,9 @@ _SANDBOX = {
     "python": Annotated[str | None, typer.Option(help="An existing environment, or its interpreter. Offline only.")],
     "snapshot": Annotated[str | None, typer.Option(help="The snapshot to start from.")],
     "image": Annotated[str | None, typer.Option(help="A registry image to start from. Not offline.")],
+    "network": Annotated[
+        bool | None, typer.Option(help="Open or close it on Daytona. ask can replay a run only if it was closed.")
+    ],
 }
 
 
@@ -60,7 +63,7 @@ def with_budget(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def with_sandbox_spec(command: Callable[..., None]) -> Callable[..., None]:
-    """Put the options that say what is installed in the place of the command's parameter `sandbox_spec`."""
+    """Put the options that describe the sandbox in the place of the command's parameter `sandbox_spec`."""
     return _gather(command, "sandbox_spec", _SANDBOX, _sandbox_spec)
 
 

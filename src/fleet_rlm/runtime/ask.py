@@ -128,7 +128,11 @@ def start_ask(
         )
     if not interpreter_factory:
         provider = earlier.get("provider") or provider if provider == "auto" else provider
-        sandbox_spec = sandbox_spec or (SandboxSpec(**earlier["sandbox_spec"]) if earlier.get("sandbox_spec") else None)
+        if earlier.get("sandbox_spec"):
+            before = SandboxSpec(**earlier["sandbox_spec"])
+            sandbox_spec = sandbox_spec or before
+            if isinstance(sandbox_spec, SandboxSpec) and sandbox_spec.network is None:  # It is never opened unasked.
+                sandbox_spec = sandbox_spec.model_copy(update={"network": before.network})
         volume_name = volume_name or earlier.get("volume_name")
     instructions, max_iters = instructions or earlier.get("instructions"), past.max_iters(max_iters, _MAX_ITERS)
     if not isinstance(question, str) or not question.strip():
