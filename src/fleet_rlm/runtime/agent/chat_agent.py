@@ -271,22 +271,23 @@ class RLMReActChatAgent(dspy.Module):
             budget = budget.model_copy(update={"max_depth": 0})
         models = choose_models(self.lm, self.sub_lm)
 
+        def remember(reply: str) -> None:
+            self.conversation = earlier.adding(message, reply, self._max_history_turns)
+
         def work(run: Run) -> TurnResult:
             turn = Turn(run, self.workspace, streams=watched, has_gate=self._has_gate, converges=self._converges)
             try:
-                result = self._answer(turn, message, mode, prepare)
-                self._remember(message, result.reply)
+                result = self._answer(turn, message, earlier, mode, prepare)
+                remember(result.reply)
                 return result
             except Cancelled:
-                self._remember(message, "(The user cancelled this turn. What it had done stays done.)")
+                remember("(The user cancelled this turn. What it had done stays done.)")
                 raise
             except Exception as error:
                 if isinstance(error, SandboxLost):
                     self.workspace.release()
-                if used := ", ".join(dict.fromkeys(step.get("tool", "code") for step in turn.trajectory)):
-                    self._remember(
-                        message, f"(This turn failed after it had used {used}. What it had done stays done.)"
-                    )
+                used = ", ".join(dict.fromkeys(step.get("tool", "code") for step in turn.trajectory))
+                remember(f"(This turn failed after it had used {used or 'no tool'}. What it had done stays done.)")
                 raise
             finally:
                 self._busy.release()
@@ -298,7 +299,9 @@ class RLMReActChatAgent(dspy.Module):
 
         if not self._busy.acquire(blocking=False):
             raise CodeInterpreterError("A turn of this conversation is running. Wait for it, or cancel it.")
+        earlier = self.conversation
         try:
+            remember("(This turn was cut off before it could reply.)")  # For state that is saved while it runs.
             return self._start(
                 work,
                 command="chat",
@@ -309,17 +312,17 @@ class RLMReActChatAgent(dspy.Module):
                 reply_seconds=self._approval_seconds if watched else 0,
             )
         except Exception:
+            self.conversation = earlier
             self._busy.release()
             raise
 
-    def _remember(self, message: str, reply: str) -> None:
-        self.conversation = self.conversation.adding(message, reply, self._max_history_turns)
-
-    def _answer(self, turn: Turn, message: str, mode: Mode, prepare: Callable[[Run], object]) -> TurnResult:
+    def _answer(
+        self, turn: Turn, message: str, earlier: History, mode: Mode, prepare: Callable[[Run], object]
+    ) -> TurnResult:
         inputs: dict[str, Any] = {
             "message": message,
             "core_memory": str(self.memory),
-            "conversation": self.conversation,
+            "conversation": earlier,
         }
         try:
             turn.run.call(lambda: prepare(turn.run), role="wrap_up", grace=None)
