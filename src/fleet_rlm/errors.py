@@ -13,6 +13,7 @@ CodeInterpreterError            DSPy's: the run cannot go on
         ImageError
         QuotaError
         WorkspaceError
+            MergeConflict
         SandboxLost
 """
 
@@ -61,6 +62,17 @@ class QuotaError(SandboxError):
 
 class WorkspaceError(SandboxError):
     """The repo or the context files could not be put in the sandbox."""
+
+
+class MergeConflict(WorkspaceError):
+    """Changes clash with others or are not allowed, so none was applied. `conflicts` says why, for each path."""
+
+    def __init__(self, conflicts: dict[str, str]) -> None:
+        super().__init__(conflicts)
+        self.conflicts = conflicts
+
+    def __str__(self) -> str:
+        return "Nothing was applied." + "".join(f"\n  {path}: {why}" for path, why in self.conflicts.items())
 
 
 class SandboxLost(SandboxError):

@@ -1,0 +1,39 @@
+"""The three-way merge of one file."""
+
+from fleet_rlm.errors import MergeConflict
+from fleet_rlm.workspace.changes import Change, Version, printable
+from fleet_rlm.workspace.local_git import run_git, scratch_repo
+
+
+def merge(change: Change, current: Version | None) -> Version | None:
+    """What a file that is now `current` becomes with the change, or `MergeConflict`. `None` stands for no file."""
+    before, after = change.before, change.after
+    if current in (before, after):
+        return after
+    if before == after:
+        return current
+    if not before:
+        why = "both sides made it, and they differ"
+    elif not after or not current:
+        why = "one side deleted it, and the other changed it"
+    elif "link" in (before.mode, after.mode, current.mode):
+        why = "both sides changed it, and it is a link"
+    elif (content := _merge_content(before.content, after.content, current.content)) is None:
+        why = "both sides changed the same part of it"
+    else:
+        return Version(current.mode if after.mode == before.mode else after.mode, content)
+    raise MergeConflict({printable(change.name): why})
+
+
+def _merge_content(before: bytes, after: bytes, current: bytes) -> bytes | None:
+    if current in (before, after):
+        return after
+    if before == after:
+        return current
+    with scratch_repo() as repo:
+        sides = {"current": current, "before": before, "after": after}
+        for name, content in sides.items():
+            (repo / name).write_bytes(content)
+        # It exits with the number of conflicts, or with 255 for a binary file.
+        merged = run_git(repo, "merge-file", "--stdout", *sides, fine=range(256))
+    return None if merged.returncode else merged.stdout
