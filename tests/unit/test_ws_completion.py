@@ -15,7 +15,7 @@ def test_no_event_is_sent_before_it_is_saved(database_url, sql, chat_server, mon
 
     monkeypatch.setattr(Store, "save", watch)
     events = server.chat().turn()
-    assert sql("SELECT revision, lease FROM conversations") == [(1, None)]
+    assert sql("SELECT revision, lease FROM conversations") == [(2, None)]
     assert sql("SELECT count(*) FROM events") == [(len(events),)]
     assert not early
 
@@ -29,7 +29,7 @@ def test_a_failed_save_is_told_in_place_of_final(database_url, sql, chat_server)
     chat.reply(request)
     last = chat.events()[-1]
     assert (last["kind"], last["payload"]["code"], last["payload"]["reply"]) == ("error", "save_failed", "Lost")
-    assert sql("SELECT revision FROM conversations") == [(0,)]
+    assert sql("SELECT revision FROM conversations") == [(1,)]
     sql("ALTER TABLE away RENAME TO events")
     chat.send("resume", after=request["id"])
     assert chat.events()[-1] == last

@@ -61,7 +61,7 @@ def test_after_sigkill_a_finished_turn_is_there_and_a_cut_one_says_so(database_u
     turns = chat.read()["turns"]
     assert [turn["status"] for turn in turns] == ["done", "interrupted", "done"]
     assert (turns[0]["events"], turns[1]["events"]) == (finished, [*cut, last])
-    assert "The first message" in server.lm.requests[0]
+    assert all(text in server.lm.requests[0] for text in ("The first message", "The second", "was cut off"))
 
 
 def test_documents_are_back_after_a_restart(database_url, chat_server, tmp_path):

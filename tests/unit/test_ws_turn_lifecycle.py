@@ -41,7 +41,7 @@ def test_the_lease_is_renewed_and_its_loss_stops_the_turn(database_url, sql, cha
     eventually(lambda: sql("SELECT lease_ends FROM conversations") > ends)
     sql("UPDATE conversations SET lease = 'another'")
     assert chat.events()[-1]["payload"]["code"] == "save_failed"
-    assert sql("SELECT revision, lease FROM conversations") == [(0, "another")]
+    assert sql("SELECT revision, lease FROM conversations") == [(1, "another")]
 
 
 @pytest.mark.parametrize("limit", [{"idle_seconds": 0.05}, {"max_open_conversations": 1}])

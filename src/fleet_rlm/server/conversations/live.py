@@ -90,7 +90,7 @@ class LiveConversation:
         self._store = store
         self._manifest = Manifest.empty()
         self.token: str | None = None
-        self._holders = self._cancels = 0
+        self._holders = self._cancels = self._revision = 0
         self._stopped: ApiError | None = None
         self._lock = asyncio.Lock()
 
@@ -123,7 +123,8 @@ class LiveConversation:
         self.is_in_turn = True
         try:
             async with self._running(start, "invalid_request") as (lease, running):
-                await self._store.begin_turn(lease, running.id, content.encode(errors="replace").decode())
+                async with self._revised() as manifest:  # A server that is killed has kept the message.
+                    await self._store.begin_turn(lease, running.id, content.encode(errors="replace").decode(), manifest)
                 self.turn = turn = LiveTurn(self.id, running.id)
                 on_start(turn)
                 last = await self._record(lease, running, turn)
@@ -241,7 +242,11 @@ class LiveConversation:
                 break
             unsaved += batch
             with suppress(Exception):  # They are tried again with the next, and the turn's end tells of a failure.
-                await self._store.save(lease, unsaved)
+                if any(event.payload.get("code") == "edited" for event in unsaved):
+                    async with self._revised(had_sandbox=True) as manifest:
+                        await self._store.save(lease, unsaved, manifest)
+                else:
+                    await self._store.save(lease, unsaved)
                 unsaved = []
             await turn.publish(batch)
             await asyncio.sleep(_GATHER_SECONDS)
@@ -263,14 +268,18 @@ class LiveConversation:
 
     async def _save(self, lease: Lease, run_id: str, events: Sequence[StreamEvent]) -> None:
         assert self.agent
-        async with self._lock:
-            old = self._manifest
-            changes = {
-                "revision": old.revision + 1,
-                "artifacts": old.artifacts + await in_thread(lambda: self.files.artifacts(run_id)),
-                "state": self.agent.export_state(),
-                "had_sandbox": self.agent.workspace.is_started,
-            }
-            manifest = old.model_copy(update=changes)
+        async with self._revised(had_sandbox=self.agent.workspace.is_started) as manifest:
+            manifest.artifacts = manifest.artifacts + await in_thread(lambda: self.files.artifacts(run_id))
             await self._store.save(lease, events, manifest)
+
+    @asynccontextmanager
+    async def _revised(self, **fields: Any) -> AsyncIterator[Manifest]:
+        """The next manifest, with the agent's state as it is now, for the block to store."""
+        assert self.agent
+        async with self._lock:
+            # None is tried twice: a commit can succeed and its answer be lost.
+            self._revision = max(self._revision, self._manifest.revision) + 1
+            fields |= {"revision": self._revision, "state": self.agent.export_state()}
+            manifest = self._manifest.model_copy(update=fields)
+            yield manifest
             self._manifest = manifest

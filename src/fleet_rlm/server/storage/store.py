@@ -166,10 +166,10 @@ class Store:
         db.execute(conversations.update().where(_held_by(lease)).values(lease=None))
 
     @_transaction
-    def begin_turn(self, db: sa.Connection, lease: Lease, turn_id: str, message: str) -> None:
-        """Add a running turn. The first one gives the conversation its title."""
+    def begin_turn(self, db: sa.Connection, lease: Lease, turn_id: str, message: str, manifest: Manifest) -> None:
+        """Add a running turn and replace the manifest. The first turn gives the conversation its title."""
         number = db.execute(sa.select(sa.func.count()).where(turns.c.conversation_id == lease.conversation_id)).one()[0]
-        _touch(db, lease, **{} if number else {"title": " ".join(message.split())[:_TITLE_CHARACTERS]})
+        _touch(db, lease, manifest, **{} if number else {"title": " ".join(message.split())[:_TITLE_CHARACTERS]})
         row = {"id": turn_id, "conversation_id": lease.conversation_id, "number": number + 1, "message": message}
         db.execute(turns.insert(), row | {"status": "running", "lease": lease.token, "created_at": datetime.now(UTC)})
 
@@ -178,11 +178,7 @@ class Store:
         self, db: sa.Connection, lease: Lease, new: Sequence[StreamEvent], manifest: Manifest | None = None
     ) -> None:
         """Add a turn's next events and replace the manifest, all or nothing."""
-        if manifest:
-            older = conversations.c.revision < manifest.revision
-            _touch(db, lease, older, revision=manifest.revision, manifest=json.dumps(manifest.model_dump()))
-        else:
-            _touch(db, lease)
+        _touch(db, lease, manifest)
         if new:
             turn_id = new[0].id.rpartition(".")[0]
             # A commit can succeed and its answer be lost, so the same events may come again.
@@ -228,9 +224,12 @@ def _held_by(lease: Lease) -> sa.ColumnElement[bool]:
     return (conversations.c.id == lease.conversation_id) & (conversations.c.lease == lease.token)
 
 
-def _touch(db: sa.Connection, lease: Lease, *conditions: sa.ColumnElement[bool], **values: Any) -> None:
+def _touch(db: sa.Connection, lease: Lease, manifest: Manifest | None, **values: Any) -> None:
     """Every write starts here, so that a process which has lost its lease writes nothing."""
-    update = conversations.update().where(_held_by(lease), *conditions)
+    update = conversations.update().where(_held_by(lease))
+    if manifest:
+        update = update.where(conversations.c.revision < manifest.revision)
+        values |= {"revision": manifest.revision, "manifest": json.dumps(manifest.model_dump())}
     if not db.execute(update.values(updated_at=datetime.now(UTC), **values)).rowcount:
         raise ApiError(409, "save_failed", "The conversation was changed or deleted in the meantime.")
 
