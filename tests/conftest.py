@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 pytest_plugins = [
+    "terminal",
     "fleet_rlm.testing.fixtures",
     "pytester",
     "api_client",
