@@ -19,6 +19,7 @@ from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.storage.records import Artifact, SavedTurn, Summary, Upload
 from fleet_rlm.server.storage.store import Store, running_elsewhere
 from fleet_rlm.threads import in_thread
+from fleet_rlm.workspace.changes import Changes
 
 logger = logging.getLogger(__name__)
 
@@ -118,6 +119,11 @@ class Conversations:
         live = await self._working_on(user, session_id)
         if not (live and live.agent and live.agent.resolve_hitl(request_id, approved, answer)):
             raise ApiError(409, "not_waiting", "No such question is waiting for an answer.")
+
+    async def changes(self, user: Identity, session_id: str) -> Changes:
+        """The unapplied edits of a conversation that has just had a turn in this process."""
+        live = self._live.get((user, session_id))
+        return await live.agent.achanges() if live and live.agent else Changes()
 
     async def files(self, user: Identity, session_id: str) -> ConversationFiles:
         """The conversation's files, once it is known to be this user's."""
