@@ -91,7 +91,7 @@ def test_another_vendors_model_does_not_get_the_key(open_chat, monkeypatch):
 def test_an_error_keeps_the_conversation(open_chat):
     chat = open_chat(say("One."), dspy.LMAuthError("bad key"), say("Two."))
     out = chat.type("first", "second", "x" * 100_001, "third")
-    assert (out.count("Error: "), "Traceback" in out, saved_turns(chat)) == (2, False, ["first", "third"])
+    assert (out.count("Error: "), "Traceback" in out, saved_turns(chat)) == (2, False, ["first", "second", "third"])
 
 
 def test_a_save_that_fails_keeps_the_last_one_and_is_tried_again(open_chat, monkeypatch):
@@ -118,3 +118,27 @@ def test_with_nobody_to_ask_an_action_is_shown_whole_and_denied(open_chat):
     assert f"{'a' * 30_000}\\x1b[2K\\u202e\n  | rm -rf build" in out
     assert "\\x1b]0;title\\x07[bold]Done." in out
     assert "not approved" in chat.agent.lm.requests[-1]
+
+
+def test_edits_are_shown_as_text_and_can_be_saved_undone_and_applied(open_chat, tmp_path, git):
+    (notes := tmp_path / "notes").mkdir()
+    (notes / "a.txt").write_text("old\n")
+    new = "\x1b]0;title\x07[bold]\u202enew"
+    edit = use_tool("edit_file", path="notes/a.txt", old="old", new=new)
+    chat = open_chat(edit, say("Done."), edit, dspy.LMAuthError("bad key"), say("Yes."), context_paths=[notes])
+    chat.type("/trace brief")
+    for out in chat.type("Edit it"), chat.type("/diff"):
+        assert "-old\n+\\x1b]0;title\\x07[bold]\\u202enew\n" in out
+        assert ("1 file changed: a.txt" in out, "\x1b" in out) == (True, False)
+    assert "left as it is" in chat.type("/save app.log")
+    chat.type("/save fix.patch")
+    git(notes, "apply", "--check", tmp_path / "fix.patch")
+    assert "no unapplied changes" in chat.type("/undo", "/diff")
+    assert "Not applied yet" in chat.type("Again")
+    chat.type("Did you?")
+    assert chat.agent.lm.requests[-1].count("(In this turn, 1 file changed: a.txt)") == 2
+    assert "takes no argument" in chat.type("/apply b.txt")
+    (notes / "a.txt").write_text("mine\n")
+    assert ("a.txt" in chat.type("/apply"), (notes / "a.txt").read_text()) == (True, "mine\n")
+    (notes / "a.txt").write_text("old\n")
+    assert ("Applied" in chat.type("/apply"), (notes / "a.txt").read_text()) == (True, new + "\n")

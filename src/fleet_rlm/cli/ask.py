@@ -36,6 +36,10 @@ def ask(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Copy the files that the run makes here. None is overwritten.")
     ] = None,
+    patch: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", dir_okay=False, help="Write the run's edits to its copies here, for git apply."),
+    ] = None,
     model: Annotated[str | None, typer.Option(help="In place of DSPY_LM_MODEL, as vendor/name.")] = None,
     instructions: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A text file, in place of the built-in instructions.")
@@ -74,6 +78,8 @@ def ask(
         raise typer.BadParameter(f"there is no file {missing[0]!r}. The question comes first, in quotes.")
     if model is not None and not model.strip():
         raise typer.BadParameter("--model is empty.")
+    if patch and not os.access(patch if patch.exists() else patch.parent, os.W_OK):
+        raise typer.BadParameter(f"--patch cannot write {patch}.")
     told = _read_instructions(instructions) if instructions else None
     from fleet_rlm.cli.render import Renderer, console_on, show_answer, show_citations
     from fleet_rlm.runs.models import choose_models
@@ -89,7 +95,8 @@ def ask(
     runs, run_folders = default_folder(), set[Path]()
 
     def show_how_to_resume() -> None:
-        kept = [word for flag, value in (("--model", model), ("--out", out)) if value for word in (flag, str(value))]
+        flags = {"--model": model, "--out": out, "--patch": patch}
+        kept = [word for flag, value in flags.items() if value for word in (flag, str(value))]
         for run_id in (folder.name for folder in run_folders if has_record(runs, folder.name)):
             command = shlex.join(["fleet-rlm", "ask", "--resume", run_id, *kept])
             print(f"To go on: {printable(command)}", file=sys.stderr)
@@ -154,6 +161,9 @@ def ask(
         show_citations(progress.console, [each for each in report["citations"] if live or each["problem"]])
     if not as_json:
         _show_files(list(result.files.values()), sys.stdout if output is None else sys.stderr)
+    if patch:
+        patch.write_bytes(result.changes.patch())
+        progress.line(f"The patch is in {patch}. {result.changes.summary() or 'It is empty: nothing changed.'}")
     if not result.text.strip():
         progress.line("Warning: The model's answer is empty.", "yellow")
     if live:

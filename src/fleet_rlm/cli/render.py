@@ -14,9 +14,11 @@ from fleet_rlm.workspace.citations import state
 _CODE_LINES = 30
 _OUTPUT_LINES = 12
 _ERROR_LINES = 4
+_DIFF_LINES = 80
 _CITED_LINES = 3
 _LINE_CHARACTERS = 200
 _STYLES = {"warning": "yellow", "error": "red", "cancelled": "yellow", "hitl_request": "bold yellow"}
+_DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
 
 def console_on(stream: TextIO) -> Console:
@@ -64,6 +66,8 @@ class Renderer:
                 self.line(f"  <- {text}: {outcome}", "red" if payload.get("error") else "magenta", label)
             case "status" if payload.get("code") == "ended":
                 self._ended(payload, event.parent_id, label)
+            case "status" if payload.get("code") == "edited":
+                self.diff(str(payload.get("diff") or text))
             case "final":
                 was_streamed = self._mid_line and self._streamed.strip() == text.strip()
                 self.line("")
@@ -83,6 +87,16 @@ class Renderer:
         margin = Text.assemble((f"  [{label}] ", "cyan")) if label else Text()
         for line in (text if isinstance(text, Text) else Text(printable(text), style)).split(allow_blank=True):
             self.console.print(margin + line)
+
+    def diff(self, diff: str) -> None:
+        """A unified diff, in git's colours."""
+        lines = diff.removesuffix("\n").split("\n")
+        shown = lines if self._whole else [_cut(line) for line in lines[:_DIFF_LINES]]
+        for line in shown:
+            is_header = line.startswith(("--- a/", "+++ b/", "--- /dev/null", "+++ /dev/null"))
+            self.line(visible(line), "bold" if is_header else _DIFF_STYLES.get(line[:1], ""))
+        if len(shown) < len(lines):
+            self.line(f"... {len(lines) - len(shown):,} more lines", "dim")
 
     def totals(self, payload: Mapping[str, Any]) -> None:
         """The last line, from the payload of a `final` event."""
@@ -155,6 +169,11 @@ def show_citations(console: Console, citations: Sequence[Mapping[str, Any]]) -> 
 def brief(value: object, characters: int = 100) -> str:
     """As one line, of at most this length."""
     return _cut(" ".join(str(value).split()), characters)
+
+
+def visible(text: str) -> str:
+    """For what the user is to approve: characters that hide or reorder text are spelled out too."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in printable(text))
 
 
 def dollars(cost: float | None) -> str:

@@ -2,18 +2,19 @@
 
 import difflib
 from collections.abc import Callable
+from pathlib import Path
 from typing import cast, get_args
 
 from rich.table import Table
 from rich.text import Text
 
 from fleet_rlm.cli.chat import arguments, mentions
-from fleet_rlm.cli.chat.session import Session
+from fleet_rlm.cli.chat.session import Failed, Session
 from fleet_rlm.cli.chat.view import Trace
 from fleet_rlm.cli.console import printable
 from fleet_rlm.cli.render import brief, dollars
 from fleet_rlm.config.models import ModelSettings
-from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.errors import ConfigurationError, MergeConflict
 from fleet_rlm.runs.models import choose_models
 from fleet_rlm.runtime.agent.state import Mode
 from fleet_rlm.workspace.repos import without_credentials
@@ -22,6 +23,7 @@ from fleet_rlm.workspace.web import is_url
 
 CHOICES = {"mode": get_args(Mode), "trace": get_args(Trace)}
 _ALIASES = {"quit": "exit", "clear": "reset", "": "help"}
+_NO_CHANGES = "There are no unapplied changes."
 _KEYS = "@path adds a file or folder. Tab completes, Alt-Enter adds a line, Ctrl-C stops a turn, and Ctrl-D leaves."
 
 
@@ -116,9 +118,47 @@ def _trace(chat: Session, level: str) -> None:
         chat.view.say("There has been no turn in this chat yet.")
 
 
+def _diff(chat: Session, _: str) -> None:
+    """Show the agent's changes that you have not applied."""
+    if changes := chat.agent.changes():
+        chat.view.diff(changes.diff())
+    chat.view.say(changes.summary() or _NO_CHANGES)
+
+
+def _apply(chat: Session, rest: str) -> None:
+    """Write the agent's changes to your files, merged with your own. With a conflict, nothing is written."""
+    _takes_nothing("apply", rest)
+    try:
+        applied = chat.agent.apply_changes()
+    except MergeConflict as error:
+        raise Failed(f"{error}\nThe changes are kept: /diff shows them, and /save FILE writes the patch.") from None
+    chat.view.say(f"Applied to your files. {applied.summary()}" if applied else _NO_CHANGES)
+
+
+def _undo(chat: Session, rest: str) -> None:
+    """Take back the last turn's edits, in the sandbox."""
+    _takes_nothing("undo", rest)
+    undone = chat.agent.undo_changes()
+    chat.view.say(f"Undone in the sandbox: {', '.join(undone.paths)}" if undone else "There is nothing to undo.")
+
+
+def _save(chat: Session, name: str) -> None:
+    """/save FILE writes the changes that you have not applied as a patch, for git apply."""
+    if not (name := arguments.unquoted(name)):
+        raise ConfigurationError("Give a file: /save fix.patch")
+    if not (changes := chat.agent.changes()):
+        raise ConfigurationError(_NO_CHANGES)
+    path = Path(name).expanduser()
+    if path.is_file() and not chat.confirm(f"{name} exists. Replace it?"):
+        raise ConfigurationError(f"{name} exists, and was left as it is.")
+    path.write_bytes(changes.patch())
+    chat.view.say(f"The patch is in {name}. {changes.summary()}")
+
+
 def _reset(chat: Session, _: str) -> None:
     """Start a new conversation in a new sandbox, with the same repo and files."""
-    chat.start_over()
+    if chat.may_leave_changes("Start over without them? They stay with this conversation."):
+        chat.start_over()
 
 
 def _exit(chat: Session, _: str) -> None:
@@ -128,7 +168,22 @@ def _exit(chat: Session, _: str) -> None:
 
 COMMANDS: dict[str, Callable[[Session, str], None]] = {
     run.__name__.lstrip("_"): run
-    for run in (_help, _status, _model, _mode, _load, _unload, _list, _trace, _reset, _exit)
+    for run in (
+        _help,
+        _status,
+        _model,
+        _mode,
+        _load,
+        _unload,
+        _list,
+        _trace,
+        _diff,
+        _apply,
+        _undo,
+        _save,
+        _reset,
+        _exit,
+    )
 }
 
 
@@ -152,6 +207,12 @@ def _context(chat: Session) -> dict[str, str]:
     workspace.drop_missing_context()
     paths = workspace.context_paths
     return {name: path for path, (_, name) in zip(paths, name_roots(paths), strict=True)}
+
+
+def _takes_nothing(command: str, rest: str) -> None:
+    """Whoever names a file must not get all of them."""
+    if rest:
+        raise ConfigurationError(f"/{command} takes no argument: it acts on all the files at once.")
 
 
 def _one_of(command: str, choice: str) -> str:

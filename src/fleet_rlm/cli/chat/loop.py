@@ -2,6 +2,7 @@
 
 import re
 import sys
+from contextlib import suppress
 
 from dspy.primitives.code_interpreter import CodeInterpreterError
 
@@ -37,11 +38,12 @@ class Chat(Session):
                 except KeyboardInterrupt:
                     if not self._keyboard:
                         return 130
-        except EOFError:
-            if self._keyboard and self.conversation.saved:
-                self.view.note(f"To go on: fleet --resume {self.conversation.id}")
-            return int(failed and not self._keyboard)
+                except EOFError:
+                    if self.is_saved or self.may_leave_changes("They could not be saved. Lose them?"):
+                        return int(failed and not self._keyboard)
         finally:
+            with suppress(OSError):  # The terminal may have been closed.
+                self._say_goodbye()
             self.conversation.close()
 
     def handle(self, line: str) -> bool:
@@ -73,10 +75,17 @@ class Chat(Session):
             view.note(f"Resumed {self.conversation.id}, in a new sandbox. The last turn was:")
             view.note(f"> {turn.message}", "bold")
             view.reply(turn.reply, [])
+        self.note_changes()
         try:
             choose_models(self.agent.lm, self.agent.sub_lm)
         except ConfigurationError as error:
             view.note(f"{error}\nUntil then, tools work as commands.", "yellow")
+
+    def _say_goodbye(self) -> None:
+        kept = f"They are kept in {self.conversation.path}. Resume, and /apply or /save them."
+        has_changes = self.note_changes(kept if self.is_saved else "They could not be saved.")
+        if self.conversation.saved and (self._keyboard or has_changes):
+            self.view.note(f"To go on: fleet --resume {self.conversation.id}")
 
     def _command(self, name: str, text: str) -> None:
         if name in COMMANDS:

@@ -1,11 +1,13 @@
 """An open chat: its turns and tool calls are shown as they run, and its conversation is saved."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from fleet_rlm.cli.chat import mentions
 from fleet_rlm.cli.chat.store import Conversation
 from fleet_rlm.cli.chat.view import View
+from fleet_rlm.cli.console import printable
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.runs import runlog
 from fleet_rlm.runs.budget import Usage
@@ -13,6 +15,8 @@ from fleet_rlm.runs.events import StreamEvent
 from fleet_rlm.runs.models import choose_models
 from fleet_rlm.runs.running import Running
 from fleet_rlm.runtime.agent.chat_agent import DaytonaWorkbenchChatAgent
+
+_YES = "y", "yes"
 
 
 class Failed(Exception):
@@ -31,6 +35,11 @@ class Session:
         self._ask = ask
         self._saved_state = conversation.saved.agent if conversation.saved else agent.export_state()
 
+    @property
+    def is_saved(self) -> bool:
+        """Whether a resumed conversation would have all that this one has."""
+        return self.agent.export_state() == self._saved_state
+
     def models(self) -> str:
         """The planner's and the delegate's names, in words."""
         try:
@@ -42,6 +51,22 @@ class Session:
     def use_tool(self, name: str, args: dict[str, Any]) -> None:
         """Call a tool as the user, and show its result."""
         self.view.result(self._follow(self.agent.start_command(name, args), is_command=True).payload["result"])
+
+    def confirm(self, question: str) -> bool:
+        """Whether the user says yes. With nobody to ask, it is a no."""
+        with suppress(EOFError):
+            return bool(self._ask and self._ask(f"{printable(question)} [y/N] ").lower() in _YES)
+        return False
+
+    def note_changes(self, advice: str = "/diff shows them, and /apply writes them to your files.") -> bool:
+        """Tell of the changes that are not applied. Whether there are any."""
+        if changes := self.agent.changes():
+            self.view.note(f"Not applied yet: {changes.summary()}\n{advice}".rstrip(), "yellow")
+        return bool(changes)
+
+    def may_leave_changes(self, question: str) -> bool:
+        """Ask, if some are not applied. Piped lines are only told."""
+        return not self.note_changes("") or not self._ask or self.confirm(question)
 
     def start_over(self) -> None:
         """Begin a new conversation. The last one stays saved."""
@@ -66,15 +91,25 @@ class Session:
 
         choose_models(self.agent.lm, self.agent.sub_lm)  # Before a mention is sent to a sandbox.
         message = mentions.replace_mentions(message, name_of, on_missing)
-        final = self._follow(self.agent.start_turn(message, watched=bool(self._ask)), is_command=False)
+        running = self.agent.start_turn(message, watched=bool(self._ask))
+        try:
+            final = self._follow(running, is_command=False)
+        except (Failed, KeyboardInterrupt):
+            self.note_changes()
+            raise
         self.view.reply(final.text, final.payload["citations"])
         self.view.totals(final.payload)
+        if changed := final.payload.get("changes"):
+            self.view.note(f"{changed}  (/diff, /apply, /undo)", "bold")
 
     def _follow(self, running: Running[Any], *, is_command: bool) -> StreamEvent:
         """Show a run and answer its requests. Returns its `final` event."""
         try:
             with running, self.view.working():
+                self._checkpoint()
                 for event in running:
+                    if event.payload.get("code") == "edited":
+                        self._checkpoint()
                     if event.kind == "hitl_request":
                         with self.view.paused():
                             self._answer(running, event)
@@ -106,16 +141,24 @@ class Session:
             answer = self._ask("Allow it? [y/N, or say why not] " if is_approval else "Your answer: ")
         except EOFError:
             answer = ""
-        approved = answer.lower() in ("y", "yes") if is_approval else bool(answer)
+        approved = answer.lower() in _YES if is_approval else bool(answer)
         if not running.resolve(request.id, approved, answer):
             self.view.note("The turn had stopped waiting, and took that as a no.", "yellow")
 
     def save(self) -> None:
-        """If anything has changed. A failure is only a warning."""
+        """A failure is only a warning."""
+        try:
+            self._write()
+        except OSError as error:
+            self.view.note(f"Warning: The conversation goes on, but could not be saved: {error}", "yellow")
+
+    def _checkpoint(self) -> None:
+        """In a turn, so that a kill loses neither its message nor its edits. The last save tells of a failure."""
+        with suppress(OSError):
+            self._write()
+
+    def _write(self) -> None:
         state, saved, volume = self.agent.export_state(), self.conversation.saved, self.agent.workspace.volume_name
         if state != self._saved_state or (saved and saved.volume != volume):
-            try:
-                self.conversation.save(state, volume)
-                self._saved_state = state
-            except OSError as error:
-                self.view.note(f"Warning: The conversation goes on, but could not be saved: {error}", "yellow")
+            self.conversation.save(state, volume)
+            self._saved_state = state

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from fleet_rlm.cli.chat.markdown import Reply
 from fleet_rlm.cli.console import printable
-from fleet_rlm.cli.render import Renderer, console_on, show_answer, show_citations
+from fleet_rlm.cli.render import Renderer, console_on, show_answer, show_citations, visible
 from fleet_rlm.runs.events import StreamEvent
 
 Trace = Literal["off", "brief", "full"]
@@ -73,10 +73,10 @@ class View:
 
     def request(self, event: StreamEvent) -> None:
         """A question, or all of an action that is to be approved, with nothing in it invisible."""
-        self.note(_visible(event.text), "bold yellow")
+        self.note(visible(event.text), "bold yellow")
         for name, value in event.payload.get("args", {}).items():
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            self.note(_visible(f"  {name}: " + text.replace("\n", "\n  | ")), "yellow")
+            self.note(visible(f"  {name}: " + text.replace("\n", "\n  | ")), "yellow")
 
     def reply(self, text: str, citations: list[Mapping[str, Any]]) -> None:
         """As Markdown on a terminal, and as it is in a pipe."""
@@ -95,6 +95,10 @@ class View:
     def result(self, value: object) -> None:
         """A tool's result: readable on a terminal, and JSON in a pipe."""
         self.say(_plain(value) if self.out.is_terminal else json.dumps(value))
+
+    def diff(self, diff: str) -> None:
+        """All of it, on stdout."""
+        Renderer(self.out, whole=True).diff(diff)
 
     def replay(self, events: Iterable[StreamEvent]) -> None:
         """A past turn's steps, in full."""
@@ -129,10 +133,6 @@ class _Draft:
             lines = console.render_lines(shown, options.update(height=None), pad=False)
             yield SegmentLines(lines[-max(1, console.height - 3) :], new_lines=True)
         yield self._spinner
-
-
-def _visible(text: str) -> str:
-    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in printable(text))
 
 
 def _plain(value: object) -> str:
