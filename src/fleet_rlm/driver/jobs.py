@@ -137,14 +137,32 @@ def export_for(worker: str, path: str, room: list[int]) -> tuple[str, str]:
     return export("workspace", path, room), path
 
 
-def unpack(archive: str, place: str, path: str = "", stale: list[str] | None = None, clear: bool = False) -> None:
-    """Put the host's archive or folder at `path`, after removing what is `stale`, or everything if `clear`."""
+def unpack(
+    archive: str,
+    place: str,
+    path: str = "",
+    stale: list[str] | None = None,
+    clear: bool = False,
+    to_workspace: str = "",
+) -> None:
+    """Put the host's archive or folder at `path`, after removing what is `stale`, or everything if `clear`.
+
+    The folder named `to_workspace` is a link to the workspace, which so gets its files.
+    """
     root, sent = _locate(place, path), os.path.join(folder("transfer"), archive[1:])
     for name in os.listdir(root) if clear else stale or ():
         with suppress(FileNotFoundError, NotADirectoryError):
             _remove(os.path.join(root, name))
+    if to_workspace and not os.path.islink(link := os.path.join(root, to_workspace)):
+        with suppress(FileNotFoundError):
+            _remove(link)
+        os.makedirs(os.path.dirname(link), exist_ok=True)
+        os.symlink(os.path.relpath(_locate("workspace", ""), os.path.dirname(link)), link)
     if os.path.isdir(sent):
         try:
+            if to_workspace and os.path.isdir(tree := os.path.join(sent, to_workspace)):
+                _move_contents(tree, folder("workspace"))
+                _remove(tree)
             _move_contents(sent, root)
         finally:
             _remove(sent)

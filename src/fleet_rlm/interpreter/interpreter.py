@@ -67,6 +67,7 @@ class DaytonaInterpreter:
         callbacks: DSPy callbacks, which are told of the start, each cell and tool call, and the shutdown.
         repo_url: A git repo, by URL or path, to check out as the workspace.
         repo_ref: The branch, tag or commit of `repo_url`.
+        uncommitted: Copy the folder `repo_url` as it is now, with its history, in place of a commit.
         context_paths: Files and folders to copy in. Code finds them in `CONTEXT_PATHS`.
         volume_name: Storage that outlives the sandbox. Code finds it at `MEMORY_ROOT`.
         sandbox_spec: A `SandboxSpec`: the image, size, environment and network.
@@ -92,6 +93,7 @@ class DaytonaInterpreter:
         callbacks: list[BaseCallback] | None = None,
         repo_url: StrPath | None = None,
         repo_ref: str | None = None,
+        uncommitted: bool = False,
         context_paths: Sequence[StrPath] | None = None,
         volume_name: str | None = None,
         sandbox_spec: SandboxSpec | None = None,
@@ -105,7 +107,7 @@ class DaytonaInterpreter:
     ) -> None:
         if provider not in (providers := provider_choices()):
             raise ConfigurationError(f"provider must be one of {', '.join(providers)}, not {provider!r}.")
-        check_workspace(repo_url, repo_ref, context_paths or (), volume_name)
+        check_workspace(repo_url, repo_ref, context_paths or (), volume_name, uncommitted)
         if session and (repo_url or context_paths or volume_name or sandbox_spec or limits):
             raise ConfigurationError("A session has its own workspace, volume, spec and limits. Give it or them.")
         check_type("tools", tools, Mapping, "a dict of names and functions")
@@ -139,6 +141,7 @@ class DaytonaInterpreter:
             sandbox_spec,
             repo_url=repo_url,
             repo_ref=repo_ref,
+            uncommitted=uncommitted,
             context_paths=context_paths or (),
             volume_name=volume_name,
             limits=self._limits,

@@ -28,7 +28,7 @@ from fleet_rlm.workspace.selection import name_roots, select
 
 logger = logging.getLogger(__name__)
 
-_OF_THE_SANDBOX = ("repo_url", "repo_ref", "context_paths", "volume_name", "sandbox_spec", "limits")
+_OF_THE_SANDBOX = ("repo_url", "repo_ref", "uncommitted", "context_paths", "volume_name", "sandbox_spec", "limits")
 _FIRST_CELL_SECONDS = 0.01  # Making a replacement should not slow the first cell of the run that needed it.
 _pools: "weakref.WeakSet[SandboxPool]" = weakref.WeakSet()
 
@@ -137,7 +137,7 @@ class SandboxPool:
                 break
             interpreter.shutdown()
         try:
-            if paths := self._keywords.get("context_paths"):
+            if (paths := self._keywords.get("context_paths") or ()) or interpreter.session.tree:
                 interpreter.session.update_context(paths)  # They may have changed while it waited.
         except BaseException:
             interpreter.shutdown()

@@ -21,6 +21,7 @@ from fleet_rlm.sandbox.spec import Limits, SandboxSpec
 from fleet_rlm.threads import async_twin
 from fleet_rlm.workspace.pipes import with_pipes_read
 from fleet_rlm.workspace.selection import name_roots
+from fleet_rlm.workspace.trees import check_uncommitted, tree_at
 from fleet_rlm.workspace.unpacking import unpack_archives
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ class DaytonaSandboxRuntime:
         *,
         repo_url: StrPath | None = None,
         repo_ref: str | None = None,
+        uncommitted: bool = False,
         context_paths: Sequence[StrPath] = (),
         volume_name: str | None = None,
         limits: Limits | None = None,
@@ -62,7 +64,7 @@ class DaytonaSandboxRuntime:
         phases, limits, spec = phases or Phases(), limits or Limits(), sandbox_spec or SandboxSpec()
         with phases("config"):
             provider = self.provider
-            check_workspace(repo_url, repo_ref, context_paths, volume_name)
+            check_workspace(repo_url, repo_ref, context_paths, volume_name, uncommitted)
             if volume_name:
                 with_volumes(provider)
             if spec.snapshot:
@@ -94,8 +96,11 @@ class DaytonaSandboxRuntime:
                     project.install_in(session)
             if repo_url:
                 with phases("repo_clone"):
-                    session.check_out(repo_url, repo_ref)
-            if context_paths:
+                    if uncommitted:
+                        session.adopt_tree(tree_at(repo_url))
+                    else:
+                        session.check_out(repo_url, repo_ref)
+            if context_paths or uncommitted:
                 with phases("context_upload"):
                     session.update_context(context_paths)
         except BaseException:
@@ -158,8 +163,11 @@ def check_workspace(
     repo_ref: str | None = None,
     context_paths: Sequence[StrPath] = (),
     volume_name: str | None = None,
+    uncommitted: bool = False,
 ) -> None:
     """Refuse arguments that could make no workspace, before any sandbox is made."""
+    if uncommitted:
+        check_uncommitted(repo_url, repo_ref)
     if repo_ref and not repo_url:
         raise ConfigurationError("repo_ref needs repo_url.")
     if isinstance(context_paths, str) or not isinstance(context_paths, Sequence):

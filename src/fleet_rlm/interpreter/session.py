@@ -25,7 +25,8 @@ from fleet_rlm.threads import Closing, async_twin
 from fleet_rlm.workspace.context import Context
 from fleet_rlm.workspace.pipes import with_pipes_read
 from fleet_rlm.workspace.repos import check_out
-from fleet_rlm.workspace.selection import name_roots
+from fleet_rlm.workspace.selection import name_roots, with_tree
+from fleet_rlm.workspace.trees import check_uncommitted, copy_history, left_behind, tree_at
 
 logger = logging.getLogger(__name__)
 
@@ -45,10 +46,13 @@ class DaytonaSandboxSession(Files, Closing):
         self.isolation = sandbox.isolation
         self.phase_timings_ms = phases.timings_ms
         self.commit: str | None = None
+        self.tree: Path | None = None
+        """The user's folder that the workspace is a copy of, with `uncommitted`."""
         self.volume_path: str | None = None
         self.on_released: Callable[[DaytonaSandboxSession], None] = DaytonaSandboxSession.discard
         """What the last interpreter to leave does with it."""
         self._artifacts = Artifacts(driver)
+        self._given: Sequence[StrPath] = ()
         self._first_run = ""
         self._sandbox = sandbox
         self._context = Context(driver)
@@ -69,10 +73,15 @@ class DaytonaSandboxSession(Files, Closing):
         return [f"{self.driver.greeting.root}/context/{name}" for name in self._context.names]
 
     @property
+    def tree_path(self) -> str | None:
+        """The place among the context that leads to the workspace, if that is a copy of `tree`."""
+        return f"{self.driver.greeting.root}/context/{self._context.tree[1]}" if self._context.tree else None
+
+    @property
     def constants(self) -> dict[str, Any]:
         """The paths that code sees as globals."""
         return {
-            "REPO_PATH": self.workspace_path if self.commit else None,
+            "REPO_PATH": self.workspace_path if self.commit or self.tree else None,
             "CONTEXT_PATHS": self.context_paths,
             "MEMORY_ROOT": self.volume_path,
             "ARTIFACTS_PATH": f"{self.driver.greeting.root}/artifacts",
@@ -93,23 +102,42 @@ class DaytonaSandboxSession(Files, Closing):
                 return {"exit_code": code, "stdout": stdout, "stderr": stderr, "ok": code == 0}
         raise SandboxError("The sandbox's reply about a command is malformed.")
 
-    def check_out(self, repo_url: StrPath, repo_ref: str | None = None) -> None:
+    def check_out(self, repo_url: StrPath, repo_ref: str | None = None, *, uncommitted: bool = False) -> None:
         """Replace the workspace with a checkout. If the repo cannot be fetched, the workspace stays as it is."""
+        if uncommitted:
+            check_uncommitted(repo_url, repo_ref)
+            self.adopt_tree(tree_at(repo_url))
+            self.update_context([path for path in self._given if os.path.exists(path)])
+            return
         with tempfile.TemporaryDirectory(prefix="fleet-rlm-repo-") as folder:
             commit = check_out(os.fspath(repo_url), repo_ref, Path(folder), self.driver.timeout)
             self.adopt_checkout(Path(folder), commit)
+        if not repo_ref and (note := left_behind(repo_url)):
+            logger.warning("%s", note)
 
-    def adopt_checkout(self, folder: Path, commit: str) -> None:
+    def adopt_checkout(self, folder: Path, commit: str | None) -> None:
         """Replace the workspace with a copy of a checkout on the host."""
         archive = self.driver.transfer.put_files(everything_in(folder))
+        self._context.drop_tree()
         self.driver.unpack(archive, "workspace", clear=True)
-        self.commit = commit
+        self.commit, self.tree = commit, None
+
+    def adopt_tree(self, tree: Path) -> None:
+        """Replace the workspace with the history of the user's folder. Its files follow with `update_context`."""
+        with tempfile.TemporaryDirectory(prefix="fleet-rlm-repo-") as folder:
+            self.adopt_checkout(Path(folder), copy_history(tree, Path(folder), self.driver.timeout))
+        self.tree = tree
 
     def update_context(self, paths: Sequence[StrPath]) -> int:
         """Make these the `CONTEXT_PATHS`, as they are now. Returns how many files and folders had to be sent."""
         paths = with_pipes_read(paths)
         with self._syncing:
-            return self._context.sync(name_roots(paths))
+            roots = with_tree(paths, self.tree)
+            self._context.tree = next((root for root in roots if root[0] == self.tree), None)
+            sent = self._context.sync(roots)
+            del self._context.names[len(name_roots(paths)) :]
+            self._given = paths
+            return sent
 
     def prepare_volume(self) -> None:
         """Make the volume's folders, and refuse one that a newer version has written."""

@@ -28,7 +28,6 @@ from fleet_rlm.providers.sizing import sized
 from fleet_rlm.runs.nodes import relay
 from fleet_rlm.runs.run import Run, current_run
 from fleet_rlm.runtime.skills.store import Skills
-from fleet_rlm.sandbox.archives import tar_stream
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.spec import SandboxSpec
 from fleet_rlm.workspace import sources
@@ -45,6 +44,7 @@ from fleet_rlm.workspace.inputs import Inputs
 from fleet_rlm.workspace.pipes import is_spooled, with_pipes_read
 from fleet_rlm.workspace.repos import check_out, without_credentials
 from fleet_rlm.workspace.selection import name_roots
+from fleet_rlm.workspace.trees import guidance, is_repo, left_behind, tree_at
 from fleet_rlm.workspace.web import is_url
 
 logger = logging.getLogger(__name__)
@@ -85,6 +85,8 @@ class Workspace:
         """Where on the host the model may load from. The context paths count too."""
         self.repo_url: str | None = None
         self.repo_ref: str | None = None
+        self.uncommitted = False
+        """Whether `repo_url` is a folder that is copied as it is now."""
         self.context_paths: list[str] = []
         self._given: list[StrPath] = []
         """The copy of a pipe lasts as long as it is held here, and so serves the next sandbox too."""
@@ -137,6 +139,11 @@ class Workspace:
         return self._session is not None
 
     @property
+    def tree(self) -> Path | None:
+        """The user's folder that the working directory is a copy of."""
+        return tree_at(self.repo_url) if self.repo_url and self.uncommitted else None
+
+    @property
     def session(self) -> DaytonaSandboxSession:
         """The sandbox, which this starts if need be, with the documents up to date."""
         with self._lock:
@@ -165,7 +172,12 @@ class Workspace:
     def paths(self) -> list[str]:
         """In the sandbox, all that the user has given: the repo, the context and the documents."""
         session = self.session
-        return [session.workspace_path, *session.context_paths] if session.commit else [*session.context_paths]
+        return [session.workspace_path] * bool(session.commit or session.tree) + self.beside_tree()
+
+    def beside_tree(self) -> list[str]:
+        """The context and the documents in the sandbox, without the path that leads to the working directory."""
+        session = self.session
+        return [path for path in session.context_paths if path != session.tree_path]
 
     def cite(self, answer: Any, *, mark_changes: bool = False) -> tuple[Any, list[Citation]]:
         """Text or JSON data with files under the user's names, and its citations, checked against the user's files."""
@@ -174,6 +186,8 @@ class Workspace:
         # The files of a folder that is the only input go by their paths in it.
         only = session.context_paths if len(session.context_paths) == 1 and not session.commit else []
         only = [path for path in only if not path.lower().endswith(ARCHIVES)]
+        if session.tree_path:  # The host knows the tree's files by that name.
+            only, text = [session.tree_path], text.replace(f"{session.workspace_path}/", f"{session.tree_path}/")
         roots = [f"{folder}/" for folder in (session.workspace_path, *only)]
         roots += [f"{root}/context/{UNPACKED}", f"{root}/context/"]
         citations = self._originals().check(text, root, roots, self._origins(session))
@@ -194,26 +208,39 @@ class Workspace:
             _ = self.session
             return self._places
 
-    def configure(self, repo_url: StrPath | None, repo_ref: str | None, context_paths: Sequence[StrPath]) -> None:
+    def configure(
+        self,
+        repo_url: StrPath | None,
+        repo_ref: str | None,
+        context_paths: Sequence[StrPath],
+        uncommitted: bool = False,
+    ) -> None:
         """Use this repo and context from now on. If that fails, the earlier ones stay. It starts no sandbox."""
-        check_workspace(repo_url, repo_ref, context_paths)
+        check_workspace(repo_url, repo_ref, context_paths, uncommitted=uncommitted)
         context_paths = with_pipes_read(context_paths)
         name_roots(context_paths)
         url = os.fspath(repo_url) if repo_url else None
         url = _absolute(url) if url and os.path.isdir(os.path.expanduser(url)) else url
-        repo = url, repo_ref or None
+        repo = url, repo_ref or None, uncommitted
         with self._lock, self._or_as_before():
             self.context_paths, self._inputs = list(dict.fromkeys(map(_absolute, context_paths))), None
             if self._session:
                 self._sync(self._session)
-            if repo != (self.repo_url, self.repo_ref):  # Last, as it cannot be undone.
+            if repo != (self.repo_url, self.repo_ref, self.uncommitted):  # Last, as it cannot be undone.
                 self._change_repo(*repo)
-                self.repo_url, self.repo_ref = repo
+                self.repo_url, self.repo_ref, self.uncommitted = repo
             self._given = [path for path in dict.fromkeys([*self._given, *context_paths]) if path in self.context_paths]
 
-    def open(self, run: Run, repo_url: StrPath | None, repo_ref: str | None, paths: Sequence[StrPath]) -> list[str]:
+    def open(
+        self,
+        run: Run,
+        repo_url: StrPath | None,
+        repo_ref: str | None,
+        paths: Sequence[StrPath],
+        uncommitted: bool = False,
+    ) -> list[str]:
         """Send these to a sandbox, within the run's time. Returns where they are there."""
-        run.call(lambda: self.configure(repo_url, repo_ref, paths), grace=None)
+        run.call(lambda: self.configure(repo_url, repo_ref, paths, uncommitted), grace=None)
         return run.call(self.paths, grace=None)
 
     def load(self, source: str, alias: str = "") -> str:
@@ -238,19 +265,31 @@ class Workspace:
     def describe(self) -> str:
         """For the model's prompt. It starts no sandbox."""
         lines = []
-        if self.repo_url:
+        if tree := self.tree:
+            history = ", with its git history" * is_repo(tree)
+            lines.append(f"The working directory is a copy of the user's folder {tree.name}{history}.")
+        elif self.repo_url:
             name = without_credentials(self.repo_url).rstrip("/").rpartition("/")[2]
             at = f" at {self.repo_ref}" if self.repo_ref else ""
             lines.append(f"The working directory is a git checkout of {name}{at}.")
-        named = {"Context": self._context_names(), "Documents": list(self.documents)}
+        named = {
+            "Context": [name for name in self._context_names() if not tree or name != tree.name],
+            "Documents": list(self.documents),
+        }
         lines += [f"{label}: {', '.join(names)}" for label, names in named.items() if names]
         if any(named.values()):
             lines.append("Tools take these names as paths. Code finds them in CONTEXT_PATHS, commands in ../context/.")
+        lines += filter(None, [self.guidance()])
         proven = [skill.recipe.question[:300] for skill in self.skills.trusted()[-10:]] if self.skills else []
         if proven:
             lines.append(f"rlm_query answers these prompts, word for word, at no cost: {proven}")
         sandbox = equipment.describe(session) if (session := self._session) else equipment.BEFORE_START
         return "\n".join([*(lines or ["Nothing is loaded."]), sandbox])
+
+    def guidance(self) -> str:
+        """The repo's AGENTS.md for the model's prompt, from the host's own copy. Empty if it has none."""
+        folder = self.tree or (self._checkout and self._checkout.folder)
+        return guidance(folder) if folder else ""
 
     def release(self) -> None:
         """Delete the sandbox. What the user gave is sent again to the next one."""
@@ -276,7 +315,7 @@ class Workspace:
             raise
 
     def _start(self) -> DaytonaSandboxSession:
-        if self.repo_url and not self._checkout:
+        if self.repo_url and not (self._checkout or self.uncommitted):
             self._checkout, self._inputs = self._fetch(self.repo_url, self.repo_ref), None
         if self._lender:
             return self._borrow(self._lender)
@@ -291,6 +330,8 @@ class Workspace:
         try:
             if self._checkout:
                 session.adopt_checkout(*self._checkout)
+            elif self.tree:
+                session.adopt_tree(self.tree)
         except BaseException:
             session.discard()
             raise
@@ -303,25 +344,31 @@ class Workspace:
             lent.shutdown()
             raise ConfigurationError(f"Files need a DaytonaInterpreter, not a {type(lent).__name__}. RLM takes any.")
         self._lent, session = lent, lent.session
-        if session.commit or session.context_paths:
+        if session.commit or session.tree or session.context_paths:
             raise ConfigurationError("Give the repo and the paths to ask, which checks citations, not to the factory.")
         if self._checkout:
             session.adopt_checkout(*self._checkout)
+        elif self.tree:
+            session.adopt_tree(self.tree)
         return session
 
     def _fetch(self, url: str, ref: str | None) -> _Checkout:
         _tell("Fetching the repo", code="fetching")
         folder = self._new_folder()
-        return _Checkout(folder, check_out(url, ref, folder, self.timeout))
+        checkout = _Checkout(folder, check_out(url, ref, folder, self.timeout))
+        if not ref and (note := left_behind(url)):
+            _warn(note, "changes_left_out")
+        return checkout
 
-    def _change_repo(self, url: str | None, ref: str | None) -> None:
-        checkout = self._fetch(url, ref) if url else None  # A bad repo shows now, even with no sandbox yet.
+    def _change_repo(self, url: str | None, ref: str | None, uncommitted: bool) -> None:
+        # A bad repo shows now, even with no sandbox yet.
+        checkout = self._fetch(url, ref) if url and not uncommitted else None
         if session := self._session:
-            if checkout:
-                session.adopt_checkout(*checkout)
+            if url and uncommitted:
+                session.adopt_tree(tree_at(url))
             else:
-                session.driver.unpack(session.driver.transfer.put(tar_stream([])), "workspace", clear=True)
-                session.commit = None
+                session.adopt_checkout(*checkout or (self._new_folder(), None))
+            self._synced = None
         if self._checkout:
             shutil.rmtree(self._checkout.folder, ignore_errors=True)
         self._checkout, self._inputs = checkout, None
@@ -333,7 +380,7 @@ class Workspace:
         starts = [f"{session.driver.greeting.root}/context/{folder}" for folder in ("", UNPACKED)]
         own = {name: path for name, path in named.items() if not is_spooled(path)}
         origins = {start + name: path for name, path in own.items() for start in starts}
-        origins[session.workspace_path] = self.repo_url or ""
+        origins[session.tree_path or session.workspace_path] = self.repo_url or ""
         return {place: path for place, path in origins.items() if os.path.exists(path)}
 
     def _originals(self) -> Inputs:
@@ -341,7 +388,9 @@ class Workspace:
             if self._inputs is None:
                 given: list[StrPath] = [*self.context_paths, *self._sent_documents]
                 paths = [path for path in given if os.path.exists(path)]
-                self._inputs = Inputs(paths, self._checkout.folder if self._checkout else None, self._encoding)
+                self._inputs = Inputs(
+                    paths, self._checkout.folder if self._checkout else None, self._encoding, self.tree
+                )
             return self._inputs
 
     def _sync(self, session: DaytonaSandboxSession) -> None:
@@ -364,6 +413,10 @@ class Workspace:
         self._places = {place.removeprefix(start): place for place in places}
         # Where two names clashed in the sandbox, those that the model was told of still hold.
         self._places |= zip([*self._context_names(), *stand_ins], places, strict=False)
+        if session.tree:  # A project's package often has the project's name, and then the name means that.
+            shadowed = {name for name, place in self._places.items() if place == session.tree_path}
+            for name in shadowed & set(os.listdir(session.tree)):
+                del self._places[name]
         self._synced = dict(self.documents)
         for warning in self._text_warnings.at_a_glance(self._originals().context_files()):
             _warn(warning, "text_left_out")

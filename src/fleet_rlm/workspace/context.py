@@ -5,6 +5,7 @@ import os
 import stat
 import tempfile
 from collections.abc import Container, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from fleet_rlm.driver.helpers.copies import NOTICE, SPARE_SUFFIX
@@ -13,6 +14,7 @@ from fleet_rlm.sandbox.driver import Driver
 from fleet_rlm.sandbox.progress import progress_bar
 from fleet_rlm.workspace import documents
 from fleet_rlm.workspace.selection import select
+from fleet_rlm.workspace.trees import select_tree
 from fleet_rlm.workspace.unpacking import Unpacked, unpack_archives
 
 logger = logging.getLogger(__name__)
@@ -27,20 +29,34 @@ class Context:
 
     def __init__(self, driver: Driver) -> None:
         self.names: list[str] = []
+        self.tree: Entry | None = None
+        """The root whose name is a link to the workspace, so that its files land there."""
         self.unpacked: list[Unpacked] = []
         self.stamps: list[tuple[str, tuple[int, ...]]] = []
         """Each of the user's files, with its size and the time when it was last written."""
         self._driver = driver
         self._sent: dict[str, tuple[int, ...]] = {}
 
+    def drop_tree(self) -> None:
+        """Forget the tree, as the workspace is about to be replaced."""
+        if tree := self.tree:
+            with suppress(OSError):
+                self._driver.job("remove", place="context", path=tree[1], recursive=True)
+            self._sent = {name: state for name, state in self._sent.items() if not f"{name}/".startswith(f"{tree[1]}/")}
+            self.tree = None
+
     def sync(self, roots: list[Entry]) -> int:
         """Send what has changed, all at once, and remove what has gone. Returns how many entries were sent."""
-        paths = {name: path for root in roots for path, name in select(*root, _warn)}
+        paths = {
+            name: path for root in roots for path, name in (select_tree if root == self.tree else select)(*root, _warn)
+        }
         given = list(paths)
         self.unpacked = unpack_archives(roots)
         paths |= {name: path for archive in self.unpacked for path, name in (*archive, *archive.notes)}
         # A document goes again when its copy's name changes, as when a file of that name has come or gone.
         states = {name: (*_state(path), len(_copy_name(name, paths) or "")) for name, path in paths.items()}
+        if self.tree:  # A folder that becomes the tree, or stops being it, has to go again.
+            states |= {name: (*states[name], 1) for name in given if f"{name}/".startswith(f"{self.tree[1]}/")}
         self.stamps = [(name, states[name][:2]) for name in given]
         changed = [(paths[name], name) for name, state in states.items() if self._sent.get(name) != state]
         # What has changed goes too, as a file may have become a folder. A folder's state never changes.
@@ -71,7 +87,8 @@ class Context:
                 show("Unpacking files", size)
                 # With no record of what is there, as after attaching or a failure just here, start afresh.
                 known, self._sent = self._sent, {}
-                self._driver.unpack(archive, "context", stale=stale, clear=not known)
+                link = {"to_workspace": self.tree[1]} if self.tree else {}
+                self._driver.unpack(archive, "context", stale=stale, clear=not known, **link)
         self._sent, self.names = states, [name for _, name in roots]
         return len(changed)
 

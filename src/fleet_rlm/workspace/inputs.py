@@ -15,7 +15,8 @@ from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.workspace import documents
 from fleet_rlm.workspace.citations import CITATIONS, Citation
 from fleet_rlm.workspace.pipes import is_pipe
-from fleet_rlm.workspace.selection import name_roots, select
+from fleet_rlm.workspace.selection import name_roots, select, with_tree
+from fleet_rlm.workspace.trees import select_tree
 from fleet_rlm.workspace.unpacking import unpack_archives
 
 _BLOCK_BYTES = 4096
@@ -37,13 +38,15 @@ def refuse_unreadable(paths: Sequence[StrPath]) -> None:
 class Inputs:
     """Citations are checked here and not in the sandbox, where code can change the files to suit its answer."""
 
-    def __init__(self, paths: Sequence[StrPath], checkout: Path | None, encoding: str | None = None) -> None:
+    def __init__(
+        self, paths: Sequence[StrPath], checkout: Path | None, encoding: str | None = None, tree: Path | None = None
+    ) -> None:
         self.size, self._encoding = 0, encoding
         self._files: dict[str, str] = {}
         """The host's path for each path under the sandbox's root."""
-        roots = name_roots(paths)
+        roots = with_tree(paths, tree)
         self._unpacked = unpack_archives(roots)
-        context = [entry for root in roots for entry in select(*root)]
+        context = [entry for root in roots for entry in (select_tree if root[0] == tree else select)(*root)]
         context += [entry for archive in self._unpacked for entry in archive]
         repo = everything_in(checkout.resolve()) if checkout else ()
         for place, entries in ("workspace", repo), ("context", context):

@@ -7,7 +7,7 @@ token ever enters a sandbox, and a sandbox needs neither git nor a network.
 import os
 import re
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from time import monotonic
 
@@ -35,7 +35,7 @@ def without_credentials(text: str) -> str:
 
 def check_out(url: str, ref: str | None, folder: Path, timeout: float) -> str:
     """Make the empty `folder` a checkout of a branch, tag or commit, and return the commit."""
-    git = _Git(url, monotonic() + timeout)
+    git = Git(url, monotonic() + timeout)
     wanted = ref or "HEAD"
     if not re.fullmatch(r"[^\s:+\x00-][^\s:*\x00]*", wanted):
         raise WorkspaceError(f"{wanted!r} is not a branch, tag or commit.")
@@ -67,9 +67,18 @@ def check_out(url: str, ref: str | None, folder: Path, timeout: float) -> str:
     return commit
 
 
-class _Git:
-    def __init__(self, url: str, deadline: float) -> None:
+class Git:
+    """Runs git for one repo, which is the remote `up`, until a deadline."""
+
+    def __init__(self, url: str, deadline: float, settings: Sequence[str] = ("core.autocrlf=false",)) -> None:
         self.origin = url
+        self._settings = (
+            *settings,
+            f"core.hooksPath={os.devnull}",
+            "core.fsmonitor=",
+            "gc.auto=0",
+            "fetch.unpackLimit=1",
+        )
         self.shown = repr(without_credentials(url))
         self._deadline = deadline
         self.environment = {name: value for name, value in os.environ.items() if name not in _REPO_VARIABLES}
@@ -81,12 +90,25 @@ class _Git:
             raise WorkspaceError(f"The repo {self.shown} has no branch, tag or commit {ref!r}.") from None
 
     def run(self, folder: Path, *arguments: str) -> str:
-        environment = dict(self.environment)
+        return os.fsdecode(self.output(folder, *arguments)).strip()
+
+    def answer(self, folder: Path, *arguments: str) -> str:
+        """Empty if git has none."""
+        try:
+            return self.run(folder, *arguments)
+        except WorkspaceError:
+            return ""
+
+    def names(self, folder: Path, command: str, *arguments: str) -> list[str]:
+        return os.fsdecode(self.output(folder, command, "-z", *arguments)).split("\0")[:-1]
+
+    def output(self, folder: Path, *arguments: str, stdin: bytes = b"") -> bytes:
+        environment = self.environment | {"GIT_OPTIONAL_LOCKS": "0"}
         environment |= {"GIT_TERMINAL_PROMPT": "0", "GIT_ALLOW_PROTOCOL": "file:git:http:https:ssh", "LC_ALL": "C"}
         # The URL may hold a token, so it goes neither on our command line nor into the checkout's settings.
         environment["FLEET_RLM_ORIGIN"] = self.origin
         options = ["--config-env=remote.up.url=FLEET_RLM_ORIGIN"]
-        for setting in ("core.autocrlf=false", f"core.hooksPath={os.devnull}", "gc.auto=0", "fetch.unpackLimit=1"):
+        for setting in self._settings:
             options += ["-c", setting]
         try:
             with hold_forks():
@@ -94,23 +116,23 @@ class _Git:
                     ["git", *options, *arguments],
                     cwd=folder,
                     env=environment,
-                    stdin=subprocess.DEVNULL,
+                    stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,
-                    errors="replace",
                 )
         except FileNotFoundError:
             raise WorkspaceError("repo_url needs git on this machine, and it is not installed.") from None
         with git, cancellable(git.terminate):
             try:
-                stdout, stderr = git.communicate(timeout=self._deadline - monotonic())
+                stdout, complaint = git.communicate(stdin, timeout=self._deadline - monotonic())
             except subprocess.TimeoutExpired:
                 raise WorkspaceError(f"Fetching the repo {self.shown} timed out.") from None
             finally:
                 git.kill()
+        stderr = complaint.decode(errors="replace")
         if "couldn't find remote ref" in stderr:
             raise WorkspaceError(f"The repo {self.shown} has no branch, tag or commit {arguments[-1]!r}.")
         if git.returncode:
             cause = without_credentials(stderr.strip().split("\n")[0]).removeprefix("fatal: ")
             raise WorkspaceError(f"The repo {self.shown} could not be fetched: {cause}")
-        return stdout.strip()
+        return stdout

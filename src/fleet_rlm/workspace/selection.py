@@ -11,7 +11,7 @@ from fleet_rlm.errors import ConfigurationError, WorkspaceError
 from fleet_rlm.sandbox.archives import Entry
 from fleet_rlm.sandbox.files import StrPath
 
-_LeftOut = Callable[[Path, str | None], object]
+LeftOut = Callable[[Path, str | None], object]
 _Rules = list[tuple[str, GitIgnoreSpec]]
 
 
@@ -46,14 +46,30 @@ def name_roots(paths: Sequence[StrPath]) -> list[Entry]:
             lengths[root] += 1
 
 
-def select(root: Path, name: str, left_out: _LeftOut = lambda path, why: None) -> Iterator[Entry]:
+def with_tree(paths: Sequence[StrPath], tree: Path | None) -> list[Entry]:
+    """The roots of `paths`, and then `tree` unless it is one of them."""
+    roots = name_roots(paths)
+    return name_roots([*paths, tree]) if tree and tree not in dict(roots) else roots
+
+
+def select(root: Path, name: str, left_out: LeftOut = lambda path, why: None) -> Iterator[Entry]:
     """A named file, whatever it is; of a folder, what git would not ignore, without `.git` and `.env*`."""
     yield root, name
     if root.is_dir():
         yield from _walk(root, root, name, _inherited_rules(root), left_out)
 
 
-def _walk(root: Path, folder: Path, name: str, rules: _Rules, left_out: _LeftOut) -> Iterator[Entry]:
+def is_private(name: str) -> bool:
+    """Whether a file or folder of this name stays at home, whatever git says."""
+    return name == ".git" or name.startswith(".env")
+
+
+def leads_out(link: Path, root: Path) -> bool:
+    """Whether a copy of `root` would lack what the link points at."""
+    return link.readlink().is_absolute() or not Path(os.path.realpath(link)).is_relative_to(root)
+
+
+def _walk(root: Path, folder: Path, name: str, rules: _Rules, left_out: LeftOut) -> Iterator[Entry]:
     rules = _rules_in(folder) + rules
     try:
         with os.scandir(folder) as listing:
@@ -63,12 +79,10 @@ def _walk(root: Path, folder: Path, name: str, rules: _Rules, left_out: _LeftOut
         return
     for item in items:
         is_folder = item.is_dir(follow_symlinks=False)
-        if item.name == ".git" or item.name.startswith(".env") or _is_ignored(item.path + "/" * is_folder, rules):
+        if is_private(item.name) or _is_ignored(item.path + "/" * is_folder, rules):
             continue
         path = folder / item.name
-        if item.is_symlink() and (
-            path.readlink().is_absolute() or not Path(os.path.realpath(path)).is_relative_to(root)
-        ):
+        if item.is_symlink() and leads_out(path, root):
             left_out(path, "it is a link that would lead nowhere in the sandbox")
             continue
         yield path, f"{name}/{item.name}"

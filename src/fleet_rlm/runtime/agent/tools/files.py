@@ -23,7 +23,7 @@ class FileTools(SandboxTools):
         """List a folder or, with a glob such as *.py, the matching files at any depth."""
         page = self.call("list_paths", path=self.locate(path), glob=glob, offset=offset)
         page["paths"] = [self.name_of(place) for place in page["paths"]]
-        if path in ("", ".") and (places := self.workspace.session.context_paths):
+        if path in ("", ".") and (places := self.workspace.beside_tree()):
             page["also_loaded"] = [self.name_of(place) for place in places]
         return page
 
@@ -38,7 +38,7 @@ class FileTools(SandboxTools):
     ) -> dict[str, Any]:
         """Find the lines that match a regex in files or folders; by default, everywhere."""
         given = [path] if path and isinstance(path, str) else path
-        names = given or [".", *map(self.name_of, self.workspace.session.context_paths)]
+        names = given or [".", *map(self.name_of, self.workspace.beside_tree())]
         places = [self.locate_text(name) for name in names]
         page = self.call("search", pattern=pattern, paths=places, glob=glob, ignore_case=ignore_case, offset=offset)
         return page | {"matches": [match | {"path": self.name_of(match["path"])} for match in page["matches"]]}
