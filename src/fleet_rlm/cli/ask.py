@@ -31,6 +31,7 @@ def ask(
     ] = None,
     repo: options.Repo = None,
     ref: options.Ref = None,
+    uncommitted: options.Uncommitted = False,
     encoding: options.Encoding = None,
     output: Annotated[str | None, typer.Option(help='Answer in typed JSON: "count: int, worst: list[str]".')] = None,
     out: Annotated[
@@ -69,8 +70,8 @@ def ask(
         question = None
     if question is None and resume is None:
         raise typer.BadParameter("Missing argument 'QUESTION'.")
-    if ref and not (repo or goes_on):
-        raise typer.BadParameter("--ref needs --repo.")
+    if (ref or uncommitted) and not (repo or goes_on):
+        raise typer.BadParameter(f"{'--ref' if ref else '--uncommitted'} needs --repo.")
     if not (paths or repo or goes_on) and sys.stdin.isatty():
         raise typer.BadParameter("after the question, give files, folders or --repo, or pipe text in.")
     missing = [path for path in paths or () if path != "-" and not os.path.exists(os.path.expanduser(path))]
@@ -131,6 +132,7 @@ def ask(
             *(_spool_stdin(Path(folder, "stdin")) if name == "-" else name for name in names),
             repo_url=repo,
             repo_ref=ref,
+            uncommitted=uncommitted,
             encoding=encoding,
             output=output,
             out=out,

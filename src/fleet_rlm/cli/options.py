@@ -25,6 +25,9 @@ AUTO = ProviderChoice.auto
 Provider = Annotated[ProviderChoice, typer.Option(help="Where the sandbox runs.")]
 Repo = Annotated[str | None, typer.Option(help="A git URL or folder to check out as the workspace.")]
 Ref = Annotated[str | None, typer.Option(help="The repo's branch, tag or commit.")]
+Uncommitted = Annotated[
+    bool, typer.Option("--uncommitted", help="Take the --repo folder as it is now, with your changes.")
+]
 Context = Annotated[list[Path] | None, typer.Option(help="A file or folder for CONTEXT_PATHS. Repeatable.")]
 Volume = Annotated[str | None, typer.Option(help="The volume to have at MEMORY_ROOT.")]
 Encoding = Annotated[str | None, typer.Option(help="What the files are in, if not UTF-8: cp1252, shift_jis, ...")]

@@ -98,6 +98,7 @@ def start_ask(
     *paths: StrPath,
     repo_url: StrPath | None = None,
     repo_ref: str | None = None,
+    uncommitted: bool = False,
     output: str | type[pydantic.BaseModel] | None = None,
     budget: Budget | None = None,
     max_iters: int = _MAX_ITERS,
@@ -122,6 +123,7 @@ def start_ask(
     question, output, earlier = past.same("question", question), past.same("output", output), past.earlier
     if not (paths or repo_url):
         paths, repo_url = tuple(past.paths()), earlier.get("repo_url")
+        uncommitted = uncommitted or earlier.get("uncommitted", False)
         repo_ref, encoding = (
             repo_ref or earlier.get("repo_ref"),
             encoding or (earlier.get("encoding") if paths else None),
@@ -156,7 +158,7 @@ def start_ask(
         raise ConfigurationError(
             "interpreter_factory makes the sandbox, so provider, sandbox_spec, volume_name and encoding cannot apply."
         )
-    check_workspace(repo_url, repo_ref, paths, volume_name)
+    check_workspace(repo_url, repo_ref, paths, volume_name, uncommitted)
     refuse_unreadable(paths)
     if encoding and not paths:
         raise ConfigurationError("encoding is that of the paths. For a repo's files, give its folder as a path.")
@@ -199,6 +201,7 @@ def start_ask(
         "volume_name": volume_name,
         "instructions": instructions,
         "encoding": encoding,
+        "uncommitted": uncommitted,
     }
 
     def work(run: Run) -> AskResult:
@@ -210,7 +213,7 @@ def start_ask(
     def answer_from(run: Run, sources: Sequence[StrPath]) -> AskResult:
         with run.files.copied_to(out_folder), workspace:
             try:
-                files = workspace.open(run, repo_url, repo_ref, sources)
+                files = workspace.open(run, repo_url, repo_ref, sources, uncommitted)
                 session, factory, given = workspace.session, workspace.factory(), {"question": question}
                 task = Task(
                     run,

@@ -24,6 +24,7 @@ def chat(
     paths: Annotated[list[str] | None, typer.Argument(metavar="PATH", help="Files and folders.")] = None,
     repo: options.Repo = None,
     ref: options.Ref = None,
+    uncommitted: options.Uncommitted = False,
     encoding: options.Encoding = None,
     mode: Annotated[Mode | None, typer.Option(help="With tools, child RLMs, or both.  [default: auto]")] = None,
     volume: Annotated[
@@ -50,8 +51,8 @@ def chat(
     resumes = latest or resume is not None
     if latest + listing + (resume is not None) > 1:
         raise typer.BadParameter("give only one of --resume, --continue and --list.")
-    if ref and not (repo or resumes):
-        raise typer.BadParameter("--ref needs --repo.")
+    if (ref or uncommitted) and not (repo or resumes):
+        raise typer.BadParameter(f"{'--ref' if ref else '--uncommitted'} needs --repo.")
     if as_json and not listing:
         raise typer.BadParameter("--json needs --list.")
     from fleet_rlm.cli.chat import store
@@ -61,6 +62,7 @@ def chat(
         return
     from fleet_rlm.cli.chat.keyboard import Keyboard
     from fleet_rlm.cli.chat.loop import Chat
+    from fleet_rlm.cli.chat.opening import offered_repo, only_folder
 
     quiet_libraries(shows_events=True)
     if sys.platform != "win32":  # A closed window must not leave a sandbox.
@@ -85,6 +87,12 @@ def chat(
                 agent.import_state(saved.agent)
             agent.mode = mode or agent.mode
             agent.workspace.drop_missing_context()
-            agent.configure_workspace(repo, ref, [*agent.workspace.context_paths, *(paths or ())])
-            session = Chat(agent, conversation, Keyboard(agent.tools) if sys.stdin.isatty() else None)
+            keyboard = Keyboard(agent.tools) if sys.stdin.isatty() else None
+            if repo is None and not saved:
+                paths = paths or (offered_repo(keyboard) if keyboard else [])
+                repo = only_folder(paths)
+                uncommitted = bool(repo)
+            paths = [*agent.workspace.context_paths, *(paths or ())]
+            agent.configure_workspace(repo, ref, paths, uncommitted=uncommitted or None)
+            session = Chat(agent, conversation, keyboard)
             raise typer.Exit(session.run())

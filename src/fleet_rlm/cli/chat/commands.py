@@ -19,6 +19,7 @@ from fleet_rlm.runs.models import choose_models
 from fleet_rlm.runtime.agent.state import Mode
 from fleet_rlm.workspace.repos import without_credentials
 from fleet_rlm.workspace.selection import name_roots
+from fleet_rlm.workspace.trees import tree_at
 from fleet_rlm.workspace.web import is_url
 
 CHOICES = {"mode": get_args(Mode), "trace": get_args(Trace)}
@@ -89,7 +90,7 @@ def _unload(chat: Session, name: str) -> None:
     workspace, name = chat.agent.workspace, arguments.unquoted(name)
     if path := (context := _context(chat)).get(name):
         workspace.context_paths = [other for other in context.values() if other != path]
-        chat.agent.configure_workspace()
+        chat.agent.configure_workspace("" if workspace.tree == tree_at(path) else None)
     elif not workspace.documents.pop(name, None):
         raise ConfigurationError(f"No file or page is loaded as {name!r}. /list has the names.")
     chat.view.say(f"The agent no longer has {name}.")
@@ -99,7 +100,7 @@ def _list(chat: Session, _: str) -> None:
     """List the repo, files and pages that the agent has."""
     workspace = chat.agent.workspace
     rows = _context(chat) | workspace.documents
-    if workspace.repo_url:
+    if workspace.repo_url and workspace.tree not in map(tree_at, workspace.context_paths):
         rows = {"(repo)": workspace.repo_url + (f" at {workspace.repo_ref}" if workspace.repo_ref else "")} | rows
     if rows:
         _table(chat, {name: without_credentials(source) for name, source in rows.items()})

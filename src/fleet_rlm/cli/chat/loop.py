@@ -9,6 +9,7 @@ from dspy.primitives.code_interpreter import CodeInterpreterError
 from fleet_rlm.cli.chat import arguments
 from fleet_rlm.cli.chat.commands import COMMANDS, known
 from fleet_rlm.cli.chat.keyboard import Keyboard
+from fleet_rlm.cli.chat.opening import loaded
 from fleet_rlm.cli.chat.session import Failed, Session
 from fleet_rlm.cli.chat.store import Conversation
 from fleet_rlm.errors import ConfigurationError
@@ -71,6 +72,7 @@ class Chat(Session):
     def _greet(self) -> None:
         view = self.view
         view.note(f"The model is {self.models()}.\n/help lists the commands, and Ctrl-D leaves.")
+        view.note(loaded(self.agent.workspace))
         for turn in self.agent.conversation.turns[-1:]:
             view.note(f"Resumed {self.conversation.id}, in a new sandbox. The last turn was:")
             view.note(f"> {turn.message}", "bold")

@@ -35,6 +35,7 @@ from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.spec import SandboxSpec
 from fleet_rlm.threads import Cancelled, async_twin
 from fleet_rlm.workspace.repos import without_credentials
+from fleet_rlm.workspace.trees import tree_at
 
 MESSAGE_CHARACTERS = 100_000
 
@@ -192,6 +193,7 @@ class RLMReActChatAgent(dspy.Module):
             documents=workspace.documents,
             repo_url=workspace.repo_url and without_credentials(workspace.repo_url),
             repo_ref=workspace.repo_ref,
+            uncommitted=workspace.uncommitted,
             context_paths=workspace.context_paths,
         ).model_dump(mode="json")
 
@@ -204,6 +206,7 @@ class RLMReActChatAgent(dspy.Module):
                 setattr(self.memory, block, text)
             workspace.documents, workspace.context_paths = read.documents, read.context_paths
             workspace.repo_url, workspace.repo_ref = read.repo_url, read.repo_ref
+            workspace.uncommitted = read.uncommitted
 
     def reset(self) -> None:
         """Forget the turns, the documents, the scratchpad and the sandbox. The repo, context and volume stay."""
@@ -343,17 +346,20 @@ class DaytonaWorkbenchChatAgent(RLMReActChatAgent):
         *,
         repo_url: StrPath | None = None,
         repo_ref: str | None = None,
+        uncommitted: bool = False,
         context_paths: Sequence[StrPath] = (),
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.configure_workspace(repo_url, repo_ref, context_paths)
+        self.configure_workspace(repo_url, repo_ref, context_paths, uncommitted=uncommitted)
 
     def configure_workspace(
         self,
         repo_url: StrPath | None = None,
         repo_ref: str | None = None,
         context_paths: Sequence[StrPath] | None = None,
+        *,
+        uncommitted: bool | None = None,
     ) -> None:
         """`None` keeps what is there, and `""` or `[]` removes it. A new repo or ref replaces the working directory."""
         now = self.workspace
@@ -361,7 +367,9 @@ class DaytonaWorkbenchChatAgent(RLMReActChatAgent):
             now.drop_missing_context()
         url = now.repo_url if repo_url is None else os.fspath(repo_url) or None
         ref = now.repo_ref if repo_ref is None and url == now.repo_url else repo_ref or None
-        now.configure(url, ref, now.context_paths if context_paths is None else context_paths)
+        if uncommitted is None:
+            uncommitted = bool(url and not ref and now.tree and now.tree == tree_at(url))
+        now.configure(url, ref, now.context_paths if context_paths is None else context_paths, uncommitted)
 
     def start_turn(
         self,
@@ -372,12 +380,13 @@ class DaytonaWorkbenchChatAgent(RLMReActChatAgent):
         watched: bool = True,
         repo_url: StrPath | None = None,
         repo_ref: str | None = None,
+        uncommitted: bool | None = None,
         context_paths: Sequence[StrPath] | None = None,
     ) -> Running[TurnResult]:
         """Start a turn, which first changes the repo and context as `configure_workspace` does."""
 
         def send() -> None:
-            self.configure_workspace(repo_url, repo_ref, context_paths)
+            self.configure_workspace(repo_url, repo_ref, context_paths, uncommitted=uncommitted)
             if self.workspace.repo_url or self.workspace.context_paths:
                 self.workspace.paths()  # A repo that cannot be had should cost no model call.
 

@@ -50,6 +50,7 @@ class AgentState(BaseModel):
     documents: dict[str, str]
     repo_url: str | None
     repo_ref: str | None
+    uncommitted: bool = False
     context_paths: list[str]
 
     @field_validator("core_memory", mode="before")

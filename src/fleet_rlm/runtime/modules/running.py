@@ -58,6 +58,7 @@ def start_module(
     *,
     repo_url: StrPath | None = None,
     repo_ref: str | None = None,
+    uncommitted: bool = False,
     lm: Any = None,
     sub_lm: Any = None,
     budget: Budget | None = None,
@@ -83,7 +84,7 @@ def start_module(
         with workspace:
             try:
                 if module.reads_files:
-                    files = workspace.open(run, repo_url, repo_ref, inputs["paths"])
+                    files = workspace.open(run, repo_url, repo_ref, inputs["paths"], uncommitted)
                     task = Task(run, workspace.session, workspace.factory(), module.signature, inputs, files)
                     prediction = task.explore()
                 else:
