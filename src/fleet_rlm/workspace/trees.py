@@ -39,8 +39,9 @@ def tree_at(path: StrPath) -> Path:
 
 
 def is_repo(folder: Path) -> bool:
-    """Whether it is the top of a repo, a linked worktree or a submodule."""
-    return os.path.isfile(folder / ".git") or os.path.isfile(folder / ".git" / "HEAD")
+    """Whether it is the top of a repo, a linked worktree or a submodule, and git will read it."""
+    top = os.path.lexists(folder / ".git") and _git(folder).answer(folder, "rev-parse", "--show-toplevel")
+    return bool(top and folder.samefile(top))
 
 
 def select_tree(root: Path, name: str, left_out: LeftOut = lambda path, why: None) -> Iterator[Entry]:

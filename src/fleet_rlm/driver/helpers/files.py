@@ -11,7 +11,7 @@ from itertools import islice
 from ..folders import folder
 from .copies import ARCHIVES, BINARY_DOCUMENTS, NOTICE, UNPACKED, text_copy
 from .formats import BadFile
-from .lines import FALSE_ENDS, count_lfs, declared_encoding, has_false_ends, head_of, open_lines
+from .lines import FALSE_ENDS, count_lfs, declared_encoding, has_false_ends, head_of, is_context, open_lines
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -183,7 +183,7 @@ def is_paths(value: object) -> bool:
 def as_text(path: str) -> str:
     """A PDF's or Office file's text copy, if it has one; otherwise the path itself."""
     is_document = IN_SANDBOX and path.lower().endswith(BINARY_DOCUMENTS)
-    if is_document and os.path.abspath(path).startswith(folder("context") + "/"):
+    if is_document and is_context(path):
         return text_copy(path, os.path.isfile) or path
     return path
 

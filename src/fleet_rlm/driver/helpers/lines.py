@@ -25,9 +25,17 @@ def declared_encoding(path: str | os.PathLike[str]) -> str | None:
     """In a sandbox, what the user said that their files are in. Those that were made here are UTF-8."""
     if not (encoding := STARTED_WITH.get(ENCODING_VARIABLE)):
         return None
-    context = os.path.realpath(os.path.join(STARTED_WITH.get("FLEET_RLM_ROOT", ""), "context"))
     real = os.path.realpath(path)
-    return encoding if real.startswith(context + "/") and not is_text_copy(real) else None
+    return encoding if is_context(real) and not is_text_copy(real) else None
+
+
+def is_context(path: str) -> bool:
+    """Whether it lies among the user's own files. The workspace does when a link there leads to it."""
+    root = os.path.realpath(STARTED_WITH.get("FLEET_RLM_ROOT", ""))
+    context, workspace, real = f"{root}/context", f"{root}/workspace", os.path.realpath(path)
+    if real.startswith(workspace + "/") and os.path.isdir(context):
+        return any(os.path.realpath(f"{context}/{name}") == workspace for name in os.listdir(context))
+    return real.startswith(context + "/")
 
 
 def is_plain(path: str | os.PathLike[str], encoding: str | None = None) -> bool:

@@ -65,7 +65,8 @@ class SandboxTools:
         """A document's text copy, if it has one. HTML that is named as a file is read as it is, to be edited."""
         place = self.locate(path)
         is_source = place.lower().endswith((".html", ".htm")) and path not in self.workspace.documents
-        if place.lower().endswith(SUFFIXES) and place.startswith(self._context) and not is_source:
+        has_copies = place.startswith(self._context) or self.workspace.tree
+        if place.lower().endswith(SUFFIXES) and has_copies and not is_source:
             return text_copy(place, self._exists) or place
         return place
 
