@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from fleet_rlm.errors import MergeConflict
 from fleet_rlm.workspace.changes import Change, Changes, Version, printable
-from fleet_rlm.workspace.kept_out import KeptOut, fold
+from fleet_rlm.workspace.kept_out import LONGEST_PATH, KeptOut, fold
 from fleet_rlm.workspace.merging import merge
 from fleet_rlm.workspace.writing import files_in, is_folder, place, write_all
 
@@ -143,7 +143,7 @@ class _Plan:
                     reached.append(name)
                     continue
                 followed += 1
-                if not target or "\0" in target or followed > _MOST_LINKS_IN_A_CHAIN:
+                if not 0 < len(target) <= LONGEST_PATH or "\0" in target or followed > _MOST_LINKS_IN_A_CHAIN:
                     return "leads nowhere"
                 if PureWindowsPath(target).anchor or "\\" in target:
                     return "leaves the folder"

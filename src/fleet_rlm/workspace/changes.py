@@ -148,9 +148,14 @@ class Changes:
             *_commit(b"before", zip(self.paths, (change.before for change in self), strict=True)),
             *_commit(b"after", zip(self.paths, (change.after for change in self), strict=True)),
         ]
+        # `git apply` cannot put a folder where a link was, if that link is renamed.
+        drops_link = any(change.before and change.before.mode == "link" and not change.after for change in self)
+        renames = "--no-renames" if drops_link else "--find-renames"
         with scratch_repo() as repo:
             run_git(repo, "-c", "core.ignoreCase=false", "fast-import", "--quiet", stdin=b"".join(history))
-            return run_git(repo, "diff-tree", "--patch", "--binary", "--find-renames", "before", "after").stdout
+            patch = run_git(repo, "diff-tree", "--patch", "--binary", renames, "before", "after").stdout
+        # Where a folder's name ends in a space, git cannot read its own header unless it is quoted.
+        return re.sub(rb"(?m)^diff --git (?=.* /)a/(.*) b/\1$", rb'diff --git "a/\1" "b/\1"', patch)
 
     def to_stored(self) -> dict[str, Any]:
         """As JSON values."""

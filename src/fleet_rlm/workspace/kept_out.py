@@ -13,6 +13,9 @@ from pathspec import GitIgnoreSpec
 from fleet_rlm.errors import WorkspaceError
 from fleet_rlm.workspace.local_git import run_git
 
+LONGEST_PATH = 4096
+_DEEPEST = 100
+
 # With the short names that Windows has for them.
 _PRIVATE = re.compile(r"\.git|\.env.*|\.venv|(git|env\w{0,3}|venv)~\d+(\.\w*)?", re.DOTALL)
 _UNSEEN_BY_MACOS = re.compile(r"[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
@@ -46,8 +49,8 @@ class KeptOut:
             self._is_ignored.cache_clear()
 
     def covers(self, path: str, is_folder: bool = False) -> bool:
-        """Whether the path is kept out, in this spelling or another."""
-        if _is_private(path):
+        """Whether the path is kept out, in this spelling or another. So is one too long or deep to check."""
+        if len(path) > LONGEST_PATH or path.count("/") > _DEEPEST or _is_private(path):
             return True
         is_ignored = self._is_ignored(self._root / path, is_folder, False) or self._is_ignored(
             self._respell(path), is_folder, True

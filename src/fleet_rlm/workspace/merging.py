@@ -1,5 +1,7 @@
 """The three-way merge of one file."""
 
+from pathlib import Path
+
 from fleet_rlm.errors import MergeConflict
 from fleet_rlm.workspace.changes import Change, Version, printable
 from fleet_rlm.workspace.local_git import run_git, scratch_repo
@@ -36,4 +38,14 @@ def _merge_content(before: bytes, after: bytes, current: bytes) -> bytes | None:
             (repo / name).write_bytes(content)
         # It exits with the number of conflicts, or with 255 for a binary file.
         merged = run_git(repo, "merge-file", "--stdout", *sides, fine=range(256))
-    return None if merged.returncode else merged.stdout
+        if merged.returncode:
+            return None
+        # Among lines that repeat, git can miss that the change is there already, and make it a second time.
+        by_way_of_after = _distance(repo, "before", "after") + _distance(repo, "after", "current")
+        return current if by_way_of_after == _distance(repo, "before", "current") else merged.stdout
+
+
+def _distance(folder: Path, old: str, new: str) -> int:
+    """The fewest lines to add and delete."""
+    counts = run_git(folder, "diff", "--no-index", "--minimal", "--numstat", old, new, fine=(1,)).stdout
+    return sum(map(int, counts.split()[:2]))
