@@ -5,6 +5,8 @@ from contextlib import suppress
 
 STARTED_WITH: dict[str, str] = {}
 """The environment at the start. A cell may change it, and a fork server imports this before it is known."""
+PROJECT_VARIABLE = "FLEET_RLM_PROJECT"
+"""The host's folder that the workspace is a copy of, with a line for each of its names."""
 INSTALLED = ("site-packages", "dist-packages")
 _LIBRARIES = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
 

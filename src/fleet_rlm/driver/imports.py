@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from .folders import INSTALLED, folder, is_library
+from .folders import INSTALLED, PROJECT_VARIABLE, STARTED_WITH, folder, is_library
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -13,9 +13,21 @@ if TYPE_CHECKING:
     from importlib.machinery import FileFinder
     from typing import Any
 
+_SITECUSTOMIZE = f"""\
+import sys
+sys.modules[{__package__!r}] = type(sys)({__package__!r})
+sys.modules[{__package__!r}].__path__ = [{os.path.dirname(__file__)!r}]
+from {__name__} import run_shadowed_sitecustomize
+run_shadowed_sitecustomize()
+"""
+
 
 def prefer_workspace(workspace: str) -> None:
     """Before installed packages, but after the standard library, which a repo's `types.py` would break."""
+    if PROJECT_VARIABLE in STARTED_WITH:
+        from .editables import redirect_editables
+
+        redirect_editables()
     installed = (index for index, entry in enumerate(sys.path) if os.path.basename(entry) in INSTALLED)
     first = next(installed, len(sys.path))
     sys.path[first:first] = ["", workspace, *_offer_projects()]
@@ -29,6 +41,27 @@ def _offer_projects() -> list[str]:
     for name, path in ("PYTHONPATH", packages), ("PATH", folder("projects/bin")):
         os.environ[name] = os.pathsep.join(filter(None, [path, os.environ.get(name)]))
     return [packages]
+
+
+def call_in_each_python(function: Callable[[], None]) -> None:
+    """Have each Python that a cell or a command starts call this function of the driver first."""
+    site = folder("site")
+    with open(f"{site}/sitecustomize.py", "a", encoding="utf-8") as file:
+        if not file.tell():
+            file.write(_SITECUSTOMIZE)
+            os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), site]))
+        file.write(f"from {function.__module__} import {function.__name__}\n{function.__name__}()\n")
+
+
+def run_shadowed_sitecustomize() -> None:
+    """Python runs only the first that it finds, and an environment may have its own."""
+    for packages in sys.path:
+        theirs = f"{packages}/sitecustomize.py"
+        if os.path.basename(packages) in INSTALLED and os.access(theirs, os.R_OK):
+            import runpy
+
+            runpy.run_path(theirs, run_name="sitecustomize")
+            return
 
 
 def _finder_for(path: str) -> FileFinder:

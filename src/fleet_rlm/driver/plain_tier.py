@@ -9,7 +9,7 @@ import os
 import sys
 
 from .folders import folder
-from .imports import when_imported
+from .imports import call_in_each_python, when_imported
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -45,13 +45,6 @@ _HINTS = {
 }
 # The real ones find nothing, and some do not say why.
 _PROCESS_PROGRAMS = ("ps", "pgrep", "pkill", "pidof", "killall", "top")
-_SITECUSTOMIZE = f"""\
-import sys
-sys.modules[{__package__!r}] = type(sys)({__package__!r})
-sys.modules[{__package__!r}].__path__ = [{os.path.dirname(__file__)!r}]
-from {__name__} import adapt_libraries
-adapt_libraries()
-"""
 
 _is_plain = False
 
@@ -66,11 +59,10 @@ def adapt_if_plain() -> None:
         return
     # With this and SLURM_MEM_PER_NODE, duckdb does not open /proc/self/cgroup.
     os.environ.setdefault("SLURM_CPUS_ON_NODE", str(len(os.sched_getaffinity(0))))
-    programs, site = folder("bin"), folder("site")
+    programs = folder("bin")
     for name in _PROCESS_PROGRAMS:
         _write(f"{programs}/{name}", f"#!/bin/sh\necho '{name}: {_NO_PROCESSES}' >&2\nexit 3\n")
-    _write(f"{site}/sitecustomize.py", _SITECUSTOMIZE)
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), site]))
+    call_in_each_python(adapt_libraries)
     adapt_libraries()
 
 

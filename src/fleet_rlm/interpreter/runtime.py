@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from fleet_rlm.config.providers import asked_provider, resolve_provider
 from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.interpreter.project_environment import project_environment
 from fleet_rlm.interpreter.session import DaytonaSandboxSession
 from fleet_rlm.providers.registry import provider_class
 from fleet_rlm.sandbox.connection import Connection
@@ -69,6 +70,7 @@ class DaytonaSandboxRuntime:
                 with_volumes(provider)
             if spec.snapshot:
                 with_snapshots(provider)
+            spec = project_environment(spec, provider, repo_url, uncommitted).spec
             context_paths = with_pipes_read(context_paths)
             _held = unpack_archives(name_roots(context_paths))  # A mistyped path or a bomb should cost no sandbox.
         projects: list[Project] = []
@@ -84,7 +86,7 @@ class DaytonaSandboxRuntime:
                 SandboxRequest(spec, connection, self._timeout, limits.outage_seconds, volume_name)
             )
             driver = Driver(sandbox, connection, limits, self._timeout)
-            driver.spec = sandbox_spec or spec
+            driver.spec = spec if spec.python else sandbox_spec or spec
             session = DaytonaSandboxSession(provider.name, sandbox, driver, phases)
         try:
             with phases("driver_start"):

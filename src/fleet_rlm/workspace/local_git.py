@@ -23,7 +23,8 @@ def run_git(
         for name, value in os.environ.items()
         if not name.startswith("GIT_") or (as_user and name.startswith("GIT_CONFIG"))
     }
-    environment |= {"LC_ALL": "C"} | ({} if as_user else _NO_SETTINGS)
+    # An archive can bring a .git whose settings run a program to fetch a missing object.
+    environment |= {"LC_ALL": "C", "GIT_ALLOW_PROTOCOL": ""} | ({} if as_user else _NO_SETTINGS)
     command, pipe = ["git", *_OPTIONS, *arguments], subprocess.PIPE
     try:
         with hold_forks():

@@ -49,9 +49,11 @@ import os, sys
 sys.path[:] = filter(None, sys.path)
 sys.modules["_fleet_rlm"] = type(sys)("_fleet_rlm")
 sys.modules["_fleet_rlm"].__path__ = [sys.argv.pop()]
-from _fleet_rlm import folders, plain_tier, supervisor
+from _fleet_rlm import editables, folders, imports, plain_tier, supervisor
 folders.STARTED_WITH.update(os.environ)
 plain_tier.adapt_if_plain()
+if folders.PROJECT_VARIABLE in os.environ:
+    imports.call_in_each_python(editables.redirect_editables)
 supervisor.main()
 """
 

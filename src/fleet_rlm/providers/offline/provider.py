@@ -53,7 +53,7 @@ class OfflineProvider(Provider):
         self._home = home
         self._volumes = Shelf(home / "volumes")
         self._snapshots = Snapshots(home / "snapshots")
-        self._allow_unconfined = allow_unconfined
+        self.allow_unconfined = allow_unconfined
 
     @classmethod
     def from_settings(cls, *, allow_unconfined: bool) -> Self:
@@ -78,7 +78,7 @@ class OfflineProvider(Provider):
             (record / _LABELS).write_text(json.dumps({**spec.labels, **owner_labels()}))
             python = self._environment(spec.python) if spec.python else self._snapshots.python_for(spec.snapshot)
             volume = self._open_volume(request.volume_name) if request.volume_name else None
-            sandbox = OfflineSandbox(record, request, python, volume, self._home, self._allow_unconfined)
+            sandbox = OfflineSandbox(record, request, python, volume, self._home, self.allow_unconfined)
             undo.pop_all()
         return sandbox
 
