@@ -71,16 +71,18 @@ def chat(
         saved = conversation.saved
         if volume is None:
             volume = saved.volume if saved else DEFAULT_VOLUME
+        given = store.SandboxOptions.given(provider.value, encoding, sandbox_spec)
+        sandbox = conversation.sandbox = given.over(saved.sandbox) if saved else given
         with fleet_rlm.DaytonaWorkbenchChatAgent(
             budget=budget,
             max_iters=max_iters,
             approvals=approvals,
             approval_seconds=24 * 3600,  # Whoever left the terminal will come back to the question.
             finalize_evidence_gate=evidence_gate,
-            provider=provider.value,
-            sandbox_spec=sandbox_spec,
+            provider=sandbox.provider,
+            sandbox_spec=fleet_rlm.SandboxSpec(**sandbox.spec),
             volume_name=volume or None,
-            encoding=encoding,
+            encoding=sandbox.encoding,
             skills=fleet_rlm.Skills(scope=scope) if skills or scope else None,
         ) as agent:
             if saved:

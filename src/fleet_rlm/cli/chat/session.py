@@ -75,7 +75,9 @@ class Session:
             self.view.say(f"The last conversation is kept as {self.conversation.id}.")
             self._saved_state = {}
         self.conversation.close()
+        sandbox = self.conversation.sandbox
         self.conversation, self.last_turn = Conversation(), []
+        self.conversation.sandbox = sandbox
         self.view.say("This is a new conversation.")
 
     def turn(self, message: str) -> None:
@@ -159,6 +161,8 @@ class Session:
 
     def _write(self) -> None:
         state, saved, volume = self.agent.export_state(), self.conversation.saved, self.agent.workspace.volume_name
-        if state != self._saved_state or (saved and saved.volume != volume):
+        if state != self._saved_state or (
+            saved and (saved.volume, saved.sandbox) != (volume, self.conversation.sandbox)
+        ):
             self.conversation.save(state, volume)
             self._saved_state = state

@@ -1,23 +1,58 @@
 """Saved conversations: one JSON file each, which one chat at a time may have open."""
 
 import json
+import os
+import sys
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import BaseModel, PositiveInt, ValidationError
 
-from fleet_rlm.cli.render import brief
+from fleet_rlm.cli.render import brief, printable
 from fleet_rlm.config.storage import HomeSettings
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.runs.runlog import new_run_id
 from fleet_rlm.runtime.agent.state import AgentState
+from fleet_rlm.sandbox.spec import SandboxSpec
 from fleet_rlm.stored import make_private_folder, refuse_newer, try_lock, write_whole
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
 
 FORMAT_VERSION = 1
+_OF_ONE_PROVIDER = {"python", "snapshot", "image"}
+_SOURCES = {"packages", *_OF_ONE_PROVIDER}
+
+
+class SandboxOptions(BaseModel):
+    """The command's options that say what the sandbox is like."""
+
+    provider: str = "auto"
+    encoding: str | None = None
+    spec: dict[str, Any] = {}
+    """The fields of `SandboxSpec` that were given."""
+
+    @classmethod
+    def given(cls, provider: str, encoding: str | None, spec: SandboxSpec | None) -> Self:
+        """In a form that means the same in any working directory. A spec's packages are so already."""
+        fields = spec.model_dump(mode="json", exclude_unset=True) if spec else {}
+        if spec and spec.python:
+            fields["python"] = os.path.abspath(os.path.expanduser(spec.python))
+        return cls(provider=provider, encoding=encoding, spec=fields)
+
+    def over(self, saved: "SandboxOptions") -> "SandboxOptions":
+        """These, with those of a resumed conversation for what they leave open."""
+        provider = saved.provider if self.provider == "auto" else self.provider
+        dropped = set() if saved.provider in (provider, "auto") else _OF_ONE_PROVIDER
+        if provider not in ("auto", "offline"):
+            dropped = dropped | {"python"}
+        if self.spec.keys() & _SOURCES:  # Few of them go together.
+            dropped = _SOURCES
+        spec = {name: value for name, value in saved.spec.items() if name not in dropped} | self.spec
+        if "python" in spec and not os.path.exists(spec["python"]):
+            print(f"Warning: The environment {printable(spec.pop('python'))} has gone.", file=sys.stderr)
+        return SandboxOptions(provider=provider, encoding=self.encoding or saved.encoding, spec=spec)
 
 
 class Saved(BaseModel):
@@ -27,6 +62,7 @@ class Saved(BaseModel):
     title: str
     volume: str | None
     agent: dict[str, Any]
+    sandbox: SandboxOptions = SandboxOptions()
 
 
 def folder() -> Path:
@@ -65,6 +101,8 @@ class Conversation:
     def __init__(self, path: Path | None = None) -> None:
         self.path = path or folder() / f"{new_run_id()}.json"
         self.saved: Saved | None = None
+        self.sandbox = SandboxOptions()
+        """What is saved from now on."""
         self._lock: BaseFileLock | None = None
         if path:
             self._claim()
@@ -83,7 +121,7 @@ class Conversation:
         """Write it whole. Its title is its first message, even once that turn is forgotten."""
         first = "".join(turn["message"] for turn in agent["history"]["turns"][:1])
         title = (self.saved and self.saved.title) or brief(first, 60)
-        saved = Saved(version=FORMAT_VERSION, title=title, volume=volume, agent=agent)
+        saved = Saved(version=FORMAT_VERSION, title=title, volume=volume, agent=agent, sandbox=self.sandbox)
         make_private_folder(self.path.parent)
         if not self._lock:
             self._claim()
