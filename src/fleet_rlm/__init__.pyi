@@ -13,6 +13,7 @@ from .errors import ExecutionCrashed as ExecutionCrashed
 from .errors import ExecutionInterrupted as ExecutionInterrupted
 from .errors import ExecutionTimeout as ExecutionTimeout
 from .errors import ImageError as ImageError
+from .errors import MergeConflict as MergeConflict
 from .errors import ModelError as ModelError
 from .errors import QuotaError as QuotaError
 from .errors import SandboxError as SandboxError
@@ -67,4 +68,5 @@ from .sandbox.results import Submission as Submission
 from .sandbox.snapshots import SnapshotInfo as SnapshotInfo
 from .sandbox.spec import Limits as Limits
 from .sandbox.spec import SandboxSpec as SandboxSpec
+from .workspace.changes import Changes as Changes
 from .workspace.citations import Citation as Citation

@@ -19,6 +19,7 @@ from fleet_rlm import (
     AskResult,
     Budget,
     CellResult,
+    Changes,
     Citation,
     ConfigurationError,
     DaytonaInterpreter,
@@ -61,6 +62,12 @@ def test_a_run():
     assert (summary["request"], summary["status"], summary["usage"]["calls"]) == ("How many errors?", "done", 2)
     assert len(run.events) == len(text(f"runs/{run.id}.jsonl").splitlines()) - 1
     assert run.events[-1].payload["citations"][0]["verified"]
+
+
+def test_changes():
+    changes = Changes.from_stored(json.loads(text("changes.json")))
+    assert changes.summary() == "2 files changed: latest (new), run"
+    assert [(each.after.mode, each.after.content) for each in changes] == [("link", b"run"), ("executable", b"new\xff")]
 
 
 def test_a_record():
