@@ -22,7 +22,7 @@ from fleet_rlm.server.mcp.tools import TOOLS
 PINNED = Path(__file__).parents[1] / "public_surface.txt"
 # Only the package and DSPy call these.
 INTERNAL = {"abandon", "adopt_checkout", "constants", "discard", "prepare_volume", "recall", "release", "share"}
-INTERNAL |= {"invoke_tool", "provide_dspy", "on_call", "on_lm_end", "on_lm_start"}
+INTERNAL |= {"adopt_tree", "tree_path", "invoke_tool", "provide_dspy", "on_call", "on_lm_end", "on_lm_start"}
 GIVEN = (fleet_rlm.DaytonaSandboxSession, fleet_rlm.Running)  # Users get these, and never make them.
 DEEP = [
     "config.load_settings",
