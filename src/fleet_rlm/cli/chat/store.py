@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import BaseModel, PositiveInt, ValidationError
 
-from fleet_rlm.cli.render import brief, printable
+from fleet_rlm.cli.console import printable
+from fleet_rlm.cli.render import brief
 from fleet_rlm.config.storage import HomeSettings
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.runs.runlog import new_run_id
