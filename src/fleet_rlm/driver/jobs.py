@@ -204,6 +204,12 @@ def _move_contents(source: str, target: str) -> None:
         shutil.move(old, new)  # It copies where it must: the first Landlock lets nothing change its folder.
 
 
+def edits(action: str, **arguments: Any) -> Any:
+    from . import edits
+
+    return getattr(edits, action)(**arguments)
+
+
 def citations(text: str, roots: list[str]) -> list[dict[str, Any]]:
     from .citations import check
 

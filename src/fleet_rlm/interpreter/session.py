@@ -4,6 +4,7 @@ import atexit
 import json
 import logging
 import os
+import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from fleet_rlm.errors import ConfigurationError, SandboxError
-from fleet_rlm.forks import tell_of_forks
+from fleet_rlm.forks import finalize_here, tell_of_forks
 from fleet_rlm.sandbox.archives import everything_in
 from fleet_rlm.sandbox.artifacts import Artifacts
 from fleet_rlm.sandbox.driver import Driver
@@ -22,7 +23,9 @@ from fleet_rlm.sandbox.phases import Phases
 from fleet_rlm.sandbox.provider import Sandbox, detachable
 from fleet_rlm.stored import refuse_newer
 from fleet_rlm.threads import Closing, async_twin
+from fleet_rlm.workspace.changes import Changes
 from fleet_rlm.workspace.context import Context
+from fleet_rlm.workspace.edits import Edits, Source, checkout_source
 from fleet_rlm.workspace.pipes import with_pipes_read
 from fleet_rlm.workspace.repos import check_out
 from fleet_rlm.workspace.selection import name_roots, with_tree
@@ -54,8 +57,11 @@ class DaytonaSandboxSession(Files, Closing):
         self._artifacts = Artifacts(driver)
         self._given: Sequence[StrPath] = ()
         self._first_run = ""
+        self._was_resumed = False
         self._sandbox = sandbox
-        self._context = Context(driver)
+        self._edits = Edits(driver)
+        self._context = Context(driver, self._edits)
+        self._remove_checkout: Callable[[], object] = lambda: None
         self._users = 1
         self._lock = threading.Lock()
         self._syncing = threading.Lock()
@@ -109,18 +115,28 @@ class DaytonaSandboxSession(Files, Closing):
             self.adopt_tree(tree_at(repo_url))
             self.update_context([path for path in self._given if os.path.exists(path)])
             return
-        with tempfile.TemporaryDirectory(prefix="fleet-rlm-repo-") as folder:
-            commit = check_out(os.fspath(repo_url), repo_ref, Path(folder), self.driver.timeout)
-            self.adopt_checkout(Path(folder), commit)
+        url, folder = os.fspath(repo_url), Path(tempfile.mkdtemp(prefix="fleet-rlm-repo-"))
+        remove = finalize_here(self, lambda: shutil.rmtree(folder, ignore_errors=True))
+        try:
+            commit = check_out(url, repo_ref, folder, self.driver.timeout)
+            self.adopt_checkout(folder, commit, checkout_source(folder, url, repo_ref))
+        except BaseException:
+            remove()
+            raise
+        self._remove_checkout = remove
         if not repo_ref and (note := left_behind(repo_url)):
             logger.warning("%s", note)
 
-    def adopt_checkout(self, folder: Path, commit: str | None) -> None:
-        """Replace the workspace with a copy of a checkout on the host."""
+    def adopt_checkout(self, folder: Path, commit: str | None, source: Source | None = None) -> None:
+        """Replace the workspace with a copy of a checkout on the host. With a `source`, changes to it are followed."""
         archive = self.driver.transfer.put_files(everything_in(folder))
+        self._edits.save()
+        self._edits.set_aside(["workspace"])
+        self._remove_checkout()
         self._context.drop_tree()
         self.driver.unpack(archive, "workspace", clear=True)
         self.commit, self.tree = commit, None
+        self._edits.sent({"workspace": source} if source else {}, {})
 
     def adopt_tree(self, tree: Path) -> None:
         """Replace the workspace with the history of the user's folder. Its files follow with `update_context`."""
@@ -138,6 +154,16 @@ class DaytonaSandboxSession(Files, Closing):
             del self._context.names[len(name_roots(paths)) :]
             self._given = paths
             return sent
+
+    def changes(self) -> Changes:
+        """How the repo and the context differ from what was sent, whoever changed them."""
+        if (self.commit or self._context.names) and self._was_resumed and not self._edits.sources:
+            raise ConfigurationError("A resumed session does not know what was first sent to it, so it has no diff.")
+        return self._edits.look()
+
+    def diff(self) -> bytes:
+        """`changes` as one exact patch, for `git apply`."""
+        return self.changes().patch()
 
     def prepare_volume(self) -> None:
         """Make the volume's folders, and refuse one that a newer version has written."""
@@ -168,11 +194,13 @@ class DaytonaSandboxSession(Files, Closing):
         _live.discard(self)
         self.driver.close("The sandbox was detached.")
         self._context.unpacked = []
+        self._remove_checkout()
         return handle.model_dump_json()
 
     def recall(self, handle: Handle) -> None:
         """Take back what the session knew when it was detached."""
         self.commit, self.volume_path, self._context.names = handle.commit, handle.volume_path, handle.context
+        self._was_resumed = True
 
     def abandon(self) -> None:
         """Leave the sandbox for another attempt to resume it."""
@@ -185,6 +213,7 @@ class DaytonaSandboxSession(Files, Closing):
         """Destroy the sandbox and all that is in it, apart from the volume. Safe to call twice."""
         self.driver.close("The sandbox was deleted.")
         self._context.unpacked = []
+        self._remove_checkout()
         if self in _live:
             try:
                 self._sandbox.delete()
@@ -201,6 +230,8 @@ class DaytonaSandboxSession(Files, Closing):
     arun = async_twin(run)
     acheck_out = async_twin(check_out)
     aupdate_context = async_twin(update_context)
+    achanges = async_twin(changes)
+    adiff = async_twin(diff)
     adetach = async_twin(detach, to_the_end=True)
     adelete = async_twin(delete, to_the_end=True)
 
@@ -218,6 +249,7 @@ class DaytonaSandboxSession(Files, Closing):
     def _leave_to_parent(self) -> None:
         _live.discard(self)
         self._lock, self._syncing = threading.Lock(), threading.Lock()
+        self._edits.lock = threading.RLock()
 
     def _on_exit(self) -> None:
         self.discard()

@@ -31,6 +31,7 @@ from fleet_rlm.runtime.workspace import Workspace
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.spec import SandboxSpec
 from fleet_rlm.threads import async_twin
+from fleet_rlm.workspace.changes import Changes
 from fleet_rlm.workspace.citations import Citation
 from fleet_rlm.workspace.inputs import refuse_unreadable
 
@@ -68,6 +69,8 @@ class AskResult:
     """The skills whose replay gave the answer, or a part of it."""
     files: dict[str, Path] = field(default_factory=dict)
     """Each file that the run made, by its name under `ARTIFACTS_PATH`."""
+    changes: Changes = field(default_factory=Changes)
+    """What the run changed in its copy of the user's files. `changes.patch()` is for `git apply`."""
 
     @property
     def text(self) -> str:
@@ -87,6 +90,7 @@ class AskResult:
             "seconds": self.seconds,
             "replayed_skills": self.replayed_skills,
             "files": shown_paths(self.files),
+            "changes": self.changes.summary(),
             "answer": self._data,
             "citations": [citation.to_dict() for citation in self.citations],
             "trajectory": self.trajectory,  # Last, since an event that is too large loses its end.
@@ -237,9 +241,11 @@ def start_ask(
             except BudgetExceeded as error:
                 prediction = stopped_before_a_step(run, signature, error)
                 answer, citations = prediction.answer, []
+            workspace.pending.report(run)
         usage, seconds = run.meter.usage, round(run.meter.seconds, 3)
         steps, stopped_by, made = prediction.trajectory, prediction.stopped_by, dict(run.files.paths)
-        return AskResult(answer, citations, steps, usage, stopped_by, run.id, seconds, run.replayed_skills, made)
+        skills_used, changes = run.replayed_skills, workspace.pending.of_run(run)
+        return AskResult(answer, citations, steps, usage, stopped_by, run.id, seconds, skills_used, made, changes)
 
     past.claim()
     return start_run(

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Self
 
 from fleet_rlm.driver.helpers.copies import ARCHIVES, UNPACKED
 from fleet_rlm.driver.helpers.lines import ENCODING_VARIABLE
-from fleet_rlm.errors import ConfigurationError, SandboxError
+from fleet_rlm.errors import ConfigurationError, SandboxError, SandboxLost
 from fleet_rlm.forks import finalize_here, tell_of_forks
 from fleet_rlm.interpreter import equipment
 from fleet_rlm.interpreter.factory import InterpreterFactory
@@ -27,10 +27,13 @@ from fleet_rlm.interpreter.session import DaytonaSandboxSession
 from fleet_rlm.providers.sizing import sized
 from fleet_rlm.runs.nodes import relay
 from fleet_rlm.runs.run import Run, current_run
+from fleet_rlm.runtime.pending import Pending
 from fleet_rlm.runtime.skills.store import Skills
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.spec import SandboxSpec
 from fleet_rlm.workspace import sources
+from fleet_rlm.workspace.applying import apply
+from fleet_rlm.workspace.changes import Changes
 from fleet_rlm.workspace.citations import (
     SHARED_ROOTS,
     Citation,
@@ -39,6 +42,7 @@ from fleet_rlm.workspace.citations import (
     under_roots,
     without_sandbox_paths,
 )
+from fleet_rlm.workspace.edits import Source, checkout_source, repo_origin
 from fleet_rlm.workspace.encodings import TextWarnings, check_encoding
 from fleet_rlm.workspace.inputs import Inputs
 from fleet_rlm.workspace.pipes import is_spooled, with_pipes_read
@@ -55,6 +59,7 @@ class _Checkout(NamedTuple):
 
     folder: Path
     commit: str
+    source: Source
 
 
 class Workspace:
@@ -97,6 +102,7 @@ class Workspace:
         self.runtime = DaytonaSandboxRuntime(provider=provider, timeout=timeout)
         self.timeout, self._spec, self._start_code = timeout, sandbox_spec, start_code
         self._lender = lender
+        self.pending = Pending()
         self._forget_sandbox()
         self._lock = threading.RLock()
         tell_of_forks(self)
@@ -121,6 +127,7 @@ class Workspace:
         """The same files, for a sandbox of its own."""
         twin = copy.copy(self)
         twin.roots, twin.context_paths, twin.documents = [*self.roots], [*self.context_paths], {**self.documents}
+        twin.pending = Pending(self.pending.to_stored())
         twin._forget_sandbox()
         twin._lock = threading.RLock()
         tell_of_forks(twin)
@@ -222,7 +229,7 @@ class Workspace:
         url = os.fspath(repo_url) if repo_url else None
         url = _absolute(url) if url and os.path.isdir(os.path.expanduser(url)) else url
         repo = url, repo_ref or None, uncommitted
-        with self._lock, self._or_as_before():
+        with self._lock, self._or_as_before(), self._telling_what_is_set_aside():
             self.context_paths, self._inputs = list(dict.fromkeys(map(_absolute, context_paths))), None
             if self._session:
                 self._sync(self._session)
@@ -255,6 +262,45 @@ class Workspace:
             _ = self.session
         return alias
 
+    def changes(self) -> Changes:
+        """All that has changed in the repo, the context and the documents, and is not applied. It starts no sandbox."""
+        if edits := self.pending.edits:
+            with suppress(SandboxLost):
+                edits.save()
+        return self.pending.of(self._loaded())
+
+    def apply_changes(self) -> Changes:
+        """Merge them into the user's files, all or none. Returns them."""
+        with self._lock:
+            changes = self.changes()
+            apply(changes)
+            if to_checkout := Changes(change for change in changes if not change.tree.name):
+                origin = repo_origin(self.repo_url or "", self.repo_ref)
+                self.pending.note_applied(origin, to_checkout, self._checkout and self._checkout.folder)
+                self._inputs = None
+            self._drop(changes, "The user has applied")
+            return changes
+
+    def discard_changes(self) -> Changes:
+        """Make the sandbox's files as the user has them. Returns what was dropped."""
+        with self._lock:
+            self._drop(changes := self.changes(), "The user has discarded")
+            self.pending.last = Changes()
+            return changes
+
+    def undo_changes(self) -> Changes:
+        """Take back the last changes, in the sandbox. Returns them."""
+        with self._lock:
+            if last := self.pending.last:
+                try:
+                    self.session._edits.undo(last)
+                except SandboxLost:
+                    self.release()
+                    self.session._edits.undo(last)
+                self.pending.last = Changes()
+                self.pending.tell(f"The user has undone your last edits ({last.summary()}).")
+            return last
+
     def drop_missing_context(self) -> None:
         """Forget, with a warning, each context path that no longer exists."""
         for path in [path for path in self.context_paths if not os.path.exists(path)]:
@@ -279,6 +325,8 @@ class Workspace:
         lines += [f"{label}: {', '.join(names)}" for label, names in named.items() if names]
         if any(named.values()):
             lines.append("Tools take these names as paths. Code finds them in CONTEXT_PATHS, commands in ../context/.")
+        if changes := self.pending.of(self._loaded()):
+            lines.append(f"Your edits so far, which the user has yet to apply: {changes.summary()}")
         lines += filter(None, [self.guidance()])
         proven = [skill.recipe.question[:300] for skill in self.skills.trusted()[-10:]] if self.skills else []
         if proven:
@@ -294,6 +342,7 @@ class Workspace:
     def release(self) -> None:
         """Delete the sandbox. What the user gave is sent again to the next one."""
         with self._lock:
+            self.pending.detach()
             if self._interpreter:
                 self._interpreter.shutdown()
             if self._lent:
@@ -314,6 +363,34 @@ class Workspace:
             self._synced = self._inputs = None  # The next use of the sandbox puts it right.
             raise
 
+    def _loaded(self) -> list[str]:
+        """The origins that changes can have now."""
+        paths = [*self.context_paths, *self.documents.values(), *filter(None, [self.tree])]
+        repo = [repo_origin(self.repo_url, self.repo_ref)] if self.repo_url and not self.uncommitted else []
+        return list(dict.fromkeys([*repo, *map(os.path.realpath, paths)]))
+
+    def _drop(self, changes: Changes, what_happened: str) -> None:
+        if not changes:
+            return
+        self.pending.tell(f"{what_happened} your earlier edits ({changes.summary()}).")
+        try:
+            if session := self._session:
+                session._edits.revert(changes)
+                self._sync(session)
+        except SandboxError:  # The next one starts from the user's files.
+            self.release()
+        self.pending.forget(self._loaded())
+
+    @contextmanager
+    def _telling_what_is_set_aside(self) -> Iterator[None]:
+        before = self._loaded()
+        yield
+        now = self._loaded()
+        if left := self.pending.of(origin for origin in before if origin not in now):
+            self.pending.last = Changes()
+            message = f"Unapplied edits are set aside until their files are loaded again ({left.summary()})."
+            self.pending.warn(message, "edits_set_aside")
+
     def _start(self) -> DaytonaSandboxSession:
         if self.repo_url and not (self._checkout or self.uncommitted):
             self._checkout, self._inputs = self._fetch(self.repo_url, self.repo_ref), None
@@ -328,11 +405,9 @@ class Workspace:
             spec = spec.model_copy(update={"env": spec.env | {ENCODING_VARIABLE: self._encoding}})
         session = self.runtime.create_session(spec, volume_name=self.volume_name)
         try:
-            if self._checkout:
-                session.adopt_checkout(*self._checkout)
-            elif self.tree:
-                session.adopt_tree(self.tree)
+            self._send_repo(session)
         except BaseException:
+            self.pending.detach()
             session.discard()
             raise
         return session
@@ -346,16 +421,21 @@ class Workspace:
         self._lent, session = lent, lent.session
         if session.commit or session.tree or session.context_paths:
             raise ConfigurationError("Give the repo and the paths to ask, which checks citations, not to the factory.")
+        self._send_repo(session)
+        return session
+
+    def _send_repo(self, session: DaytonaSandboxSession) -> None:
+        self.pending.attach(session._edits)
         if self._checkout:
             session.adopt_checkout(*self._checkout)
         elif self.tree:
             session.adopt_tree(self.tree)
-        return session
 
     def _fetch(self, url: str, ref: str | None) -> _Checkout:
         _tell("Fetching the repo", code="fetching")
         folder = self._new_folder()
-        checkout = _Checkout(folder, check_out(url, ref, folder, self.timeout))
+        checkout = _Checkout(folder, check_out(url, ref, folder, self.timeout), checkout_source(folder, url, ref))
+        self.pending.catch_up(repo_origin(url, ref), folder)
         if not ref and (note := left_behind(url)):
             _warn(note, "changes_left_out")
         return checkout
@@ -367,7 +447,7 @@ class Workspace:
             if url and uncommitted:
                 session.adopt_tree(tree_at(url))
             else:
-                session.adopt_checkout(*checkout or (self._new_folder(), None))
+                session.adopt_checkout(*checkout or (self._new_folder(), None, None))
             self._synced = None
         if self._checkout:
             shutil.rmtree(self._checkout.folder, ignore_errors=True)

@@ -12,7 +12,7 @@ from typing import Any, Self, get_args
 import dspy
 from dspy.primitives.code_interpreter import CodeInterpreterError
 
-from fleet_rlm.errors import ConfigurationError, SandboxLost
+from fleet_rlm.errors import ConfigurationError, SandboxLost, WorkspaceError
 from fleet_rlm.forks import tell_of_forks
 from fleet_rlm.runs.budget import Budget, BudgetExceeded
 from fleet_rlm.runs.cpu import cpu_bound
@@ -28,16 +28,19 @@ from fleet_rlm.runtime.agent.tools import built_in_tools
 from fleet_rlm.runtime.agent.turn import CommandResult, Turn, TurnResult
 from fleet_rlm.runtime.answers import stopped_before_a_step
 from fleet_rlm.runtime.core_memory import CoreMemory
+from fleet_rlm.runtime.pending import NEW_SANDBOX, Pending
 from fleet_rlm.runtime.skills.store import Skills
 from fleet_rlm.runtime.start import question_inputs, start_run
 from fleet_rlm.runtime.workspace import Workspace
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.spec import SandboxSpec
 from fleet_rlm.threads import Cancelled, async_twin
+from fleet_rlm.workspace.changes import Changes
 from fleet_rlm.workspace.repos import without_credentials
 from fleet_rlm.workspace.trees import tree_at
 
 MESSAGE_CHARACTERS = 100_000
+_BUSY = "A turn of this conversation is running. Wait for it, or cancel it."
 
 
 class RLMReActChatAgent(dspy.Module):
@@ -182,8 +185,27 @@ class RLMReActChatAgent(dspy.Module):
         for running in self._running():
             running.cancel()
 
+    def changes(self) -> Changes:
+        """All that has changed in the sandbox's copy of the user's files since the start or the last apply."""
+        return self.workspace.changes()
+
+    def apply_changes(self) -> Changes:
+        """Merge `changes` into the user's files, and return them. After a `MergeConflict` no file has changed."""
+        with self._between_turns():
+            return self.workspace.apply_changes()
+
+    def undo_changes(self) -> Changes:
+        """Take back, in the sandbox, the edits of the last turn or command that made any. Returns those edits."""
+        with self._between_turns():
+            return self.workspace.undo_changes()
+
+    def discard_changes(self) -> Changes:
+        """Drop `changes`, and return them."""
+        with self._between_turns():
+            return self.workspace.discard_changes()
+
     def export_state(self) -> dict[str, Any]:
-        """The conversation, as JSON data for `import_state`. The sandbox's variables and files are not a part of it."""
+        """The conversation with its unapplied changes, as JSON data for `import_state`. It has no variables."""
         workspace = self.workspace
         return AgentState(
             version=FORMAT_VERSION,
@@ -195,12 +217,20 @@ class RLMReActChatAgent(dspy.Module):
             repo_ref=workspace.repo_ref,
             uncommitted=workspace.uncommitted,
             context_paths=workspace.context_paths,
-        ).model_dump(mode="json")
+            changes=workspace.pending.to_stored(),
+        ).to_stored()
 
     def import_state(self, state: Mapping[str, Any]) -> None:
         """Take up a conversation in place of this one. Damaged state is refused, and changes nothing."""
         read = AgentState.read(state)
+        try:
+            pending = Pending(read.changes)
+        except WorkspaceError as error:
+            raise ConfigurationError(f"The conversation's state is damaged. {error}") from None
+        if read.history.turns:
+            pending.tell(NEW_SANDBOX)
         with self._stopped() as workspace:
+            workspace.pending = pending
             self.conversation, self.mode = read.history, read.mode
             for block, text in read.core_memory:
                 setattr(self.memory, block, text)
@@ -209,10 +239,11 @@ class RLMReActChatAgent(dspy.Module):
             workspace.uncommitted = read.uncommitted
 
     def reset(self) -> None:
-        """Forget the turns, the documents, the scratchpad and the sandbox. The repo, context and volume stay."""
+        """Forget the turns, the documents, the scratchpad, and the sandbox with its edits. What is loaded stays."""
         with self._stopped() as workspace:
             self.conversation = History(turns=[], forgotten_turns=0)
             workspace.documents, self.memory.scratchpad = {}, ""
+            workspace.pending = Pending()
 
     def shutdown(self) -> None:
         """Cancel what runs, and give the sandbox back. A later turn starts a new one."""
@@ -222,6 +253,10 @@ class RLMReActChatAgent(dspy.Module):
     aforward = async_twin(forward)
     achat_turn = async_twin(chat_turn)
     aexecute_command = async_twin(execute_command)
+    achanges = async_twin(changes)
+    aapply_changes = async_twin(apply_changes, to_the_end=True)
+    aundo_changes = async_twin(undo_changes, to_the_end=True)
+    adiscard_changes = async_twin(discard_changes, to_the_end=True)
     areset = async_twin(reset, to_the_end=True)
     ashutdown = async_twin(shutdown, to_the_end=True)
 
@@ -246,6 +281,15 @@ class RLMReActChatAgent(dspy.Module):
         try:
             self.workspace.release()
             yield self.workspace
+        finally:
+            self._busy.release()
+
+    @contextmanager
+    def _between_turns(self) -> Iterator[None]:
+        if not self._busy.acquire(blocking=False):
+            raise CodeInterpreterError(_BUSY)
+        try:
+            yield
         finally:
             self._busy.release()
 
@@ -284,11 +328,13 @@ class RLMReActChatAgent(dspy.Module):
                 remember(result.reply)
                 return result
             except Cancelled:
+                self.workspace.pending.report(run)
                 remember("(The user cancelled this turn. What it had done stays done.)")
                 raise
             except Exception as error:
                 if isinstance(error, SandboxLost):
                     self.workspace.release()
+                self.workspace.pending.report(run)
                 used = ", ".join(dict.fromkeys(step.get("tool", "code") for step in turn.trajectory))
                 remember(f"(This turn failed after it had used {used or 'no tool'}. What it had done stays done.)")
                 raise
@@ -301,7 +347,7 @@ class RLMReActChatAgent(dspy.Module):
             return question_inputs(message, paths, given.repo_url, given.repo_ref)
 
         if not self._busy.acquire(blocking=False):
-            raise CodeInterpreterError("A turn of this conversation is running. Wait for it, or cancel it.")
+            raise CodeInterpreterError(_BUSY)
         earlier = self.conversation
         try:
             remember("(This turn was cut off before it could reply.)")  # For state that is saved while it runs.
@@ -330,11 +376,14 @@ class RLMReActChatAgent(dspy.Module):
         try:
             turn.run.call(lambda: prepare(turn.run), role="wrap_up", grace=None)
             if mode == "rlm_only":
-                return answer_directly(turn, self._toolbox, self.loop.max_iters, **inputs)
+                with self.workspace.pending.telling() as notes:
+                    inputs["core_memory"] = "\n".join([inputs["core_memory"], *notes])
+                    return answer_directly(turn, self._toolbox, self.loop.max_iters, **inputs)
         except BudgetExceeded as error:
             return turn.result(stopped_before_a_step(turn.run, Chat, error).assistant_response, error.limit)
         loop = self.loop if mode == "auto" else self.tools_only_loop
-        outcome = loop(turn=turn, **inputs, workspace=self.workspace.describe())
+        with self.workspace.pending.telling() as notes:
+            outcome = loop(turn=turn, **inputs, workspace="\n".join([self.workspace.describe(), *notes]))
         return turn.result(outcome.assistant_response, outcome.stopped_by, message)
 
 

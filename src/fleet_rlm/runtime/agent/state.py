@@ -8,11 +8,12 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, Validat
 from fleet_rlm.driver.cells import clip
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.runtime.core_memory import BLOCKS, CoreMemory
+from fleet_rlm.runtime.pending import StoredChanges
 from fleet_rlm.stored import refuse_newer
 
 Mode = Literal["auto", "tools_only", "rlm_only"]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _TEXT_CHARACTERS = 12_000
 _HISTORY_CHARACTERS = 60_000
 
@@ -52,6 +53,13 @@ class AgentState(BaseModel):
     repo_ref: str | None
     uncommitted: bool = False
     context_paths: list[str]
+    changes: StoredChanges | None = None
+
+    def to_stored(self) -> dict[str, Any]:
+        """In the first format if it needs no more, so that earlier releases can open it too."""
+        if self.uncommitted or self.changes:
+            return self.model_dump(mode="json", exclude={"changes"}) | {"changes": self.changes and dict(self.changes)}
+        return self.model_dump(mode="json", exclude={"uncommitted", "changes"}) | {"version": 1}
 
     @field_validator("core_memory", mode="before")
     @classmethod

@@ -28,6 +28,10 @@ def _get_approval(run: Run, name: str, args: Mapping[str, Any]) -> None:
         raise PermissionError(f"This call was not approved, so it was not run. Do not work around that. {reply.answer}")
 
 
+def _may_change(traits: Traits) -> bool:
+    return traits.effect != "read" or traits.delegates  # An RLM runs whatever code it likes.
+
+
 class Toolbox:
     """One agent's tools, with `ask_user` added, and the rules for calling them."""
 
@@ -64,6 +68,8 @@ class Toolbox:
                 raise SandboxLost(self.drop_sandbox(run, error)) from error
             finally:
                 guard.reset(token)
+                if _may_change(traits_of(tool)):
+                    self._workspace.pending.report(run)
             return result
 
     def permit(self, run: Run, name: str, args: Mapping[str, Any], *, by_user: bool = False) -> Guard | None:
@@ -74,9 +80,10 @@ class Toolbox:
             raise PermissionError(f"Policy does not allow this call of {name}, so it was not run.")
         if by_user or self._approvals == "never" or tool.func is ask_user:
             return None
-        may_change = traits.effect != "read" or traits.delegates  # An RLM runs whatever code it likes.
         marks = list(marks_of(tool, args))
-        if any(mark.is_risky(its_args) for mark, its_args in marks) or (self._approvals == "all" and may_change):
+        if any(mark.is_risky(its_args) for mark, its_args in marks) or (
+            self._approvals == "all" and _may_change(traits)
+        ):
             _get_approval(run, name, args)
             return None
 
@@ -89,6 +96,6 @@ class Toolbox:
     def drop_sandbox(self, run: Run, error: SandboxLost) -> str:
         """Returns what the user is told."""
         self._workspace.release()
-        message = f"{str(error).rstrip('.')}. A new sandbox takes its place, without its variables and edits."
+        message = f"{str(error).rstrip('.')}. A new sandbox takes its place, with its edits but not its variables."
         run.emit("warning", message, code="sandbox_lost")
         return message

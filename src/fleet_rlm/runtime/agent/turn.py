@@ -10,6 +10,7 @@ from fleet_rlm.runtime.agent.evidence import Evidence
 from fleet_rlm.runtime.agent.evidence_gate import EvidenceGate
 from fleet_rlm.runtime.citing import corrected
 from fleet_rlm.runtime.workspace import Workspace
+from fleet_rlm.workspace.changes import Changes
 from fleet_rlm.workspace.citations import Citation, unchecked
 
 
@@ -32,6 +33,8 @@ class TurnResult:
     replayed_skills: list[str]
     run_id: str
     seconds: float
+    changes: Changes = field(default_factory=Changes)
+    """What this turn changed in the sandbox's copy of the user's files."""
 
     @property
     def text(self) -> str:
@@ -41,6 +44,7 @@ class TurnResult:
     def to_dict(self) -> dict[str, Any]:
         """As JSON data, without the reply and the trajectory, which the events have."""
         fields = {name: value for name, value in vars(self).items() if name not in ("reply", "trajectory")}
+        fields["changes"] = self.changes.summary()
         return fields | {"citations": [item.to_dict() for item in self.citations], "usage": self.usage.to_dict()}
 
 
@@ -69,9 +73,15 @@ class Turn:
         """A reply that the gate challenged. It stands if no other comes."""
         self.workspace = workspace
 
+    @property
+    def changes(self) -> Changes:
+        """Those that it has made so far."""
+        return self.workspace.pending.of_run(self.run)
+
     def result(self, reply: str, stopped_by: str | None, message: str | None = None) -> TurnResult:
         """End with this reply, and check its citations. If the model wrote it, for a `message`, it may correct them."""
         self.run.files.collect_rest()
+        self.workspace.pending.report(self.run)
         reply, citations = self._cite(reply.encode(errors="replace").decode(), message)
         return TurnResult(
             reply=reply,
@@ -87,6 +97,7 @@ class Turn:
             replayed_skills=self.run.replayed_skills,
             run_id=self.run.id,
             seconds=round(self.run.meter.seconds, 3),
+            changes=self.changes,
         )
 
     def _shell(self, command: str) -> dict[str, Any]:
