@@ -137,7 +137,7 @@ class SandboxPool:
                 break
             interpreter.shutdown()
         try:
-            if (paths := self._keywords.get("context_paths") or ()) or interpreter.session.tree:
+            if (paths := self._keywords.get("context_paths") or ()) or interpreter.session.working_tree:
                 interpreter.session.update_context(paths)  # They may have changed while it waited.
         except BaseException:
             interpreter.shutdown()

@@ -49,7 +49,7 @@ class DaytonaSandboxSession(Files, Closing):
         self.isolation = sandbox.isolation
         self.phase_timings_ms = phases.timings_ms
         self.commit: str | None = None
-        self.tree: Path | None = None
+        self.working_tree: Path | None = None
         """The user's folder that the workspace is a copy of, with `uncommitted`."""
         self.volume_path: str | None = None
         self.on_released: Callable[[DaytonaSandboxSession], None] = DaytonaSandboxSession.discard
@@ -87,7 +87,7 @@ class DaytonaSandboxSession(Files, Closing):
     def constants(self) -> dict[str, Any]:
         """The paths that code sees as globals."""
         return {
-            "REPO_PATH": self.workspace_path if self.commit or self.tree else None,
+            "REPO_PATH": self.workspace_path if self.commit or self.working_tree else None,
             "CONTEXT_PATHS": self.context_paths,
             "MEMORY_ROOT": self.volume_path,
             "ARTIFACTS_PATH": f"{self.driver.greeting.root}/artifacts",
@@ -135,21 +135,21 @@ class DaytonaSandboxSession(Files, Closing):
         self._remove_checkout()
         self._context.drop_tree()
         self.driver.unpack(archive, "workspace", clear=True)
-        self.commit, self.tree = commit, None
+        self.commit, self.working_tree = commit, None
         self._edits.sent({"workspace": source} if source else {}, {})
 
     def adopt_tree(self, tree: Path) -> None:
         """Replace the workspace with the history of the user's folder. Its files follow with `update_context`."""
         with tempfile.TemporaryDirectory(prefix="fleet-rlm-repo-") as folder:
             self.adopt_checkout(Path(folder), copy_history(tree, Path(folder), self.driver.timeout))
-        self.tree = tree
+        self.working_tree = tree
 
     def update_context(self, paths: Sequence[StrPath]) -> int:
         """Make these the `CONTEXT_PATHS`, as they are now. Returns how many files and folders had to be sent."""
         paths = with_pipes_read(paths)
         with self._syncing:
-            roots = with_tree(paths, self.tree)
-            self._context.tree = next((root for root in roots if root[0] == self.tree), None)
+            roots = with_tree(paths, self.working_tree)
+            self._context.tree = next((root for root in roots if root[0] == self.working_tree), None)
             sent = self._context.sync(roots)
             del self._context.names[len(name_roots(paths)) :]
             self._given = paths

@@ -179,7 +179,7 @@ class Workspace:
     def paths(self) -> list[str]:
         """In the sandbox, all that the user has given: the repo, the context and the documents."""
         session = self.session
-        return [session.workspace_path] * bool(session.commit or session.tree) + self.beside_tree()
+        return [session.workspace_path] * bool(session.commit or session.working_tree) + self.beside_tree()
 
     def beside_tree(self) -> list[str]:
         """The context and the documents in the sandbox, without the path that leads to the working directory."""
@@ -302,7 +302,12 @@ class Workspace:
             return last
 
     def drop_missing_context(self) -> None:
-        """Forget, with a warning, each context path that no longer exists."""
+        """Forget, with a warning, each context path or working tree that no longer exists."""
+        if (tree := self.tree) and not tree.is_dir():
+            self._change_repo(None, None, uncommitted=False)
+            if self.repo_url not in self.context_paths:
+                _warn(f"{tree} has gone, and is no longer the working directory.")
+            self.repo_url, self.uncommitted = None, False
         for path in [path for path in self.context_paths if not os.path.exists(path)]:
             self.context_paths = [other for other in self.context_paths if other != path]
             self._inputs = None
@@ -419,7 +424,7 @@ class Workspace:
             lent.shutdown()
             raise ConfigurationError(f"Files need a DaytonaInterpreter, not a {type(lent).__name__}. RLM takes any.")
         self._lent, session = lent, lent.session
-        if session.commit or session.tree or session.context_paths:
+        if session.commit or session.working_tree or session.context_paths:
             raise ConfigurationError("Give the repo and the paths to ask, which checks citations, not to the factory.")
         self._send_repo(session)
         return session
@@ -493,9 +498,9 @@ class Workspace:
         self._places = {place.removeprefix(start): place for place in places}
         # Where two names clashed in the sandbox, those that the model was told of still hold.
         self._places |= zip([*self._context_names(), *stand_ins], places, strict=False)
-        if session.tree:  # A project's package often has the project's name, and then the name means that.
+        if session.working_tree:  # A project's package often has the project's name, and then the name means that.
             shadowed = {name for name, place in self._places.items() if place == session.tree_path}
-            for name in shadowed & set(os.listdir(session.tree)):
+            for name in shadowed & set(os.listdir(session.working_tree)):
                 del self._places[name]
         self._synced = dict(self.documents)
         for warning in self._text_warnings.at_a_glance(self._originals().context_files()):
