@@ -22,6 +22,7 @@ from fleet_rlm.forks import finalize_here, tell_of_forks
 from fleet_rlm.interpreter import equipment
 from fleet_rlm.interpreter.factory import InterpreterFactory
 from fleet_rlm.interpreter.interpreter import DaytonaInterpreter
+from fleet_rlm.interpreter.project_environment import ProjectEnvironment, project_environment
 from fleet_rlm.interpreter.runtime import DaytonaSandboxRuntime, check_workspace
 from fleet_rlm.interpreter.session import DaytonaSandboxSession
 from fleet_rlm.providers.sizing import sized
@@ -236,6 +237,10 @@ class Workspace:
             if repo != (self.repo_url, self.repo_ref, self.uncommitted):  # Last, as it cannot be undone.
                 self._change_repo(*repo)
                 self.repo_url, self.repo_ref, self.uncommitted = repo
+                started = self._session.driver.spec if self._session and not self._lent else None
+                if started and started.python != self.environment().spec.python:
+                    _warn("This project has another Python, so the sandbox starts anew.", "variables_gone")
+                    self.release()
             self._given = [path for path in dict.fromkeys([*self._given, *context_paths]) if path in self.context_paths]
 
     def open(
@@ -339,6 +344,10 @@ class Workspace:
         sandbox = equipment.describe(session) if (session := self._session) else equipment.BEFORE_START
         return "\n".join([*(lines or ["Nothing is loaded."]), sandbox])
 
+    def environment(self) -> ProjectEnvironment:
+        """What a sandbox that started now would run the project in."""
+        return project_environment(self._spec or SandboxSpec(), self.runtime.provider, self.repo_url, self.uncommitted)
+
     def guidance(self) -> str:
         """The repo's AGENTS.md for the model's prompt, from the host's own copy. Empty if it has none."""
         folder = self.tree or (self._checkout and self._checkout.folder)
@@ -405,7 +414,7 @@ class Workspace:
         files = f" with {len(inputs):,} file{'s' * (len(inputs) != 1)}" if inputs else ""
         commit = self._checkout and self._checkout.commit
         _tell(f"Starting a sandbox ({provider}){files}", code=self._start_code, commit=commit)
-        spec = sized(self._spec or SandboxSpec(), provider, inputs.size)
+        spec = sized(self.environment().spec, provider, inputs.size)
         if self._encoding:
             spec = spec.model_copy(update={"env": spec.env | {ENCODING_VARIABLE: self._encoding}})
         session = self.runtime.create_session(spec, volume_name=self.volume_name)

@@ -1,9 +1,11 @@
 """What a chat starts with, and the words that tell the user so."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from fleet_rlm.cli.chat.keyboard import Keyboard
+from fleet_rlm.errors import ConfigurationError, SandboxError
 from fleet_rlm.runtime.workspace import Workspace
 from fleet_rlm.workspace.repos import without_credentials
 from fleet_rlm.workspace.trees import guidance, is_repo, left_behind, tree_at
@@ -36,6 +38,9 @@ def loaded(workspace: Workspace) -> str:
     elif url := workspace.repo_url:
         lines.append(f"Working on a checkout of {without_credentials(url)} at {workspace.repo_ref or 'HEAD'}.")
         lines += [] if workspace.repo_ref else filter(None, [left_behind(url)])
+    if workspace.repo_url:
+        with suppress(ConfigurationError, SandboxError):  # A provider that cannot be had says so when it is needed.
+            lines += filter(None, [workspace.environment().note])
     if others := [*(path for path in workspace.context_paths if tree_at(path) != tree), *workspace.documents]:
         lines.append(f"Loaded: {', '.join(others)}")
     return "\n".join(lines) or "Nothing is loaded. /load PATH or @PATH adds a file or folder."
