@@ -32,6 +32,8 @@ class Context:
         self.names: list[str] = []
         self.tree: Entry | None = None
         """The root whose name is a link to the workspace, so that its files land there."""
+        self.parts: list[Entry] | None = None
+        """If given, these are sent and not the roots, which have them under their names."""
         self.unpacked: list[Unpacked] = []
         self.stamps: list[tuple[str, tuple[int, ...]]] = []
         """Each of the user's files, with its size and the time when it was last written."""
@@ -50,11 +52,10 @@ class Context:
 
     def sync(self, roots: list[Entry]) -> int:
         """Send what has changed, all at once, and remove what has gone. Returns how many entries were sent."""
-        paths = {
-            name: path for root in roots for path, name in (select_tree if root == self.tree else select)(*root, _warn)
-        }
+        parts, tree = (roots, self.tree) if self.parts is None else (self.parts, None)
+        paths = {name: path for part in parts for path, name in (select_tree if part == tree else select)(*part, _warn)}
         given = list(paths)
-        self.unpacked = unpack_archives(roots)
+        self.unpacked = unpack_archives(parts)
         paths |= {name: path for archive in self.unpacked for path, name in (*archive, *archive.notes)}
         # A document goes again when its copy's name changes, as when a file of that name has come or gone.
         states = {name: (*state_of(path), len(_copy_name(name, paths) or "")) for name, path in paths.items()}

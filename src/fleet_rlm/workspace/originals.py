@@ -43,12 +43,13 @@ class Originals:
 
     def __init__(self) -> None:
         self._states: Mapping[str, tuple[int, ...]] = {}
+        self._paths: Mapping[str, Path] = {}
         self._kept: dict[str, Version] = {}
 
     def note(self, states: Mapping[str, tuple[int, ...]], paths: Mapping[str, Path]) -> None:
         """The sandbox now has these. Each state starts with `state_of`, from before the file was sent."""
         kept = {name: version for name, version in self._kept.items() if states.get(name) == self._states[name]}
-        self._states, self._kept = states, kept
+        self._states, self._paths, self._kept = states, paths, kept
         room = _KEPT_BYTES - sum(len(version.content) for version in kept.values())
         for name, state in states.items():
             if len(kept) == _KEPT_FILES:
@@ -63,7 +64,7 @@ class Originals:
 
         def original(path: str) -> Version | None:
             full = f"{name}/{path}".removesuffix("/")
-            return self._kept.get(full) or self._read(full, root / path)
+            return self._kept.get(full) or self._read(full, self._paths.get(full, root / path))
 
         return Source(os.fspath(root), Tree(name, root), original, root, lambda path: self._is_copy(f"{name}/{path}"))
 
