@@ -8,13 +8,13 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 pytest_plugins = [
-    "terminal",
     "fleet_rlm.testing.fixtures",
     "pytester",
     "api_client",
     "chat_server",
     "collectors",
     "common_fixtures",
+    "terminals",
     "tiers",
 ]
 

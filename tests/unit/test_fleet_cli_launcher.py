@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from terminal import FLEET
+from terminals import FLEET
 
 from fleet_rlm import cli as launcher
 from fleet_rlm.testing import say, use_tool
