@@ -318,25 +318,28 @@ class RLMReActChatAgent(dspy.Module):
             budget = budget.model_copy(update={"max_depth": 0})
         models = choose_models(self.lm, self.sub_lm)
 
-        def remember(reply: str) -> None:
-            self.conversation = earlier.adding(message, reply, self._max_history_turns)
+        def remember(reply: str, turn: Turn | None = None) -> None:
+            edited = f"\n\n(In this turn, {turn.changes.summary()})" if turn and turn.changes else ""
+            self.conversation = earlier.adding(message, reply + edited, self._max_history_turns)
 
         def work(run: Run) -> TurnResult:
             turn = Turn(run, self.workspace, streams=watched, has_gate=self._has_gate, converges=self._converges)
             try:
                 result = self._answer(turn, message, earlier, mode, prepare)
-                remember(result.reply)
+                remember(result.reply, turn)
                 return result
             except Cancelled:
                 self.workspace.pending.report(run)
-                remember("(The user cancelled this turn. What it had done stays done.)")
+                remember("(The user cancelled this turn. What it had done stays done.)", turn)
                 raise
             except Exception as error:
                 if isinstance(error, SandboxLost):
                     self.workspace.release()
                 self.workspace.pending.report(run)
                 used = ", ".join(dict.fromkeys(step.get("tool", "code") for step in turn.trajectory))
-                remember(f"(This turn failed after it had used {used or 'no tool'}. What it had done stays done.)")
+                remember(
+                    f"(This turn failed after it had used {used or 'no tool'}. What it had done stays done.)", turn
+                )
                 raise
             finally:
                 self._busy.release()
