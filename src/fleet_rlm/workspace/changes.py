@@ -86,8 +86,11 @@ class Change:
         return "".join(_escape(line) + "\n" for line in [*head, *_hunks(old, new)])
 
 
+@dataclass(init=False, repr=False, eq=False)  # So that a journal can hold a result that has one.
 class Changes:
     """A set of changes that needs nothing else to be shown, stored or applied. It is false when empty."""
+
+    _changes: tuple[Change, ...]
 
     def __init__(self, changes: Iterable[Change] = ()) -> None:
         """Changes to one file follow each other: its first `before` and its last `after` count."""
