@@ -166,6 +166,8 @@ def ask(
     if patch:
         patch.write_bytes(result.changes.patch())
         progress.line(f"The patch is in {patch}. {result.changes.summary() or 'It is empty: nothing changed.'}")
+    elif result.changes:
+        progress.line(f"In the sandbox only, {result.changes.summary()}. --patch FILE keeps such edits.", "yellow")
     if not result.text.strip():
         progress.line("Warning: The model's answer is empty.", "yellow")
     if live:

@@ -95,6 +95,9 @@ def chat(
                 repo = only_folder(paths)
                 uncommitted = bool(repo)
             paths = [*agent.workspace.context_paths, *(paths or ())]
+            unapplied = set(agent.changes())
             agent.configure_workspace(repo, ref, paths, uncommitted=uncommitted or None)
             session = Chat(agent, conversation, keyboard)
+            if keyboard and unapplied - set(agent.changes()) and not session.confirm("Change the repo all the same?"):
+                raise typer.Exit(1)  # Nothing has been saved.
             raise typer.Exit(session.run())
