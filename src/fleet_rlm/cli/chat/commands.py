@@ -100,7 +100,7 @@ def _list(chat: Session, _: str) -> None:
     """List the repo, files and pages that the agent has."""
     workspace = chat.agent.workspace
     rows = _context(chat) | workspace.documents
-    if workspace.repo_url and workspace.tree not in map(tree_at, workspace.context_paths):
+    if workspace.repo_url and workspace.tree not in [tree_at(path) for path in workspace.context_paths]:
         rows = {"(repo)": workspace.repo_url + (f" at {workspace.repo_ref}" if workspace.repo_ref else "")} | rows
     if rows:
         _table(chat, {name: without_credentials(source) for name, source in rows.items()})
