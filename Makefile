@@ -1,5 +1,5 @@
 .PHONY: test test-fast test-matrix test-daytona test-ws test-observability test-live test-projects
-.PHONY: coverage lint format quality-gate bench
+.PHONY: test-coding coverage lint format quality-gate bench
 
 test:
 	uv run pytest
@@ -24,6 +24,9 @@ test-live:
 
 test-projects:
 	uv run python benchmarks/projects.py
+
+test-coding:
+	PYTHONPATH=tests/plugins uv run python benchmarks/coding.py
 
 coverage:
 	uv run coverage erase
