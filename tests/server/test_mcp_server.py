@@ -5,6 +5,7 @@ import base64
 import functools
 import json
 import os
+import subprocess
 import sys
 import threading
 from contextlib import asynccontextmanager
@@ -20,6 +21,9 @@ from fleet_rlm import Budget, DaytonaSandboxRuntime, SandboxSpec
 from fleet_rlm.runtime.modules import MODULES
 from fleet_rlm.server.access import Access
 from fleet_rlm.server.auth import Identity
+from fleet_rlm.server.config import MCPRuntimeConfig
+from fleet_rlm.server.errors import ApiError
+from fleet_rlm.server.mcp import paths
 from fleet_rlm.testing import ScriptedLM, ScriptedServer
 from fleet_rlm.testing.scripted import say, use_tool
 
@@ -186,11 +190,15 @@ async def test_only_offered_paths_and_bad_calls(chat_server, root, closed_url):
             ("grounded_answer", {"question": "?", "repo_url": str(root.parent)}, "forbidden_path"),
             ("grounded_answer", {"question": "?", "paths": ["."], "runs_folder": str(root)}, "invalid_request"),
             ("grounded_answer", {"question": "?"}, "bad_configuration"),
-            ("ask", {"question": " "}, "bad_configuration"),
+            ("ask", {"question": " ", "paths": ["."]}, "bad_configuration"),
+            ("ask", {"question": "?"}, "bad_configuration"),
+            ("ask", {"question": "?", "paths": ["../*.txt"]}, "forbidden_path"),
+            ("ask", {"question": "?", "paths": ["link.*"]}, "not_found"),
             ("run_python", {"code": 1}, "invalid_request"),
         ]:
             refused = await client.call_tool(tool, arguments)
             assert (refused.is_error, refused.structured_content["code"]) == (True, code), arguments
+            assert str(root) not in text(refused) + client.instructions
         with pytest.raises(MCPError, match="no such tool"):
             await client.call_tool("unknown")
     assert not server.lm.requests
@@ -208,6 +216,8 @@ async def test_ask_and_modules_report_progress_and_save_runs_for_their_user(chat
         tools = {tool.name: tool for tool in (await client.list_tools()).tools}
         assert list(tools) == ["run_python", "ask", "chat_turn", *MODULES]
         assert tools["grounded_answer"].description == MODULES["grounded_answer"].description
+        assert [name for name in tools if not tools[name].annotations.read_only_hint] == ["run_python", "chat_turn"]
+        assert "search_files" in tools["run_python"].description and "no network" in tools["run_python"].description
         assert tools["grounded_answer"].input_schema["required"] == ["question"]
         arguments = {"question": "What?", "paths": ["notes.txt"]}
         asked = await client.call_tool("ask", arguments, progress_callback=on_progress)
@@ -227,9 +237,10 @@ async def test_ask_and_modules_report_progress_and_save_runs_for_their_user(chat
 
 @MODES
 @in_a_loop
-async def test_a_cancelled_ask_leaves_no_sandbox(chat_server, counted, mode):
-    async with connect(chat_server(lm=ScriptedLM.cells(ENDLESS), sandbox_spec=counted.spec), mode=mode) as client:
-        await cancel_at("Step 1.", client, "ask", {"question": "What?"})
+async def test_a_cancelled_ask_leaves_no_sandbox(chat_server, counted, root, mode):
+    server = chat_server(lm=ScriptedLM.cells(ENDLESS), sandbox_spec=counted.spec, roots=[root])
+    async with connect(server, mode=mode) as client:
+        await cancel_at("Step 1.", client, "ask", {"question": "What?", "paths": ["notes.txt"]})
         await asyncio.to_thread(eventually, lambda: not counted())
 
 
@@ -282,3 +293,120 @@ async def test_a_turns_citations_do_not_show_a_shared_servers_folders(chat_serve
     async with connect(chat_server(load, say('notes:2 "is 42"'), roots=[root])) as client:
         [cited] = (await client.call_tool("chat_turn", {"message": "What?"})).structured_content["citations"]
     assert (cited["state"], cited["host_path"]) == ("quote found", "notes.txt")
+
+
+def git(folder, *command, given=""):
+    subprocess.run(["git", *command], input=given.encode(), cwd=folder, check=True)
+
+
+@pytest.fixture
+def project(root):
+    for name in "src/a.py", "src/deep/b.py", "tests/test_a.py", "build/c.py", "src/.env.py", "app/[id].tsx":
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text("x = 1\n")
+    (root / ".gitignore").write_text("build/\n")
+    (root / "src/out.py").symlink_to(root.parent / "private.txt")
+    git(root, "init", "-q")
+    return root
+
+
+def test_globs_match_only_what_is_offered(project, monkeypatch):
+    access = Access(MCPRuntimeConfig(roots=[project]), Identity("acme", "ann"))
+
+    def found(*given):
+        return [path.relative_to(project).as_posix() for path in paths.expand(access, given)]
+
+    assert found("**/*.py") == found(f"{project}/**/*.py") == ["src/a.py", "src/deep/b.py", "tests/test_a.py"]
+    assert found("src/*", "src/a.py") == ["src/a.py", "src/deep"]
+    assert found("{src,tests}/*.py") == ["src/a.py", "tests/test_a.py"]
+    assert found("src/**", "app/[id].tsx", "build/*.py") == ["src", "app/[id].tsx", "build/c.py"]
+    monkeypatch.setattr(paths, "MAX_MATCHES", 2)
+    for glob, words in [("*.py", "Nothing matches"), ("**/*.py", "more than 2"), ("{a,b}" * 30, "at most")]:
+        with pytest.raises(ApiError, match=words):
+            found(glob)
+
+
+@in_a_loop
+@pytest.mark.slow
+async def test_limits_hold_for_concurrent_calls_together(root):
+    with ScriptedServer([{"plan": "Look.", "code": "SUBMIT(answer='42')"}] * 8) as model:
+        arguments = ["-m", "fleet_rlm", "serve-mcp", "--root", str(root), "--max-calls=2", "--max-total-calls=3"]
+        command = StdioServerParameters(command=sys.executable, args=arguments, env=os.environ | model.environment)
+        async with Client(command) as client:
+            assert str(root) in text(await client.call_tool("ask", {"question": "What?"}))
+            asked = [client.call_tool("ask", {"question": f"{n}?", "paths": ["*.txt"]}) for n in range(4)]
+            results = await asyncio.gather(*asked)
+            late = await client.call_tool("chat_turn", {"message": "Hi"})
+            assert text(await python(client, "1 + 1")) == "2"
+        assert len(model.requests) <= 3
+    assert [text(result) for result in results if not result.is_error] == ["42", "42"]
+    assert late.structured_content["code"] == "budget_spent"
+
+
+@in_a_loop
+@pytest.mark.slow
+async def test_python_works_on_the_projects_paths_and_gives_the_work_back(chat_server, project):
+    server = chat_server(roots=[project])
+    async with connect(server) as ann, connect(server, "bob") as bob:
+        await python(ann, "open('src/a.py', 'a').write('y = 2\\n')", paths=["src/**/*.py"])
+        look = "print(open('src/a.py').read().split(), [path.split('/')[-1] for path in CONTEXT_PATHS])"
+        second = await python(ann, f"{look}; _ = open('new.py', 'w').write('z = 3')", paths=["tests/test_a.py"])
+        assert text(second) == "['x', '=', '1', 'y', '=', '2'] ['test_a.py']"
+        assert "+y = 2" in second.structured_content["patch"]
+        more = "open(CONTEXT_PATHS[0], 'w').write('long\\n' * 9000); open(ARTIFACTS_PATH + '/a b', 'wb').write(b'\\0')"
+        third = await python(ann, more)
+        data = third.structured_content
+        assert "patch" not in data and str(project.parent) not in third.model_dump_json()
+        [link, _] = [part for part in third.content if part.type == "resource_link"]
+        assert base64.b64decode((await ann.read_resource(link.uri)).contents[0].blob) == b"\0"
+        patch = (await ann.read_resource(data["patch_file"])).contents[0].text
+        for client, uri in (bob, data["patch_file"]), (ann, data["files_uri"] + "..%2F..%2F..%2F..%2Fconversations.db"):
+            with pytest.raises(MCPError, match="None of your calls"):
+                await client.read_resource(uri)
+    assert (project / "src/a.py").read_text() == "x = 1\n"
+    git(project, "apply", given=patch)
+    now = [(project / name).read_text() for name in ("src/a.py", "new.py", "tests/test_a.py")]
+    assert now == ["x = 1\ny = 2\n", "z = 3", "long\n" * 9000]
+
+
+@in_a_loop
+@pytest.mark.slow
+async def test_ask_gives_its_files_and_a_patch_for_the_root(chat_server, project):
+    code = "open(files[0], 'w').write('x = 2\\n'); open(ARTIFACTS_PATH + '/r.md', 'w').write('Hi'); SUBMIT(answer='ok')"
+    async with connect(chat_server(lm=ScriptedLM.cells(code), roots=[project])) as client:
+        result = await client.call_tool("ask", {"question": "Fix it.", "paths": ["src/*/b.py"]})
+    assert [part.resource.text for part in result.content if part.type == "resource"] == ["Hi"]
+    assert str(project.parent) not in result.model_dump_json()
+    git(project, "apply", given=result.structured_content["patch"])
+    assert (project / "src/deep/b.py").read_text() == "x = 2\n"
+
+
+@in_a_loop
+@pytest.mark.slow
+async def test_a_turn_gives_the_patch_of_its_conversation(chat_server, project):
+    for command in ["add", "src/a.py"], ["-c", "user.name=a", "-c", "user.email=a@example.com", "commit", "-qm", "a"]:
+        git(project, *command)
+    edit = use_tool("run_command", command="echo 'x = 2' > src/a.py")
+    async with connect(chat_server(edit, say("Done."), say("Yes."), roots=[project])) as client:
+        first = await client.call_tool("chat_turn", {"message": "Fix it.", "repo_url": "."})
+        again = {"message": "Sure?", "session_id": first.structured_content["session_id"]}
+        second = await client.call_tool("chat_turn", again)
+    assert str(project.parent) not in second.model_dump_json()
+    git(project, "apply", given=second.structured_content["patch"])
+    assert (project / "src/a.py").read_text() == "x = 2\n"
+
+
+@in_a_loop
+@pytest.mark.slow
+async def test_roots_share_the_working_folder_and_lose_no_file(chat_server, project, tmp_path):
+    (other := tmp_path / "other").mkdir()
+    for name in "notes.txt", "data.csv":
+        (other / name).write_text("other\n")
+    async with connect(chat_server(roots=[project, other])) as client:
+        read = "[open(path).read(5) for path in (*CONTEXT_PATHS, 'notes.txt', 'other/notes.txt', 'data.csv')]"
+        found = await python(client, read, paths=["notes.txt", str(other / "notes.txt"), "*.csv"])
+        assert text(found) == str(["first", "other", "other"] * 2)
+        patch = (await python(client, "open('data.csv', 'a').write('more\\n')")).structured_content["patch"]
+        git(other, "apply", given=patch)
+        applied = await python(client, "open('data.csv').read()", paths=[])
+        assert (text(applied), applied.structured_content) == ("other\nmore", None)

@@ -1,6 +1,7 @@
 """`fleet-rlm serve-api`, `web` and `serve-mcp`."""
 
 import logging
+import math
 import sys
 import threading
 from collections.abc import Callable
@@ -52,9 +53,16 @@ def http_command(*, opens_browser: bool) -> Callable[..., None]:
     return command
 
 
+@options.with_budget
 @options.with_sandbox_spec
 def serve_mcp(
     roots: Roots = None,
+    budget: Any = None,
+    max_total_calls: Annotated[
+        int | None, typer.Option(min=0, help="Model calls in all.  [default: --max-calls, if given]")
+    ] = None,
+    max_total_tokens: Annotated[int | None, typer.Option(min=1, help="Tokens in all.  [default: --max-tokens]")] = None,
+    max_total_cost: Annotated[float | None, typer.Option(help="US dollars in all.  [default: --max-cost]")] = None,
     provider: options.Provider = options.AUTO,
     sandbox_spec: Any = None,
     skills: options.UseSkills = False,
@@ -63,12 +71,21 @@ def serve_mcp(
     _need("mcp", "mcp", *_SERVER_MODULES)
     import asyncio
 
+    from fleet_rlm.runs.budget import Budget
     from fleet_rlm.server import MCPRuntimeConfig
     from fleet_rlm.server.mcp.transports import serve_stdio
 
     _log_problems()
-    config = MCPRuntimeConfig(roots=roots, provider=_checked(provider), sandbox_spec=sandbox_spec, skills=skills)
-    asyncio.run(serve_stdio(config))
+    if max_total_cost is not None and not 0 < max_total_cost < math.inf:
+        raise typer.BadParameter("--max-total-cost must be a number above 0.")
+    totals = {"max_calls": max_total_calls, "max_tokens": max_total_tokens, "max_cost": max_total_cost}
+    limits = budget.model_dump(include=set(totals), exclude_unset=True)
+    limits |= {name: limit for name, limit in totals.items() if limit is not None}
+    total = Budget(**{"max_calls": sys.maxsize} | limits) if limits else None
+    config = MCPRuntimeConfig(
+        roots=roots, provider=_checked(provider), sandbox_spec=sandbox_spec, skills=skills, budget=budget
+    )
+    asyncio.run(serve_stdio(config, total))
 
 
 def _need(extra: str, *modules: str) -> None:

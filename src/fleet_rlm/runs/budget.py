@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from time import monotonic
 from typing import Any, Literal
@@ -91,14 +92,16 @@ class Meter:
     So only the last call that was admitted can take a run past a limit.
     """
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, total: "Meter | None" = None) -> None:
+        """Its calls must also fit in `total`, which counts those of many runs."""
         self.budget = budget
+        self._totals = [total] if total else []
         self.usage = Usage()
         self.delegations = self.fallbacks = 0
         self.refusal: BudgetExceeded | None = None
         """The first one."""
         self._started = monotonic()
-        self._changed = threading.Condition()
+        self._changed: threading.Condition = total._changed if total else threading.Condition()
         self._in_flight: list[Call] = []
         self._bytes = self._longest_reply = self._longest_plan = 0
         self._prices: dict[str, float] = {}
@@ -117,12 +120,17 @@ class Meter:
 
     def out_of_time(self) -> BudgetExceeded:
         """The error to raise when `seconds_left` is 0."""
-        return self._refuse("max_seconds")
+        return self._refuse("max_seconds", self)
 
     def can_wrap_up(self) -> bool:
         """Whether the last call still fits."""
         with self._changed:
-            return not self._exceeded(Call("wrap_up", self._longest_plan))
+            return not any(meter._exceeded(Call("wrap_up", self._longest_plan)) for meter in (self, *self._totals))
+
+    def full_limit(self) -> Limit | None:
+        """The limit that leaves no room for another step, if any does."""
+        with self._changed:
+            return self._exceeded(Call("planner", 0))
 
     def check_batch(self, calls: int) -> None:
         """Refuse a batch whole, before any of it is paid for."""
@@ -131,21 +139,27 @@ class Meter:
                 f"LLM call limit exceeded: this needs {calls} calls, and {max(left, 0)} of {self.budget.max_calls} are "
                 "left. Ask for fewer, or work with the results that you have."
             )
+        for total in self._totals:
+            total.check_batch(calls)
 
     def reserve(self, call: Call, check: Callable[[], None]) -> None:
         """Admit a call, unless `check` raises that it is no longer wanted. `settle` must follow."""
         with self._changed:
             while True:
                 check()
-                if limit := self._exceeded(call):
-                    raise self._refuse(limit)
-                if call.role == "wrap_up" or not self._must_wait(call):
+                for meter in self, *self._totals:
+                    if limit := meter._exceeded(call):
+                        raise self._refuse(limit, meter)
+                # A total holds back room for one last call, not for that of each run.
+                crowded = self._totals if call.role == "wrap_up" else [self, *self._totals]
+                if not any(meter._must_wait(call) for meter in crowded):
                     break
                 self._changed.wait()
-            self._in_flight.append(call)
-            self.usage += Usage(calls=call.count)
-            if call.role == "planner":
-                self._longest_plan = max(self._longest_plan, call.size)
+            for meter in self, *self._totals:
+                meter._in_flight.append(call)
+                meter.usage += Usage(calls=call.count)
+                if call.role == "planner":
+                    meter._longest_plan = max(meter._longest_plan, call.size)
 
     def settle(self, call: Call, used: Usage) -> None:
         """Add its tokens and cost."""
@@ -157,6 +171,8 @@ class Meter:
                 self._longest_reply = max(self._longest_reply, used.output_tokens // call.count)
                 price = (used.cost or 0) / (used.input_tokens + _OUTPUT_PRICE * used.output_tokens)
                 self._prices[call.model] = max(self._prices.get(call.model, 0), price)
+            for total in self._totals:
+                total.settle(call, used)
             self._changed.notify_all()
 
     def count_delegations(self, count: int, depth: int) -> None:
@@ -203,11 +219,16 @@ class Meter:
             return "max_cost"
         return "max_seconds" if self.seconds_left(call.role) == 0 else None
 
-    def _refuse(self, limit: Limit) -> BudgetExceeded:
+    def _refuse(self, limit: Limit, meter: "Meter") -> BudgetExceeded:
         what = {"max_calls": "LLM call", "max_tokens": "Token", "max_cost": "Cost", "max_seconds": "Time"}[limit]
-        message = f"{what} limit exceeded: there is no room for more within {limit}={getattr(self.budget, limit):.15g}."
-        if limit == "max_cost" and self.usage.cost is None:
+        within = f"{limit}={getattr(meter.budget, limit):.15g}{'' if meter is self else ' for all runs together'}"
+        message = f"{what} limit exceeded: there is no room for more within {within}."
+        if limit == "max_cost" and meter.usage.cost is None:
             message = "The model's price is not known, so max_cost cannot be kept. Use max_tokens instead."
         refusal = BudgetExceeded(limit, message)
         self.refusal = self.refusal or refusal
         return refusal
+
+
+TOTAL_METER: ContextVar[Meter | None] = ContextVar("total_meter", default=None)
+"""Runs that start while this is set are held to it together, beside their own budgets."""

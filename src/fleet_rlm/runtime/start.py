@@ -7,7 +7,7 @@ from typing import Any
 
 from fleet_rlm.observability.extras import mlflow_settings, posthog_settings
 from fleet_rlm.observability.runs import reporting
-from fleet_rlm.runs.budget import Budget, Meter
+from fleet_rlm.runs.budget import TOTAL_METER, Budget, Meter
 from fleet_rlm.runs.metered import MeteredLM
 from fleet_rlm.runs.run import Run, current_run
 from fleet_rlm.runs.runlog import default_folder
@@ -37,7 +37,8 @@ def start_run(
     if caller := current_run():  # A tool has started it, so the caller's budget holds too, whatever the models.
         metered = {id(lm): lm if isinstance(lm, MeteredLM) else MeteredLM(lm, caller, "delegate") for lm in models}
         models = metered[id(models[0])], metered[id(models[1])]
-    run = Run(Meter(budget or Budget()), *models, folder=folder, reply_seconds=reply_seconds)
+    total = None if caller else TOTAL_METER.get()  # The caller counts these calls there already.
+    run = Run(Meter(budget or Budget(), total), *models, folder=folder, reply_seconds=reply_seconds)
 
     def reported() -> T:
         with reporting(run, mlflow, posthog, command=command, request=request, inputs=inputs):

@@ -9,6 +9,7 @@ from dspy.primitives.code_interpreter import CodeInterpreterError
 
 from fleet_rlm.errors import SandboxLost
 from fleet_rlm.interpreter.interpreter import DaytonaInterpreter
+from fleet_rlm.runs.runlog import new_run_id
 from fleet_rlm.server.access import Access
 from fleet_rlm.server.auth import Identity
 from fleet_rlm.server.config import MCPRuntimeConfig
@@ -21,6 +22,8 @@ class UserSandbox:
     interpreter: DaytonaInterpreter
     cell_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     has_run_code: bool = False
+    files_id: str = field(default_factory=new_run_id)
+    """The files that its cells make are saved as those of a run with this id."""
     holders: int = 0
     idle_timer: asyncio.TimerHandle | None = None
 

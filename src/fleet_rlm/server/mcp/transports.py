@@ -18,12 +18,16 @@ from mcp.server.stdio import stdio_server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from starlette.types import Receive, Scope, Send
 
+from fleet_rlm.runs.budget import TOTAL_METER, Budget, Meter
 from fleet_rlm.server.access import Access
-from fleet_rlm.server.auth import LOCAL_USER
+from fleet_rlm.server.auth import LOCAL_USER, Identity
 from fleet_rlm.server.config import MCPRuntimeConfig, ServerRuntimeConfig
 from fleet_rlm.server.errors import ApiError, as_api_error, checked
+from fleet_rlm.server.mcp.made import read_resource
+from fleet_rlm.server.mcp.paths import offered, without_roots
 from fleet_rlm.server.mcp.tools import TOOLS, Call, text_result
 from fleet_rlm.server.services import Services, open_services
+from fleet_rlm.threads import in_thread
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +37,7 @@ _PROGRESS_CHARACTERS = 200
 def _server(config: MCPRuntimeConfig, services: Services) -> Server[Any]:
     schemas = {name: tool.model_json_schema() for name, tool in TOOLS.items()}
     tools = [
-        types.Tool(name=name, description=schema.pop("description"), input_schema=schema)
+        types.Tool(name=name, description=schema.pop("description"), input_schema=schema, annotations=TOOLS[name].hints)
         for name, schema in schemas.items()
     ]
 
@@ -45,8 +49,7 @@ def _server(config: MCPRuntimeConfig, services: Services) -> Server[Any]:
     ) -> types.CallToolResult:
         if params.name not in TOOLS:
             raise MCPError(types.INVALID_PARAMS, f"There is no such tool. The tools are {', '.join(TOOLS)}.")
-        user = LOCAL_USER if context.request is None else context.request.state.identity
-        steps = itertools.count(1)
+        user, steps = _user(context), itertools.count(1)
 
         async def report(text: str) -> None:
             message = text.strip()[:_PROGRESS_CHARACTERS].encode(errors="replace").decode()
@@ -59,18 +62,32 @@ def _server(config: MCPRuntimeConfig, services: Services) -> Server[Any]:
             if not isinstance(error, ApiError | CodeInterpreterError):
                 logger.exception("The tool %s failed", params.name)
             told = as_api_error(error)
-            return text_result(
-                told.message, structured_content={"code": told.code, "message": told.message}, is_error=True
-            )
+            # A refusal quotes only the client, which could otherwise try guesses at where the roots are.
+            message = told.message if told is error else without_roots(config, told.message)
+            return text_result(message, structured_content={"code": told.code, "message": message}, is_error=True)
 
-    offered = ", ".join(map(str, config.roots)) or "none, as it was started without --root"
+    async def list_resources(context: ServerRequestContext[Any], _: object) -> types.ListResourcesResult:
+        return types.ListResourcesResult(resources=[])  # Results link to them.
+
+    async def read(
+        context: ServerRequestContext[Any], params: types.ReadResourceRequestParams
+    ) -> types.ReadResourceResult:
+        access = Access(config, _user(context))
+        return types.ReadResourceResult(contents=[await in_thread(lambda: read_resource(access, params.uri))])
+
     return Server(
         "fleet-rlm",
         version=version("fleet-rlm"),
-        instructions=f"Runs Python in sandboxes, and answers questions about large files. Folders offered: {offered}.",
+        instructions=f"Runs Python in sandboxes, and answers questions about large files. {offered(config)}",
         on_list_tools=list_tools,
         on_call_tool=call_tool,
+        on_list_resources=list_resources,
+        on_read_resource=read,
     )
+
+
+def _user(context: ServerRequestContext[Any]) -> Identity:
+    return LOCAL_USER if context.request is None else context.request.state.identity
 
 
 class Endpoint:
@@ -93,8 +110,12 @@ class Endpoint:
         await self._sessions.handle_request(scope, receive, send)
 
 
-async def serve_stdio(config: MCPRuntimeConfig) -> None:
-    """Until stdin ends, or a signal ends the process. Either way the sandboxes are given back first."""
+async def serve_stdio(config: MCPRuntimeConfig, total: Budget | None = None) -> None:
+    """Until stdin ends, or a signal ends the process. Either way the sandboxes are given back first.
+
+    The model calls, tokens and cost of all runs together stay within `total`.
+    """
+    TOTAL_METER.set(Meter(total) if total else None)
     loop = asyncio.get_running_loop()
     stop: asyncio.Future[Any] = loop.create_future()
     for number in signal.SIGINT, signal.SIGTERM:
