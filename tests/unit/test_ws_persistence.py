@@ -41,9 +41,15 @@ sys.exit(any([process.join() or process.exitcode for process in processes]))
 
 
 @pytest.mark.slow
-def test_after_sigkill_a_finished_turn_is_there_and_a_cut_one_says_so(database_url, chat_server):
-    options = {"database_url": database_url, "jwt_secret": SECRET, "lease_seconds": 1}
-    replies = [say("Saved"), use_tool("ask_user", question="Well?")]
+def test_after_sigkill_a_finished_turn_is_there_and_a_cut_one_says_so(database_url, chat_server, tmp_path):
+    (root := tmp_path / "root").mkdir()
+    (root / "notes.txt").write_text("old words")
+    options = {"database_url": database_url, "jwt_secret": SECRET, "lease_seconds": 1, "roots": [str(root)]}
+    load, edit = (
+        use_tool("load_document", source="notes.txt"),
+        use_tool("edit_file", path="notes.txt", old="old", new="new"),
+    )
+    replies = [say("Saved"), load, edit, use_tool("ask_user", question="Well?")]
     with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as stack:
         command = [sys.executable, "-c", SERVER, json.dumps([options, replies, listener.fileno()])]
         process = stack.enter_context(subprocess.Popen(command, pass_fds=[listener.fileno()]))
@@ -52,7 +58,7 @@ def test_after_sigkill_a_finished_turn_is_there_and_a_cut_one_says_so(database_u
         finished = chat.turn("The first message")
         cut = chat.turn("The second", until="hitl_request")
         process.kill()
-    server = chat_server(say("Again"), database_url=database_url)
+    server = chat_server(say("Again"), database_url=database_url, roots=[root])
     chat = server.chat(chat.session_id)
     chat.send("resume", after=cut[-1]["id"])
     (last,) = chat.events()
@@ -62,6 +68,7 @@ def test_after_sigkill_a_finished_turn_is_there_and_a_cut_one_says_so(database_u
     assert [turn["status"] for turn in turns] == ["done", "interrupted", "done"]
     assert (turns[0]["events"], turns[1]["events"]) == (finished, [*cut, last])
     assert all(text in server.lm.requests[0] for text in ("The first message", "The second", "was cut off"))
+    assert "new words" in str(chat.command("read_file", path="notes.txt")["result"])
 
 
 def test_documents_are_back_after_a_restart(database_url, chat_server, tmp_path):
