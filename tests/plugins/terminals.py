@@ -62,6 +62,7 @@ class Terminal:
 
 
 @pytest.fixture
-def terminal():
+def terminal(tmp_path):
+    """It starts outside any repo, where a bare `fleet` would first offer to load that."""
     with ExitStack() as stack:
-        yield lambda *arguments, **options: stack.enter_context(closing(Terminal(*arguments, **options)))
+        yield lambda *arguments, cwd=tmp_path: stack.enter_context(closing(Terminal(*arguments, cwd=cwd)))
