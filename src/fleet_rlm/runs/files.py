@@ -12,7 +12,7 @@ from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fleet_rlm.errors import ConfigurationError, SandboxError
+from fleet_rlm.errors import ConfigurationError, SandboxError, SandboxLost
 from fleet_rlm.sandbox.artifacts import MAX_FILES, Artifacts
 from fleet_rlm.threads import spawn
 
@@ -86,7 +86,8 @@ class RunFiles:
             if artifacts := self._awaited.get(maker):
                 artifacts.fetch(self, stamp, self.keep)
         except (SandboxError, OSError, ValueError) as error:
-            self._emit("warning", f"Files in ARTIFACTS_PATH could not be fetched: {error}", code="artifact_lost")
+            if stamp or not isinstance(error, SandboxLost):  # Otherwise the cell itself has failed with this error.
+                self._emit("warning", f"Files in ARTIFACTS_PATH could not be fetched: {error}", code="artifact_lost")
         self._awaited.pop(maker, None)
 
     def collect_rest(self, *makers: object) -> None:
