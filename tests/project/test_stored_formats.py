@@ -90,6 +90,12 @@ def test_an_agents_state(make_agent):
     assert agent.workspace.context_paths == ["/home/ann/app.log"]
 
 
+def test_an_agents_state_with_changes(make_agent):
+    (agent := make_agent()).import_state(stored := json.loads(text("agent-state-2.json")))
+    assert agent.changes().diff() == "--- a/app.py\n+++ b/app.py\n@@ -1 +1 @@\n-old\n+new\n"
+    assert agent.export_state() == stored
+
+
 def test_a_terminal_conversation():
     assert [(row["title"], row["turns"]) for row in store.summaries()] == [("I am Ann.", 1)]
     with closing(store.Conversation(store.find(""))) as conversation:

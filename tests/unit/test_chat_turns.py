@@ -87,7 +87,7 @@ def test_state_goes_through_json_to_another_agent(make_agent):
         (lambda state: [], "damaged"),
         (lambda state: state | {"history": {"turns": [{"message": "no reply"}]}}, "history.turns.0.reply"),
         (lambda state: state | {"history": {}}, "history"),
-        (lambda state: state | {"version": 2}, "Upgrade"),
+        (lambda state: state | {"version": 3}, "Upgrade"),
         (lambda state: state | {"version": 0}, "version"),
         (lambda state: state | {"core_memory": {}}, "core_memory"),
     ],

@@ -27,4 +27,4 @@ def test_a_server_that_stops_saves_the_turn_as_interrupted_and_keeps_no_sandbox(
     assert not offline_sandboxes() - earlier
     chat = chat_server().chat(chat.session_id)
     assert chat.read()["turns"][0]["status"] == "interrupted"
-    assert "variables and edits" in chat.command("list_documents")["warnings"][0]
+    assert "its variables went" in chat.command("list_documents")["warnings"][0]

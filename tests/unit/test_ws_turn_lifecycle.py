@@ -56,7 +56,7 @@ def test_an_idle_conversation_gives_its_sandbox_back_and_says_so(chat_server, li
     server.chat().turn()
     eventually(lambda: not any(process.is_running() for process in sandbox))
     warning = chat.turn()[0]
-    assert warning["payload"] == {"code": "sandbox_released"} and "variables and edits" in warning["text"]
+    assert warning["payload"] == {"code": "sandbox_released"} and "its variables went" in warning["text"]
     assert "Remember me" in server.lm.requests[-1]
     assert chat.turn()[0]["kind"] != "warning"
 

@@ -3,8 +3,10 @@ import os
 import random
 import shutil
 import subprocess
+from concurrent.futures import CancelledError
 
 import pytest
+from support import eventually
 
 from fleet_rlm import DaytonaSandboxRuntime, ask
 from fleet_rlm.errors import MergeConflict
@@ -203,6 +205,17 @@ def test_a_failed_turn_and_a_lost_sandbox_keep_their_edits(make_agent, project):
     assert turn(agent, "echo 2 >> new").changes and printed(agent, "cat new") == "12\n"
 
 
+def test_a_turn_that_is_cancelled_in_a_command_keeps_its_edits(make_agent, project):
+    agent = make_agent(context_paths=[project])
+    agent.lm = ScriptedLM([use_tool("run_command", command="echo 1 > ../context/project/new; sleep 60")])
+    running = agent.start_turn("Go")
+    eventually(lambda: agent.workspace.is_started and agent.workspace.session.run("cat ../context/project/new")["ok"])
+    running.cancel()
+    with pytest.raises(CancelledError):
+        running.result()
+    assert agent.export_state()["changes"]["last"]["files"][0]["path"] == "new"
+
+
 def test_changing_the_repo_sets_its_edits_aside_until_it_is_back(make_agent, repo, caplog):
     agent = make_agent(repo_url=repo)
     turn(agent, "echo edited > version.txt", ".")
@@ -232,5 +245,5 @@ def test_a_checkouts_link_does_not_show_the_hosts_file(interp, repo, tmp_path):
 
 
 def test_ask_gives_its_changes(provider, project):
-    lm = ScriptedLM([{"reasoning": "", "code": "open(files[0] + '/new', 'w').write('1'); SUBMIT(answer='Done')"}])
+    lm = ScriptedLM.cells("open(files[0] + '/new', 'w').write('1'); SUBMIT(answer='Done')")
     assert ask("Add a file", project, lm=lm, provider=provider).changes.paths == ["new"]

@@ -379,7 +379,7 @@ class Workspace:
 
     def _loaded(self) -> list[str]:
         """The origins that changes can have now."""
-        paths = [*self.context_paths, *self.documents.values(), *filter(None, [self.tree])]
+        paths: list[StrPath] = [*self.context_paths, *self.documents.values(), *filter(None, [self.tree])]
         repo = [repo_origin(self.repo_url, self.repo_ref)] if self.repo_url and not self.uncommitted else []
         return list(dict.fromkeys([*repo, *map(os.path.realpath, paths)]))
 

@@ -86,11 +86,11 @@ class Change:
         return "".join(_escape(line) + "\n" for line in [*head, *_hunks(old, new)])
 
 
-@dataclass(init=False, repr=False, eq=False)  # So that a journal can hold a result that has one.
+@dataclass(init=False, repr=False, unsafe_hash=True)  # So that a result that has one is still plain data.
 class Changes:
     """A set of changes that needs nothing else to be shown, stored or applied. It is false when empty."""
 
-    _changes: tuple[Change, ...]
+    files: tuple[Change, ...]
 
     def __init__(self, changes: Iterable[Change] = ()) -> None:
         """Changes to one file follow each other: its first `before` and its last `after` count."""
@@ -98,19 +98,13 @@ class Changes:
         for change in changes:
             key = change.tree.name, change.path
             files[key] = replace(change, before=files.get(key, change).before)
-        self._changes = tuple(change for _, change in sorted(files.items()) if change.before != change.after)
+        self.files = tuple(change for _, change in sorted(files.items()) if change.before != change.after)
 
     def __iter__(self) -> Iterator[Change]:
-        return iter(self._changes)
+        return iter(self.files)
 
     def __len__(self) -> int:
-        return len(self._changes)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Changes) and self._changes == other._changes
-
-    def __hash__(self) -> int:
-        return hash(self._changes)
+        return len(self.files)
 
     def __repr__(self) -> str:
         return f"<Changes: {self.summary() or 'none'}>"

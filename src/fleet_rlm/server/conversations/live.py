@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 _GATHER_SECONDS = 0.05
 """Between two saves of a turn, so that a streaming reply does not cost a commit a word."""
-_RELEASED = "The earlier sandbox was given back, and its variables and edits went with it. Your files are loaded anew."
+_RELEASED = "The earlier sandbox was given back, and its variables went with it. Your files and its edits are kept."
 
 
 class LiveTurn:
