@@ -137,8 +137,26 @@ def test_edits_are_shown_as_text_and_can_be_saved_undone_and_applied(open_chat, 
     assert "Not applied yet" in chat.type("Again")
     chat.type("Did you?")
     assert chat.agent.lm.requests[-1].count("(In this turn, 1 file changed: a.txt)") == 2
-    assert "takes no argument" in chat.type("/apply b.txt")
+    assert "takes all the changes" in chat.type("/apply b.txt")
     (notes / "a.txt").write_text("mine\n")
     assert ("a.txt" in chat.type("/apply"), (notes / "a.txt").read_text()) == (True, "mine\n")
     (notes / "a.txt").write_text("old\n")
     assert ("Applied" in chat.type("/apply"), (notes / "a.txt").read_text()) == (True, new + "\n")
+
+
+@pytest.mark.parametrize(("side", "first", "gone"), [("mine", "mine", False), ("agent", "agent", True)])
+def test_a_conflict_is_settled_for_one_side_and_the_rest_is_merged(open_chat, tmp_path, side, first, gone):
+    (notes := tmp_path / "notes").mkdir()
+    lines = "{}\n1\n2\n3\n{}\n4\n5\n6\n{}\n".format
+    for name in "abcdef":
+        (notes / name).write_text(lines(name, "middle", "last"))
+    command = "cd ../context/notes && sed -i '1s/.*/agent/; s/last/end/' a b c d && rm e && mv f z"
+    chat = open_chat(use_tool("run_command", command=command), say("Done."), say("Yes."), context_paths=[notes])
+    assert "--- a/f\n+++ b/z\nrenamed\n" in chat.type("Edit them", "/diff")
+    for name in "ae":
+        (notes / name).write_text(lines("mine", "centre", "last"))
+    assert "/apply mine" in chat.type("/apply")
+    assert "no unapplied changes" in chat.type(f"/apply {side}", "/diff")
+    assert ((notes / "a").read_text(), not (notes / "e").exists()) == (lines(first, "centre", "end"), gone)
+    chat.type("Did you?")
+    assert chat.agent.lm.requests[-1].count("f (deleted), z (new)") == 2

@@ -15,7 +15,8 @@ logger = logging.getLogger(__name__)
 _START = "In this sandbox: "
 BEFORE_START = f"{_START}do not count on a network. Write files in the working directory or with tempfile."
 _FOR_THE_USER = (
-    " Save files for the user in the folder ARTIFACTS_PATH, a global and an environment variable; no others reach them."
+    " Save files for the user in the folder ARTIFACTS_PATH, a global and an environment variable;"
+    " nothing else reaches them but your edits to their repo or folders."
     " Wait for a process that writes one before you finish."
     " Figures that a cell leaves open are saved there and closed."
 )

@@ -34,7 +34,7 @@ from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.spec import SandboxSpec
 from fleet_rlm.workspace import sources
 from fleet_rlm.workspace.applying import apply
-from fleet_rlm.workspace.changes import Changes
+from fleet_rlm.workspace.changes import NAMES_FOR_MODEL, Changes
 from fleet_rlm.workspace.citations import (
     SHARED_ROOTS,
     Citation,
@@ -46,6 +46,7 @@ from fleet_rlm.workspace.citations import (
 from fleet_rlm.workspace.edits import Source, checkout_source, repo_origin
 from fleet_rlm.workspace.encodings import TextWarnings, check_encoding
 from fleet_rlm.workspace.inputs import Inputs
+from fleet_rlm.workspace.merging import Side
 from fleet_rlm.workspace.pipes import is_spooled, with_pipes_read
 from fleet_rlm.workspace.repos import check_out, without_credentials
 from fleet_rlm.workspace.selection import name_roots
@@ -274,16 +275,18 @@ class Workspace:
                 edits.save()
         return self.pending.of(self._loaded())
 
-    def apply_changes(self) -> Changes:
+    def apply_changes(self, prefer: Side | None = None) -> Changes:
         """Merge them into the user's files, all or none. Returns them."""
         with self._lock:
             changes = self.changes()
-            apply(changes)
+            apply(changes, prefer)
             if to_checkout := Changes(change for change in changes if not change.tree.name):
                 origin = repo_origin(self.repo_url or "", self.repo_ref)
                 self.pending.note_applied(origin, to_checkout, self._checkout and self._checkout.folder)
                 self._inputs = None
             self._drop(changes, "The user has applied")
+            if changes and prefer == "user":
+                self.pending.tell("Where your edits conflicted with the user's, the user kept their own.")
             return changes
 
     def discard_changes(self) -> Changes:
@@ -303,7 +306,7 @@ class Workspace:
                     self.release()
                     self.session._edits.undo(last)
                 self.pending.last = Changes()
-                self.pending.tell(f"The user has undone your last edits ({last.summary()}).")
+                self.pending.tell(f"The user has undone your last edits ({last.summary(NAMES_FOR_MODEL)}).")
             return last
 
     def drop_missing_context(self) -> None:
@@ -322,7 +325,7 @@ class Workspace:
         """For the model's prompt. It starts no sandbox."""
         lines = []
         if tree := self.tree:
-            history = ", with its git history" * is_repo(tree)
+            history = ", with its git history and branch as of the sandbox's start" * is_repo(tree)
             lines.append(f"The working directory is a copy of the user's folder {tree.name}{history}.")
         elif self.repo_url:
             name = without_credentials(self.repo_url).rstrip("/").rpartition("/")[2]
@@ -336,7 +339,7 @@ class Workspace:
         if any(named.values()):
             lines.append("Tools take these names as paths. Code finds them in CONTEXT_PATHS, commands in ../context/.")
         if changes := self.pending.of(self._loaded()):
-            lines.append(f"Your edits so far, which the user has yet to apply: {changes.summary()}")
+            lines.append(f"Your edits so far, which the user has yet to apply: {changes.summary(NAMES_FOR_MODEL)}")
         lines += filter(None, [self.guidance()])
         proven = [skill.recipe.question[:300] for skill in self.skills.trusted()[-10:]] if self.skills else []
         if proven:
@@ -386,7 +389,7 @@ class Workspace:
     def _drop(self, changes: Changes, what_happened: str) -> None:
         if not changes:
             return
-        self.pending.tell(f"{what_happened} your earlier edits ({changes.summary()}).")
+        self.pending.tell(f"{what_happened} your earlier edits ({changes.summary(NAMES_FOR_MODEL)}).")
         try:
             if session := self._session:
                 session._edits.revert(changes)

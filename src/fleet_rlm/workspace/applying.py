@@ -9,14 +9,14 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from fleet_rlm.errors import MergeConflict
 from fleet_rlm.workspace.changes import Change, Changes, Version, printable
 from fleet_rlm.workspace.kept_out import LONGEST_PATH, KeptOut, fold
-from fleet_rlm.workspace.merging import merge
+from fleet_rlm.workspace.merging import Side, merge
 from fleet_rlm.workspace.writing import files_in, is_folder, place, write_all
 
 _MOST_LINKS_IN_A_CHAIN = 40
 _Faults = Iterator[tuple[Change, str]]
 
 
-def apply(changes: Changes) -> Changes:
+def apply(changes: Changes, prefer: Side | None = None) -> Changes:
     """Merge the changes into the host's files, and return what that changed there.
 
     Raises:
@@ -31,7 +31,7 @@ def apply(changes: Changes) -> Changes:
             root, _ = place(change)
             if root not in plans:
                 plans[root] = _Plan(root)
-            faults += plans[root].add(change)
+            faults += plans[root].add(change, prefer)
     for plan in plans.values():
         faults += plan.check()
     if faults:
@@ -63,7 +63,7 @@ class _Plan:
         self._root, self._kept_out = root, KeptOut(root)
         self._names_in = cache(lambda folder: set(os.listdir(folder)) if is_folder(folder) else set())
 
-    def add(self, change: Change) -> _Faults:
+    def add(self, change: Change, prefer: Side | None) -> _Faults:
         _, path = place(change)
         try:
             current = self._read(path)
@@ -73,7 +73,7 @@ class _Plan:
                 yield change, "it is kept out of the sandbox, as .git, .env*, .venv and ignored files are"
             elif path in self.writes:
                 yield change, "it was sent twice, and both copies changed"
-            elif (merged := merge(change, current)) != current:
+            elif (merged := merge(change, current, prefer)) != current:
                 self.writes[path] = replace(change, before=current, after=merged)
         except MergeConflict as conflict:
             yield from ((change, why) for why in conflict.conflicts.values())

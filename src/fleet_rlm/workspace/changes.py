@@ -18,8 +18,8 @@ Mode = Literal["file", "executable", "link"]
 
 _FORMAT = 1
 _GIT_MODES = {"file": b"100644", "executable": b"100755", "link": b"120000"}
+NAMES_FOR_MODEL = 40
 _MOST_LINES_SHOWN = 20_000  # difflib's time can grow with their square.
-_MOST_FILES_NAMED = 5
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -124,18 +124,25 @@ class Changes:
             return [change.name for change in self]
         return [f"{change.tree.name}/{change.path}".strip("/") for change in self]
 
-    def summary(self) -> str:
+    def summary(self, most_names: int = 5) -> str:
         """One line, such as `2 files changed: a.py, b.py (new)`. It is empty if nothing changed."""
         names = [
             printable(path) + (" (new)" if not change.before else "" if change.after else " (deleted)")
-            for path, change in zip(self.paths[:_MOST_FILES_NAMED], self, strict=False)
+            for path, change in zip(self.paths[:most_names], self, strict=False)
         ]
         more = f" and {len(self) - len(names):,} more" if len(self) > len(names) else ""
         return f"{len(self):,} file{'s' * (len(self) > 1)} changed: {', '.join(names)}{more}" if self else ""
 
     def diff(self) -> str:
         """The diff of each file, for people."""
-        return "".join(change.diff(path) for path, change in zip(self.paths, self, strict=True))
+        files = list(zip(self.paths, self, strict=True))
+        gone = {change.before: path for path, change in files if not change.after}
+        moved = {path: gone.pop(each.after) for path, each in files if not each.before and each.after in gone}
+        old_names = set(moved.values())
+        renames = {new: f"--- a/{printable(old)}\n+++ b/{printable(new)}\nrenamed\n" for new, old in moved.items()}
+        return "".join(
+            renames.get(path) or change.diff(path) for path, change in files if change.after or path not in old_names
+        )
 
     def patch(self) -> bytes:
         """The exact patch, for `git apply`."""

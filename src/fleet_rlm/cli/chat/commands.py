@@ -17,6 +17,7 @@ from fleet_rlm.config.models import ModelSettings
 from fleet_rlm.errors import ConfigurationError, MergeConflict
 from fleet_rlm.runs.models import choose_models
 from fleet_rlm.runtime.agent.state import Mode
+from fleet_rlm.workspace.merging import Side
 from fleet_rlm.workspace.repos import without_credentials
 from fleet_rlm.workspace.selection import name_roots
 from fleet_rlm.workspace.trees import tree_at
@@ -24,6 +25,7 @@ from fleet_rlm.workspace.web import is_url
 
 CHOICES = {"mode": get_args(Mode), "trace": get_args(Trace)}
 _ALIASES = {"quit": "exit", "clear": "reset", "": "help"}
+_SIDES: dict[str, Side | None] = {"": None, "mine": "user", "agent": "agent"}
 _NO_CHANGES = "There are no unapplied changes."
 _KEYS = "@path adds a file or folder. Tab completes, Alt-Enter adds a line, Ctrl-C stops a turn, and Ctrl-D leaves."
 
@@ -127,13 +129,18 @@ def _diff(chat: Session, _: str) -> None:
 
 
 def _apply(chat: Session, rest: str) -> None:
-    """Write the agent's changes to your files, merged with your own. With a conflict, nothing is written."""
-    _takes_nothing("apply", rest)
+    """Write the agent's changes to your files, merged with your own. A conflict needs /apply mine or /apply agent."""
+    if rest not in _SIDES:
+        raise ConfigurationError("/apply takes all the changes. To settle conflicts, add mine or agent.")
     try:
-        applied = chat.agent.apply_changes()
+        applied = chat.agent.apply_changes(_SIDES[rest])
     except MergeConflict as error:
-        raise Failed(f"{error}\nThe changes are kept: /diff shows them, and /save FILE writes the patch.") from None
-    chat.view.say(f"Applied to your files. {applied.summary()}" if applied else _NO_CHANGES)
+        raise Failed(
+            f"{error}\nThe changes are kept: /diff shows them, and /save FILE writes the patch.\n"
+            "Where you both changed the same thing, /apply mine keeps yours, and /apply agent overwrites it."
+        ) from None
+    done = "Applied to your files" + ", except where they conflict with yours" * (rest == "mine")
+    chat.view.say(f"{done}. {applied.summary()}" if applied else _NO_CHANGES)
 
 
 def _undo(chat: Session, rest: str) -> None:

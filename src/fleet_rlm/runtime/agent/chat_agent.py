@@ -35,7 +35,8 @@ from fleet_rlm.runtime.workspace import Workspace
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.spec import SandboxSpec
 from fleet_rlm.threads import Cancelled, async_twin
-from fleet_rlm.workspace.changes import Changes
+from fleet_rlm.workspace.changes import NAMES_FOR_MODEL, Changes
+from fleet_rlm.workspace.merging import Side
 from fleet_rlm.workspace.repos import without_credentials
 from fleet_rlm.workspace.trees import tree_at
 
@@ -189,10 +190,15 @@ class RLMReActChatAgent(dspy.Module):
         """All that has changed in the sandbox's copy of the user's files since the start or the last apply."""
         return self.workspace.changes()
 
-    def apply_changes(self) -> Changes:
-        """Merge `changes` into the user's files, and return them. After a `MergeConflict` no file has changed."""
+    def apply_changes(self, prefer: Side | None = None) -> Changes:
+        """Merge `changes` into the user's files, and return them. After a `MergeConflict` no file has changed.
+
+        `prefer` settles each conflict for the `"user"` or the `"agent"`; all else is merged as usual.
+        """
+        if prefer not in (None, *get_args(Side)):
+            raise ConfigurationError(f'prefer must be "user" or "agent", not {prefer!r}.')
         with self._between_turns():
-            return self.workspace.apply_changes()
+            return self.workspace.apply_changes(prefer)
 
     def undo_changes(self) -> Changes:
         """Take back, in the sandbox, the edits of the last turn or command that made any. Returns those edits."""
@@ -319,7 +325,7 @@ class RLMReActChatAgent(dspy.Module):
         models = choose_models(self.lm, self.sub_lm)
 
         def remember(reply: str, turn: Turn | None = None) -> None:
-            edited = f"\n\n(In this turn, {turn.changes.summary()})" if turn and turn.changes else ""
+            edited = f"\n\n(In this turn, {turn.changes.summary(NAMES_FOR_MODEL)})" if turn and turn.changes else ""
             self.conversation = earlier.adding(message, reply + edited, self._max_history_turns)
 
         def work(run: Run) -> TurnResult:
