@@ -142,6 +142,8 @@ def test_edits_are_shown_as_text_and_can_be_saved_undone_and_applied(open_chat, 
     assert ("a.txt" in chat.type("/apply"), (notes / "a.txt").read_text()) == (True, "mine\n")
     (notes / "a.txt").write_text("old\n")
     assert ("Applied" in chat.type("/apply"), (notes / "a.txt").read_text()) == (True, new + "\n")
+    assert "Not applied yet" in chat.type("/undo")
+    assert ("Applied" in chat.type("/apply"), (notes / "a.txt").read_text()) == (True, "old\n")
 
 
 @pytest.mark.parametrize(("side", "first", "gone"), [("mine", "mine", False), ("agent", "agent", True)])

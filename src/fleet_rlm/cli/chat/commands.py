@@ -148,6 +148,7 @@ def _undo(chat: Session, rest: str) -> None:
     _takes_nothing("undo", rest)
     undone = chat.agent.undo_changes()
     chat.view.say(f"Undone in the sandbox: {', '.join(undone.paths)}" if undone else "There is nothing to undo.")
+    chat.note_changes()
 
 
 def _save(chat: Session, name: str) -> None:
