@@ -68,7 +68,7 @@ class MergeConflict(WorkspaceError):
     """Changes clash with others or are not allowed, so none was applied. `conflicts` says why, for each path."""
 
     def __init__(self, conflicts: dict[str, str]) -> None:
-        super().__init__(conflicts)
+        super().__init__(conflicts)  # type: ignore[arg-type]  # Unpickling passes it back.
         self.conflicts = conflicts
 
     def __str__(self) -> str:
