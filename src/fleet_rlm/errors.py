@@ -68,11 +68,11 @@ class MergeConflict(WorkspaceError):
     """Changes clash with others or are not allowed, so none was applied. `conflicts` says why, for each path."""
 
     def __init__(self, conflicts: dict[str, str]) -> None:
-        super().__init__(conflicts)  # type: ignore[arg-type]  # Unpickling passes it back.
+        super().__init__("Nothing was applied.")
         self.conflicts = conflicts
 
     def __str__(self) -> str:
-        return "Nothing was applied." + "".join(f"\n  {path}: {why}" for path, why in self.conflicts.items())
+        return self.message + "".join(f"\n  {path}: {why}" for path, why in self.conflicts.items())
 
 
 class SandboxLost(SandboxError):
