@@ -4,8 +4,19 @@ import subprocess
 
 import pytest
 
-from fleet_rlm import ConfigurationError, DaytonaInterpreter, DaytonaSandboxRuntime, DaytonaWorkbenchChatAgent
+from fleet_rlm import (
+    ConfigurationError,
+    DaytonaInterpreter,
+    DaytonaSandboxRuntime,
+    DaytonaWorkbenchChatAgent,
+    WorkspaceError,
+    ask,
+)
 from fleet_rlm.runtime.workspace import Workspace
+from fleet_rlm.testing import ScriptedLM
+from fleet_rlm.workspace.applying import apply
+from fleet_rlm.workspace.changes import Change, Changes, Tree, Version
+from fleet_rlm.workspace.trees import copy_history, left_behind, select_tree
 
 STORY = "git status -sb && git diff && git diff --cached && git log --all --format='%H %D' -5"
 COMMIT = "git add -A && git commit -qm step"
@@ -149,3 +160,40 @@ def test_bare_fleet_offers_the_repo(home, serve, terminal):
     taken.wait_for("Working on a copy of")
     taken.type("/run_command git status -sb\r")
     taken.wait_for("No commits yet on work")
+
+
+def test_no_program_that_a_folders_git_names_is_run(home, tmp_path):
+    sh(home, f"git init -q lib && (cd lib && echo 1 > l.py && {COMMIT}) && {COMMIT}")
+    for repo in home, home / "lib":
+        sh(repo, "echo '*.py filter=a=b' > .git/info/attributes && touch -d 2001-01-01 *.py")
+        for key in "filter.a=b.clean", "filter.a=b.process", "core.fsmonitor":
+            sh(repo, f"git config {key} 'touch {tmp_path}/ran; false'")
+    sh(home, "git config filter.a=b.required true && echo new > c.py")
+    assert "1 file." in left_behind(home)
+    assert copy_history(home, tmp_path / "copy", 60)
+    assert (home / "lib/l.py", "shop/lib/l.py") in select_tree(home, "shop")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(("name", "is_told"), [("shop/.env", True), (".env.example", False)])
+def test_a_secret_in_the_history_is_told_of(home, tmp_path, caplog, name, is_told):
+    sh(home, f"echo A=1 > {name} && {COMMIT} && rm {name} && {COMMIT}")
+    copy_history(home, tmp_path / "copy", 60)
+    assert ("A .env file was committed" in caplog.text) == is_told
+
+
+@pytest.mark.parametrize("uncommitted", [False, True])
+def test_ask_has_the_guidance_and_gives_the_changes(home, uncommitted):
+    sh(home, f"echo 'Run make check.' > AGENTS.md && {COMMIT} && echo fresh > b.py")
+    lm = ScriptedLM.cells("from pathlib import Path\nPath('c.py').write_text('x')\nSUBMIT(Path('b.py').read_text())")
+    result = ask("What?", repo_url=home, uncommitted=uncommitted, provider="offline", lm=lm)
+    assert (result.answer.strip(), result.changes.paths) == ("fresh" if uncommitted else "two", ["c.py"])
+    assert "Run make check." in lm.requests[0]
+
+
+def test_an_apply_that_was_killed_is_told_of(home):
+    sh(home, "mkdir .fleet-rlm-apply-x && mv b.py .fleet-rlm-apply-x/0.old")
+    change = Change(Tree("shop", home), "b.py", Version("file", b"two\n"), Version("file", b"new\n"))
+    with pytest.raises(WorkspaceError, match=r"cut off.*fleet-rlm-apply-x"):
+        apply(Changes([change]))
+    assert (home / ".fleet-rlm-apply-x/0.old").read_text() == "two\n"

@@ -56,6 +56,8 @@ class DaytonaSandboxSession(Files, Closing):
         """What the last interpreter to leave does with it."""
         self._artifacts = Artifacts(driver)
         self._given: Sequence[StrPath] = ()
+        self._project: Path | None = None
+        """The host's own copy of the workspace: the working tree, or a checkout that lasts."""
         self._first_run = ""
         self._was_resumed = False
         self._sandbox = sandbox
@@ -135,14 +137,14 @@ class DaytonaSandboxSession(Files, Closing):
         self._remove_checkout()
         self._context.drop_tree()
         self.driver.unpack(archive, "workspace", clear=True)
-        self.commit, self.working_tree = commit, None
+        self.commit, self.working_tree, self._project = commit, None, folder if source else None
         self._edits.sent({"workspace": source} if source else {}, {})
 
     def adopt_tree(self, tree: Path) -> None:
         """Replace the workspace with the history of the user's folder. Its files follow with `update_context`."""
         with tempfile.TemporaryDirectory(prefix="fleet-rlm-repo-") as folder:
             self.adopt_checkout(Path(folder), copy_history(tree, Path(folder), self.driver.timeout))
-        self.working_tree = tree
+        self.working_tree = self._project = tree
 
     def update_context(self, paths: Sequence[StrPath]) -> int:
         """Make these the `CONTEXT_PATHS`, as they are now. Returns how many files and folders had to be sent."""

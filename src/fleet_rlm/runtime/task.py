@@ -50,8 +50,8 @@ class Task:
     def explore(self, guidance: str = "", tools: Sequence[Callable[..., Any]] = ()) -> dspy.Prediction:
         """Have the model work it out."""
         self.is_explored = True
-        if self.session.working_tree:
-            guidance = f"{trees.guidance(self.session.working_tree)}\n\n{guidance}".strip()
+        if project := self.session._project:
+            guidance = f"{trees.guidance(project)}\n\n{guidance}".strip()
         signature = self.signature.with_instructions(f"{self.signature.instructions}\n\n{guidance}".strip())
         tools, budget = [*self.tools, *tools], self.run.meter.budget
         rlm = RLM(signature, self.max_iters, tools=tools, interpreter_factory=self.factory, budget=budget)

@@ -10,7 +10,7 @@ from fleet_rlm.errors import MergeConflict
 from fleet_rlm.workspace.changes import Change, Changes, Version, printable
 from fleet_rlm.workspace.kept_out import LONGEST_PATH, KeptOut, fold
 from fleet_rlm.workspace.merging import Side, merge
-from fleet_rlm.workspace.writing import files_in, is_folder, place, write_all
+from fleet_rlm.workspace.writing import files_in, is_folder, place, refuse_if_cut_off, write_all
 
 _MOST_LINKS_IN_A_CHAIN = 40
 _Faults = Iterator[tuple[Change, str]]
@@ -30,6 +30,7 @@ def apply(changes: Changes, prefer: Side | None = None) -> Changes:
         else:
             root, _ = place(change)
             if root not in plans:
+                refuse_if_cut_off(root)
                 plans[root] = _Plan(root)
             faults += plans[root].add(change, prefer)
     for plan in plans.values():

@@ -2,16 +2,43 @@
 
 import os
 import subprocess
-from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from fleet_rlm.errors import WorkspaceError
 from fleet_rlm.forks import hold_forks
+from fleet_rlm.threads import cancellable
 
 _NO_SETTINGS = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}
-_OPTIONS = ["-c", "core.fsmonitor=false", "-c", f"core.attributesFile={os.devnull}"]
+# An archive can bring a .git whose settings name programs: hooks, a monitor, or one that fetches a missing object.
+_NO_PROGRAMS = ["-c", f"core.hooksPath={os.devnull}", "-c", "core.fsmonitor="]
+_DEFAULTS = {"LC_ALL": "C", "GIT_NO_LAZY_FETCH": "1", "GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0"}
+
+
+def call_git(
+    folder: Path,
+    arguments: Sequence[str],
+    environment: Mapping[str, str],
+    stdin: bytes,
+    timeout: float | None = None,
+    protocols: str = "",
+) -> subprocess.CompletedProcess[bytes]:
+    """Every git on the host starts here. A command that reads a working tree's content also runs the repo's filters."""
+    command, pipe = ["git", *_NO_PROGRAMS, *arguments], subprocess.PIPE
+    environment = {**environment, **_DEFAULTS, "GIT_ALLOW_PROTOCOL": protocols}
+    try:
+        with hold_forks():
+            git = subprocess.Popen(command, cwd=folder, env=environment, stdin=pipe, stdout=pipe, stderr=pipe)
+    except FileNotFoundError:
+        raise WorkspaceError("A repo, patch or merge needs git on this machine, and it is not installed.") from None
+    with git, cancellable(git.terminate) if timeout else nullcontext():
+        try:
+            stdout, stderr = git.communicate(stdin, timeout)
+        finally:
+            git.kill()
+    return subprocess.CompletedProcess(command, git.returncode, stdout, stderr)
 
 
 def run_git(
@@ -23,19 +50,11 @@ def run_git(
         for name, value in os.environ.items()
         if not name.startswith("GIT_") or (as_user and name.startswith("GIT_CONFIG"))
     }
-    # An archive can bring a .git whose settings run a program to fetch a missing object.
-    environment |= {"LC_ALL": "C", "GIT_ALLOW_PROTOCOL": ""} | ({} if as_user else _NO_SETTINGS)
-    command, pipe = ["git", *_OPTIONS, *arguments], subprocess.PIPE
-    try:
-        with hold_forks():
-            git = subprocess.Popen(command, cwd=folder, env=environment, stdin=pipe, stdout=pipe, stderr=pipe)
-    except FileNotFoundError:
-        raise WorkspaceError("Patches and merges need git on this machine, and it is not installed.") from None
-    with git:
-        stdout, stderr = git.communicate(stdin)
+    environment |= {} if as_user else _NO_SETTINGS
+    git = call_git(folder, ["-c", f"core.attributesFile={os.devnull}", *arguments], environment, stdin)
     if git.returncode not in fine:
-        raise WorkspaceError(f"git failed in {folder}: {stderr.decode(errors='replace').strip()}")
-    return subprocess.CompletedProcess(command, git.returncode, stdout, stderr)
+        raise WorkspaceError(f"git failed in {folder}: {git.stderr.decode(errors='replace').strip()}")
+    return git
 
 
 @contextmanager

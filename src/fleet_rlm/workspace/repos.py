@@ -12,8 +12,7 @@ from pathlib import Path
 from time import monotonic
 
 from fleet_rlm.errors import WorkspaceError
-from fleet_rlm.forks import hold_forks
-from fleet_rlm.threads import cancellable
+from fleet_rlm.workspace.local_git import call_git
 
 HISTORY_DEPTH = 100
 
@@ -72,13 +71,7 @@ class Git:
 
     def __init__(self, url: str, deadline: float, settings: Sequence[str] = ("core.autocrlf=false",)) -> None:
         self.origin = url
-        self._settings = (
-            *settings,
-            f"core.hooksPath={os.devnull}",
-            "core.fsmonitor=",
-            "gc.auto=0",
-            "fetch.unpackLimit=1",
-        )
+        self._settings = *settings, "gc.auto=0", "fetch.unpackLimit=1"
         self.shown = repr(without_credentials(url))
         self._deadline = deadline
         self.environment = {name: value for name, value in os.environ.items() if name not in _REPO_VARIABLES}
@@ -103,36 +96,20 @@ class Git:
         return os.fsdecode(self.output(folder, command, "-z", *arguments)).split("\0")[:-1]
 
     def output(self, folder: Path, *arguments: str, stdin: bytes = b"") -> bytes:
-        environment = self.environment | {"GIT_OPTIONAL_LOCKS": "0"}
-        environment |= {"GIT_TERMINAL_PROMPT": "0", "GIT_ALLOW_PROTOCOL": "file:git:http:https:ssh", "LC_ALL": "C"}
         # The URL may hold a token, so it goes neither on our command line nor into the checkout's settings.
-        environment["FLEET_RLM_ORIGIN"] = self.origin
+        environment = self.environment | {"FLEET_RLM_ORIGIN": self.origin}
+        protocols = "file:git:http:https:ssh" if arguments[0] in ("fetch", "checkout") else ""
         options = ["--config-env=remote.up.url=FLEET_RLM_ORIGIN"]
         for setting in self._settings:
             options += ["-c", setting]
         try:
-            with hold_forks():
-                git = subprocess.Popen(
-                    ["git", *options, *arguments],
-                    cwd=folder,
-                    env=environment,
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.PIPE,
-                )
-        except FileNotFoundError:
-            raise WorkspaceError("repo_url needs git on this machine, and it is not installed.") from None
-        with git, cancellable(git.terminate):
-            try:
-                stdout, complaint = git.communicate(stdin, timeout=self._deadline - monotonic())
-            except subprocess.TimeoutExpired:
-                raise WorkspaceError(f"Fetching the repo {self.shown} timed out.") from None
-            finally:
-                git.kill()
-        stderr = complaint.decode(errors="replace")
+            git = call_git(folder, [*options, *arguments], environment, stdin, self._deadline - monotonic(), protocols)
+        except subprocess.TimeoutExpired:
+            raise WorkspaceError(f"Fetching the repo {self.shown} timed out.") from None
+        stderr = git.stderr.decode(errors="replace")
         if "couldn't find remote ref" in stderr:
             raise WorkspaceError(f"The repo {self.shown} has no branch, tag or commit {arguments[-1]!r}.")
         if git.returncode:
             cause = without_credentials(stderr.strip().split("\n")[0]).removeprefix("fatal: ")
             raise WorkspaceError(f"The repo {self.shown} could not be fetched: {cause}")
-        return stdout
+        return git.stdout

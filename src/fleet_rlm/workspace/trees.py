@@ -3,7 +3,9 @@
 That `.git` is built anew from commits, the index and a few settings. Hooks, remotes and all else stay at home.
 """
 
+import logging
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -18,11 +20,15 @@ from fleet_rlm.workspace.documents import SUFFIXES
 from fleet_rlm.workspace.repos import HISTORY_DEPTH, Git
 from fleet_rlm.workspace.selection import LeftOut, is_private, leads_out, select
 
+logger = logging.getLogger(__name__)
+
 _LISTING_SECONDS = 120
 _GUIDANCE_CHARACTERS = 12_000
 _SETTINGS = r"^(core\.(autocrlf|eol|filemode|symlinks)|user\.(name|email))$"
 _OTHER_HEADS = "MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD"
 _SUBMODULE_MODE = "160000"
+_PRIVATE_PATHS = ":(glob)**/.env*", ":(glob)**/.env*/**", ":(exclude)*.example"
+_INDEXED = re.compile(r"([^\0]*)\0.*\n  mtime: (\d+):(\d+)\n.*\n.*\n  size: (\d+).*\n")
 
 
 def check_uncommitted(repo_url: StrPath | None, repo_ref: str | None) -> None:
@@ -58,7 +64,7 @@ def left_behind(url: StrPath) -> str:
     count = 0
     if is_repo(folder := Path(os.path.expanduser(url))):
         with suppress(WorkspaceError):
-            count = len(_git(folder).names(folder, "status", "--porcelain", "--no-renames", "--untracked-files=all"))
+            count = len(_status(folder))
     if not count:
         return ""
     return (
@@ -92,6 +98,30 @@ def copy_history(root: Path, target: Path, timeout: float) -> str | None:
 
 def _git(repo: Path, timeout: float = _LISTING_SECONDS) -> Git:
     return Git(str(repo), monotonic() + timeout, settings=())
+
+
+def _status(repo: Path) -> list[str]:
+    """Without filters, since a folder's own `.git` can name any program as one. So can a submodule's."""
+    git = _git(repo)
+    git.environment.pop("GIT_CONFIG", None)  # It would hide the repo's own settings from the next command.
+    keys = [key for key in git.names(repo, "config", "--list", "--name-only") if key.startswith("filter.")]
+    first = int(git.environment.get("GIT_CONFIG_COUNT") or 0)
+    for number, key in enumerate(keys, first):  # Not by -c, which splits a name at "=".
+        git.environment |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": ""}
+    git.environment["GIT_CONFIG_COUNT"] = str(first + len(keys))
+    options = "--porcelain", "--no-renames", "--untracked-files=all", "--ignore-submodules=dirty"
+    return git.names(repo, "status", *options)
+
+
+def _filtered_and_untouched(git: Git, repo: Path) -> Iterator[str]:
+    """By time and size alone, as git would run the filter to compare the content."""
+    listing = git.output(repo, "ls-files", "-z", "--debug", "--", ".", ":(exclude,attr:!filter)")
+    for path, seconds, fraction, size in _INDEXED.findall(os.fsdecode(listing)):
+        with suppress(OSError):
+            now = (repo / path).lstat()
+            whole, rest = divmod(now.st_mtime_ns, 10**9)
+            if (whole, now.st_size % 2**32) == (int(seconds), int(size)) and int(fraction) in (0, rest):
+                yield path
 
 
 def _listed(root: Path, repo: Path, left_out: LeftOut) -> Iterator[str]:
@@ -133,6 +163,8 @@ def _copy_repo(home: Path, copy: Path, sent: set[str], timeout: float) -> str | 
         options = "--quiet", f"--depth={HISTORY_DEPTH}", "--update-shallow", "--update-head-ok", "--no-write-fetch-head"
         git.run(copy, "fetch", *options, "--no-recurse-submodules", "up", *dict.fromkeys(wanted))
     (copy / ".git" / "HEAD").write_bytes(os.fsencode(f"ref: {branch}\n" if branch else f"{commit}\n"))
+    if commit and git.answer(copy, "rev-list", "-1", "--all", "--full-history", "--", *_PRIVATE_PATHS):
+        logger.warning("A .env file was committed to %s, so the sandbox can read it in the git history.", home)
     settings = [line.partition(" ") for line in git.answer(home, "config", "--get-regexp", _SETTINGS).splitlines()]
     for key, _, value in settings:
         git.run(copy, "config", key, value or "true")
@@ -171,5 +203,4 @@ def _complete_index(git: Git, home: Path, copy: Path, sent: set[str], commit: st
     kept_back = {path for path in merged - sent if os.path.lexists(home / path)}
     update("--skip-worktree", "--stdin", lines=kept_back | private & {path for _, path in committed})
     # The sandbox lacks the program, such as LFS, that turns these files into what is stored.
-    if filtered := merged & set(git.names(home, "ls-files", "--", ".", ":(exclude,attr:!filter)")):
-        update("--assume-unchanged", "--stdin", lines=filtered - set(git.names(home, "ls-files", "--modified")))
+    update("--assume-unchanged", "--stdin", lines=merged.intersection(_filtered_and_untouched(git, home)))

@@ -11,6 +11,8 @@ from tempfile import mkdtemp
 from fleet_rlm.errors import MergeConflict, WorkspaceError
 from fleet_rlm.workspace.changes import Change, Changes, Version, printable
 
+_STAGE = ".fleet-rlm-apply-"
+
 
 def place(change: Change) -> tuple[Path, str]:
     """The folder on the host that the change must stay in, and its path there."""
@@ -30,6 +32,15 @@ def is_folder(path: Path) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)
 
 
+def refuse_if_cut_off(root: Path) -> None:
+    """After a killed apply, a file that was moved aside would look like one that the user has deleted."""
+    if old := next(root.glob(f"{_STAGE}*/*.old"), None):
+        raise WorkspaceError(
+            f"An earlier apply was cut off. Your files as they were before it are in {old.parent}, where paths.txt "
+            "says which is which. Move back any that you now lack, delete that folder, and apply again."
+        )
+
+
 def write_all(changes: Changes) -> None:
     """Each `before` is what the host has now. Old files are only moved aside, so going back needs no free space."""
     stages: dict[Path, Path] = {}
@@ -41,7 +52,10 @@ def write_all(changes: Changes) -> None:
         for number, change in enumerate(ordered):
             root, path = place(change)
             if root not in stages:
-                stages[root] = Path(mkdtemp(prefix=".fleet-rlm-apply-", dir=root))
+                stages[root] = Path(mkdtemp(prefix=_STAGE, dir=root))
+                (stages[root] / ".gitignore").write_bytes(b"*\n")
+                names = "".join(f"{index}.old {printable(place(each)[1])}\n" for index, each in enumerate(ordered))
+                (stages[root] / "paths.txt").write_bytes(names.encode(errors="replace"))
             drafts.append(stages[root] / str(number))
             if change.after:
                 _draft(drafts[-1], change.after, root / path if change.before else deleted.get(change.after))
