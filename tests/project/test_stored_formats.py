@@ -102,6 +102,12 @@ def test_a_terminal_conversation():
         assert (conversation.saved.volume, conversation.saved.agent) == ("notes", json.loads(text("agent-state.json")))
 
 
+def test_a_terminal_conversation_with_changes_and_options():
+    with closing(store.Conversation(Path("chat-with-options.json"))) as conversation:
+        assert conversation.saved.agent == json.loads(text("agent-state-2.json"))
+        assert conversation.saved.sandbox.spec == {"packages": ["six"]}
+
+
 def test_skills_replay_with_no_model():
     skills, levels = Skills(scope="logs"), ["INFO"] * 5 + ["ERROR"] * 7
     assert "REPLAY SPEEDUP" in "".join(report(skills.store))

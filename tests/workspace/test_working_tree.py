@@ -12,6 +12,7 @@ from fleet_rlm import (
     WorkspaceError,
     ask,
 )
+from fleet_rlm.interpreter.smoke import run_smoke
 from fleet_rlm.runtime.workspace import Workspace
 from fleet_rlm.testing import ScriptedLM
 from fleet_rlm.workspace.applying import apply
@@ -197,3 +198,17 @@ def test_an_apply_that_was_killed_is_told_of(home):
     with pytest.raises(WorkspaceError, match=r"cut off.*fleet-rlm-apply-x"):
         apply(Changes([change]))
     assert (home / ".fleet-rlm-apply-x/0.old").read_text() == "two\n"
+
+
+@pytest.mark.slow
+def test_an_attached_interpreter_still_has_the_tree(home, emulator):
+    first = DaytonaInterpreter(provider="daytona", repo_url=home, uncommitted=True)
+    first.start()
+    with DaytonaInterpreter.attach(first.detach()) as interpreter:
+        assert interpreter.run_cell("open(REPO_PATH + '/b.py').read()").value == "two\n"
+        with pytest.raises(ConfigurationError, match="has no diff"):
+            interpreter.session.diff()
+
+
+def test_the_smoke_check_takes_a_tree_with_no_commit(home):
+    assert not run_smoke(str(home), provider="offline", uncommitted=True).error_message

@@ -15,13 +15,14 @@ def daytona_smoke(
     repo: Annotated[str, typer.Option(help="A git URL or folder.")],
     ref: options.Ref = None,
     provider: options.Provider = options.AUTO,
+    uncommitted: options.Uncommitted = False,
 ) -> None:
     """Take a sandbox through its whole life. It needs no model, and prints a JSON report."""
     if not repo.strip():
         raise typer.BadParameter("--repo is empty.")
     from fleet_rlm.interpreter.smoke import run_smoke
 
-    report = run_smoke(repo, ref, provider.value)
+    report = run_smoke(repo, ref, provider.value, uncommitted)
     print_json(asdict(report))
     if report.error_message:
         fail(report.error_message)

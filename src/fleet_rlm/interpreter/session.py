@@ -59,7 +59,7 @@ class DaytonaSandboxSession(Files, Closing):
         self._project: Path | None = None
         """The host's own copy of the workspace: the working tree, or a checkout that lasts."""
         self._first_run = ""
-        self._was_resumed = False
+        self._was_resumed = self._has_tree = False
         self._sandbox = sandbox
         self._edits = Edits(driver)
         self._context = Context(driver, self._edits)
@@ -89,7 +89,7 @@ class DaytonaSandboxSession(Files, Closing):
     def constants(self) -> dict[str, Any]:
         """The paths that code sees as globals."""
         return {
-            "REPO_PATH": self.workspace_path if self.commit or self.working_tree else None,
+            "REPO_PATH": self.workspace_path if self.commit or self._has_tree else None,
             "CONTEXT_PATHS": self.context_paths,
             "MEMORY_ROOT": self.volume_path,
             "ARTIFACTS_PATH": f"{self.driver.greeting.root}/artifacts",
@@ -138,6 +138,7 @@ class DaytonaSandboxSession(Files, Closing):
         self._context.drop_tree()
         self.driver.unpack(archive, "workspace", clear=True)
         self.commit, self.working_tree, self._project = commit, None, folder if source else None
+        self._has_tree = False
         self._edits.sent({"workspace": source} if source else {}, {})
 
     def adopt_tree(self, tree: Path) -> None:
@@ -145,6 +146,7 @@ class DaytonaSandboxSession(Files, Closing):
         with tempfile.TemporaryDirectory(prefix="fleet-rlm-repo-") as folder:
             self.adopt_checkout(Path(folder), copy_history(tree, Path(folder), self.driver.timeout))
         self.working_tree = self._project = tree
+        self._has_tree = True
 
     def update_context(self, paths: Sequence[StrPath]) -> int:
         """Make these the `CONTEXT_PATHS`, as they are now. Returns how many files and folders had to be sent."""
@@ -159,7 +161,7 @@ class DaytonaSandboxSession(Files, Closing):
 
     def changes(self) -> Changes:
         """How the repo and the context differ from what was sent, whoever changed them."""
-        if (self.commit or self._context.names) and self._was_resumed and not self._edits.sources:
+        if (self.commit or self._has_tree or self._context.names) and self._was_resumed and not self._edits.sources:
             raise ConfigurationError("A resumed session does not know what was first sent to it, so it has no diff.")
         return self._edits.look()
 
@@ -189,6 +191,7 @@ class DaytonaSandboxSession(Files, Closing):
             address=detachable(self._sandbox, self.provider).detach(keep_seconds),
             limits=self.driver.limits.model_dump(),
             commit=self.commit,
+            has_tree=self._has_tree,
             context=self._context.names,
             volume_path=self.volume_path,
             worker=worker,
@@ -202,7 +205,7 @@ class DaytonaSandboxSession(Files, Closing):
     def recall(self, handle: Handle) -> None:
         """Take back what the session knew when it was detached."""
         self.commit, self.volume_path, self._context.names = handle.commit, handle.volume_path, handle.context
-        self._was_resumed = True
+        self._was_resumed, self._has_tree = True, handle.has_tree
 
     def abandon(self) -> None:
         """Leave the sandbox for another attempt to resume it."""

@@ -18,8 +18,10 @@ file_count = 0
 for folder, folders, files in os.walk(REPO_PATH):
     folders[:] = [name for name in folders if name != ".git"]
     file_count += len(files)
-with open(os.path.join(REPO_PATH, ".git", "HEAD")) as head:
-    commit = head.read().strip()
+commit = None
+if os.path.exists(path := os.path.join(REPO_PATH, ".git", "HEAD")):
+    with open(path) as head:
+        commit = head.read().strip()
 """
 _SUBMIT = "SUBMIT(file_count=file_count, commit=commit, signed=sign(file_count))"
 
@@ -41,7 +43,7 @@ class SmokeReport:
     phase_timings_ms: dict[str, float] = field(default_factory=dict)
 
 
-def run_smoke(repo: str, ref: str | None = None, provider: str = "auto") -> SmokeReport:
+def run_smoke(repo: str, ref: str | None = None, provider: str = "auto", uncommitted: bool = False) -> SmokeReport:
     """Check out a repo in a sandbox, run two cells and a tool call, and delete it. A failure is in the report."""
     secret = secrets.token_hex(8)
     report = SmokeReport(without_credentials(repo), ref)
@@ -49,6 +51,7 @@ def run_smoke(repo: str, ref: str | None = None, provider: str = "auto") -> Smok
         provider=provider,
         repo_url=repo,
         repo_ref=ref,
+        uncommitted=uncommitted,
         tools={"sign": lambda count: f"{secret}:{count}"},
         allow_unconfined=True,  # Only the two cells above are run.
     )
@@ -62,8 +65,8 @@ def run_smoke(repo: str, ref: str | None = None, provider: str = "auto") -> Smok
             interpreter.execute(_READ_REPO)
         with phases("exec_step_2"):
             match getattr(interpreter.execute(_SUBMIT), "output", None):
-                case {"file_count": int(count), "commit": session.commit, "signed": signed} if (
-                    signed == f"{secret}:{count}"
+                case {"file_count": int(count), "commit": head, "signed": signed} if (
+                    signed == f"{secret}:{count}" and (uncommitted or head == session.commit)  # A tree is on a branch.
                 ):
                     report.commit, report.file_count = session.commit, count
                 case submitted:

@@ -20,6 +20,7 @@ class Handle(BaseModel):
     address: dict[str, Any]
     limits: dict[str, Any]
     commit: str | None
+    has_tree: bool = False
     context: list[str]
     volume_path: str | None
     worker: str | None = Field(pattern=r"^[0-9a-f]+$")

@@ -30,7 +30,7 @@ def loaded(workspace: Workspace) -> str:
     lines = []
     if tree := workspace.tree:
         history = ", with its git history and your uncommitted changes" * is_repo(tree)
-        lines.append(f"Working on a copy of {tree}{history}. Ignored files and .env* stay here.")
+        lines.append(f"Working on a copy of {tree}{history}. Ignored files and .env* stay here, unless committed.")
         if not history and (top := _repo_around(tree)):
             lines.append(f"It has no git history. For that, give the repo's top: {top}")
         if guidance(tree):
