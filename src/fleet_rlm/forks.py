@@ -4,6 +4,7 @@ import contextlib
 import functools
 import multiprocessing.util
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -26,6 +27,12 @@ _starting = threading.RLock()
 def tell_of_forks(inheritable: Inheritable) -> None:
     """Have each forked child call the object's `_leave_to_parent`."""
     _inheritables[id(inheritable)] = inheritable
+
+
+def in_forked_child(function: Callable[[], object]) -> None:
+    """Have each forked child call the function. Windows has no fork."""
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=function)
 
 
 def finalize_here(owner: T, clean_up: Callable[[], object]) -> "weakref.finalize[[], T]":
@@ -57,6 +64,7 @@ def _start_child() -> None:
         inheritable._leave_to_parent()
 
 
-os.register_at_fork(
-    before=lambda: _starting.acquire(), after_in_parent=lambda: _starting.release(), after_in_child=_start_child
-)
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=lambda: _starting.acquire(), after_in_parent=lambda: _starting.release(), after_in_child=_start_child
+    )

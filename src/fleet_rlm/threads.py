@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import contextvars
 import functools
-import os
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from typing import Any, ParamSpec, Self, TypeVar
+
+from fleet_rlm.forks import in_forked_child
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -31,7 +32,7 @@ def _forget_loop() -> None:
     _loops, _loop_lock = {}, threading.Lock()
 
 
-os.register_at_fork(after_in_child=_forget_loop)
+in_forked_child(_forget_loop)
 
 
 class Cancelled(BaseException):

@@ -9,7 +9,7 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 from fleet_rlm.config.services import MlflowSettings
-from fleet_rlm.forks import at_worker_exit
+from fleet_rlm.forks import at_worker_exit, in_forked_child
 from fleet_rlm.observability.extras import require, warn_once
 from fleet_rlm.observability.mlflow_spans import Span, grow
 from fleet_rlm.observability.mlflow_writer import Writer
@@ -92,4 +92,4 @@ def _leave_traces_to_the_parent() -> None:
     _waiting.clear()
 
 
-os.register_at_fork(after_in_child=_leave_traces_to_the_parent)
+in_forked_child(_leave_traces_to_the_parent)

@@ -3,9 +3,10 @@
 Under the GIL, many at once are no quicker, and an event loop waits behind them all after each system call.
 """
 
-import os
 import threading
 from contextlib import AbstractContextManager
+
+from fleet_rlm.forks import in_forked_child
 
 _lock = threading.RLock()
 
@@ -20,4 +21,4 @@ def _forget_lock() -> None:
     _lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_forget_lock)
+in_forked_child(_forget_lock)

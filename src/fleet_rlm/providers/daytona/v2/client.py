@@ -10,6 +10,7 @@ from typing import TypeVar
 from daytona import AsyncDaytona, DaytonaConfig
 from daytona.v2 import ListResult, SandboxEventsConfig, SearchResult
 
+from fleet_rlm.forks import in_forked_child
 from fleet_rlm.providers.daytona.retries import Patience, all_pages
 from fleet_rlm.providers.daytona.v2.translation import translated
 
@@ -77,4 +78,4 @@ def _renew_lock() -> None:
     _environment_lock = threading.Lock()
 
 
-os.register_at_fork(after_in_child=_renew_lock)
+in_forked_child(_renew_lock)

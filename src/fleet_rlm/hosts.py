@@ -1,0 +1,95 @@
+"""Where Windows and macOS differ from Linux as the host: names of files, their modes, and processes."""
+
+import os
+import re
+import shutil
+import stat
+import sys
+import unicodedata
+from contextlib import suppress
+from pathlib import Path
+
+IS_WINDOWS = sys.platform == "win32"
+
+# A colon names a drive or a file's hidden stream, and a last dot or space is dropped.
+_FORBIDDEN_BY_WINDOWS = re.compile(
+    r'[\x00-\x1f<>:"|?*\\]|[. ](?=/|\Z)'
+    r"|(?<![^/])(?:CON|PRN|AUX|NUL|CON(?:IN|OUT)\$|(?:COM|LPT)[1-9¹²³])(?= *(?:[./]|\Z))",
+    re.IGNORECASE,
+)
+
+
+def is_forbidden(name: str) -> bool:
+    """Whether this system has no file of this relative name, which has slashes."""
+    return allowed_name(name) != name
+
+
+def allowed_name(name: str) -> str:
+    """With `_` for what this system forbids in it."""
+    return _FORBIDDEN_BY_WINDOWS.sub("_", name) if IS_WINDOWS else name
+
+
+class NewFiles:
+    """Files that a sandbox or an archive names. On macOS and Windows, two of their names can be one file."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, str] = {}
+
+    def why_not(self, folder: Path, name: str) -> str | None:
+        """Why no file may be written under this relative name."""
+        if is_forbidden(name):
+            return "Windows forbids its name"
+        path = os.path.join(folder, name)
+        first = self._first.setdefault(unicodedata.normalize("NFD", path).casefold(), path)
+        with suppress(OSError):
+            if first != path and os.path.samefile(first, path):
+                return "this system takes its name for that of another file"
+        return None
+
+
+def is_executable(mode: int) -> bool:
+    """Windows has no such bit. Python makes one up from the suffix, so it would change with the file's name."""
+    return bool(mode & stat.S_IXUSR) and not IS_WINDOWS
+
+
+def is_junction(entry: os.DirEntry[str]) -> bool:
+    """Whether it is Windows' other kind of link, which passes for a folder."""
+    if sys.platform == "win32":
+        return entry.stat(follow_symlinks=False).st_reparse_tag == stat.IO_REPARSE_TAG_MOUNT_POINT
+    return False
+
+
+def link_target(link: Path) -> str:
+    """With slashes, as a sandbox spells it."""
+    return os.readlink(link).replace(os.sep, "/")
+
+
+def remove_folder(folder: str | Path) -> None:
+    """As much of it as can be removed. Windows keeps read-only files, such as git's, until they are made writable."""
+    shutil.rmtree(folder, ignore_errors=True)
+    if IS_WINDOWS and os.path.exists(folder):
+        for path in Path(folder).rglob("*"):
+            with suppress(OSError):
+                if path.is_file() and not path.is_symlink():
+                    path.chmod(stat.S_IWRITE)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def has_ended(pid: int) -> bool:
+    """Whether the process is known to be gone."""
+    if sys.platform == "win32":  # There, signal 0 is Ctrl-C.
+        import _winapi
+
+        try:
+            process = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, pid)
+        except OSError as error:
+            return not isinstance(error, PermissionError)
+        try:
+            return _winapi.WaitForSingleObject(process, 0) == _winapi.WAIT_OBJECT_0
+        finally:
+            _winapi.CloseHandle(process)
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
