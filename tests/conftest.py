@@ -14,6 +14,7 @@ pytest_plugins = [
     "chat_server",
     "collectors",
     "common_fixtures",
+    "docker_engine",
     "terminals",
     "tiers",
 ]
@@ -72,7 +73,7 @@ def pytest_runtest_protocol(item):
 EMULATORS = {"daytona": "emulator", "daytona-v0": "emulator_v0"}
 EMULATED = [pytest.param(name, marks=pytest.mark.matrix) for name in EMULATORS]
 LIVE = [pytest.param(name, marks=pytest.mark.live) for name in ("live", "live-v0")]
-SLOW_FIXTURES = {"browser", "cli", "mlflow_uri", "pytester"}
+SLOW_FIXTURES = {"browser", "cli", "docker_engine", "mlflow_uri", "pytester"}
 
 
 def pytest_addoption(parser):
