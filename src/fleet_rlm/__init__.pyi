@@ -33,6 +33,7 @@ from .interpreter.snapshots import delete_snapshot as delete_snapshot
 from .interpreter.snapshots import get_snapshot as get_snapshot
 from .interpreter.snapshots import list_snapshots as list_snapshots
 from .interpreter.snapshots import resolve_snapshot as resolve_snapshot
+from .providers.command.provider import CommandProvider as CommandProvider
 from .runs.budget import Budget as Budget
 from .runs.budget import Usage as Usage
 from .runs.events import StreamEvent as StreamEvent
@@ -62,6 +63,9 @@ from .runtime.modules.running import start_module as start_module
 from .runtime.rlm import RLM as RLM
 from .runtime.skills.store import Skills as Skills
 from .sandbox.file import File as File
+from .sandbox.provider import Provider as Provider
+from .sandbox.provider import SandboxInfo as SandboxInfo
+from .sandbox.provider import SandboxRequest as SandboxRequest
 from .sandbox.results import CellEvent as CellEvent
 from .sandbox.results import CellResult as CellResult
 from .sandbox.results import Submission as Submission

@@ -3,26 +3,35 @@
 import functools
 import inspect
 from collections.abc import Callable
-from enum import StrEnum
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 import fleet_rlm
-from fleet_rlm.providers.registry import provider_choices
-
-if TYPE_CHECKING:  # which cannot follow members that are computed
-
-    class ProviderChoice(StrEnum):
-        auto = "auto"
-
-else:
-    ProviderChoice = StrEnum("ProviderChoice", {name: name for name in provider_choices()})
+from fleet_rlm.providers.registry import PROVIDERS, is_provider_name, provider_choices
 
 
-AUTO = ProviderChoice.auto
-Provider = Annotated[ProviderChoice, typer.Option(help="Where the sandbox runs.")]
+@dataclass(frozen=True)
+class ProviderChoice:
+    """A provider's name. An enum would need every installed package searched at each start."""
+
+    value: str
+
+    def __str__(self) -> str:
+        return self.value
+
+
+def _provider_choice(name: object) -> ProviderChoice:
+    if not is_provider_name(str(name)):
+        raise typer.BadParameter(f"{name!r} is not one of {', '.join(map(repr, provider_choices()))}.")
+    return ProviderChoice(str(name))
+
+
+AUTO = ProviderChoice("auto")
+_WHERE = f"Where the sandbox runs: auto, {', '.join(PROVIDERS)}, or one that you have installed."
+Provider = Annotated[ProviderChoice, typer.Option(help=_WHERE, parser=_provider_choice, metavar="NAME")]
 Repo = Annotated[str | None, typer.Option(help="A git URL or folder to check out as the workspace.")]
 Ref = Annotated[str | None, typer.Option(help="The repo's branch, tag or commit.")]
 Uncommitted = Annotated[

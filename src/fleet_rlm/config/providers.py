@@ -7,14 +7,14 @@ from pydantic import AfterValidator, StringConstraints
 from fleet_rlm.config.concern import Concern, Key, Url, variable
 from fleet_rlm.config.refusal import refusal
 from fleet_rlm.config.storage import HomeSettings
-from fleet_rlm.providers.registry import provider_choices
+from fleet_rlm.providers.registry import is_provider_name, provider_choices
 
 _ON_DAYTONA = ("daytona", "daytona-v0")
 
 
 def _registered(name: str) -> str:
-    *others, last = choices = provider_choices()
-    if name not in choices:
+    if not is_provider_name(name):
+        *others, last = provider_choices()
         raise ValueError(f"Input should be {', '.join(map(repr, others))} or {last!r}")
     return name
 

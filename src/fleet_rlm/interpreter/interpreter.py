@@ -22,9 +22,8 @@ from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.forks import finalize_here, tell_of_forks
 from fleet_rlm.interpreter.equipment import describe, explain_shortage, with_description
 from fleet_rlm.interpreter.factory import InterpreterFactory, instructions
-from fleet_rlm.interpreter.runtime import DaytonaSandboxRuntime, check_type, check_workspace
+from fleet_rlm.interpreter.runtime import DaytonaSandboxRuntime, check_provider, check_type, check_workspace
 from fleet_rlm.interpreter.session import DaytonaSandboxSession
-from fleet_rlm.providers.registry import provider_choices
 from fleet_rlm.runs.dspy_private import FLEX_FORWARD, PRELUDE_START, SandboxBundleError, relayed_call
 from fleet_rlm.runs.nodes import relay
 from fleet_rlm.runs.queries import ModelQueries
@@ -36,6 +35,7 @@ from fleet_rlm.sandbox.file import has_file_or_frame
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.handles import Handle
 from fleet_rlm.sandbox.phases import Phases
+from fleet_rlm.sandbox.provider import Provider
 from fleet_rlm.sandbox.results import CellEvent, CellResult, Submission
 from fleet_rlm.sandbox.spec import Limits, SandboxSpec
 from fleet_rlm.sandbox.tools import call_tool
@@ -59,7 +59,7 @@ class DaytonaInterpreter:
     deleted by `shutdown`. Each method that waits has an async twin, such as `aexecute`.
 
     Args:
-        provider: Where it runs: `daytona`, `daytona-v0` or `offline`. `auto` follows the settings.
+        provider: Where it runs: a name such as `daytona` or `offline`, or a `Provider`. `auto` follows the settings.
         timeout: Seconds for the start, and for each file that is moved.
         execute_timeout: Seconds for a cell, tool calls included. By default, `timeout`.
         tools: Host functions, sync or async, that code can call by these names.
@@ -85,7 +85,7 @@ class DaytonaInterpreter:
     def __init__(
         self,
         *,
-        provider: str = "auto",
+        provider: str | Provider = "auto",
         timeout: float = _DEFAULT_TIMEOUT,
         execute_timeout: float | None = None,
         tools: Mapping[str, Callable[..., Any]] | None = None,
@@ -105,8 +105,7 @@ class DaytonaInterpreter:
         on_event: Callable[[CellEvent], object] | None = None,
         allow_unconfined: bool = False,
     ) -> None:
-        if provider not in (providers := provider_choices()):
-            raise ConfigurationError(f"provider must be one of {', '.join(providers)}, not {provider!r}.")
+        check_provider(provider)
         check_workspace(repo_url, repo_ref, context_paths or (), volume_name, uncommitted)
         if session and (repo_url or context_paths or volume_name or sandbox_spec or limits):
             raise ConfigurationError("A session has its own workspace, volume, spec and limits. Give it or them.")
@@ -132,7 +131,7 @@ class DaytonaInterpreter:
         self._on_described: Callable[[str], None] | None = None
         if session:
             self._describe(session)
-        self.provider = provider
+        self.provider = provider if isinstance(provider, str) else provider.name
         self._limits = session.driver.limits if session else limits or Limits()
         self._shared_session = session
         self._runtime = DaytonaSandboxRuntime(provider=provider, timeout=timeout, allow_unconfined=allow_unconfined)

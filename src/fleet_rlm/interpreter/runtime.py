@@ -11,7 +11,7 @@ from fleet_rlm.config.providers import asked_provider, resolve_provider
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.interpreter.project_environment import project_environment
 from fleet_rlm.interpreter.session import DaytonaSandboxSession
-from fleet_rlm.providers.registry import provider_class
+from fleet_rlm.providers.registry import PROVIDERS, is_provider_name, provider_choices, provider_class
 from fleet_rlm.sandbox.connection import Connection
 from fleet_rlm.sandbox.driver import Driver
 from fleet_rlm.sandbox.files import StrPath
@@ -35,7 +35,9 @@ _announced = threading.Lock()
 class DaytonaSandboxRuntime:
     """Makes, resumes and lists the sandboxes of one provider. SDK clients are shared, and close when unused."""
 
-    def __init__(self, *, provider: str = "auto", timeout: float = 900, allow_unconfined: bool = False) -> None:
+    def __init__(
+        self, *, provider: str | Provider = "auto", timeout: float = 900, allow_unconfined: bool = False
+    ) -> None:
         self._choice = provider
         self._timeout = timeout
         self._allow_unconfined = allow_unconfined
@@ -112,14 +114,13 @@ class DaytonaSandboxRuntime:
         return session
 
     def _session_on(self, provider: Provider, spec: SandboxSpec) -> DaytonaSandboxSession:
-        runtime = DaytonaSandboxRuntime(timeout=self._timeout)
-        runtime._provider = provider
-        return runtime.create_session(spec)
+        return DaytonaSandboxRuntime(provider=provider, timeout=self._timeout).create_session(spec)
 
     def resume_session(self, handle: str) -> DaytonaSandboxSession:
         """Take over a detached sandbox, from any process that has the key. `SandboxLost` if it has expired."""
         known = Handle.parse(handle)
-        limits, provider = Limits(**known.limits), choose_provider(known.provider)
+        is_ours = isinstance(self._choice, Provider) and self._choice.name == known.provider
+        limits, provider = Limits(**known.limits), choose_provider(self._choice if is_ours else known.provider)
         connection = Connection(limits)
         sandbox = attaching(provider).attach(
             known.address, connection, timeout=self._timeout, outage_seconds=limits.outage_seconds
@@ -178,11 +179,35 @@ def check_workspace(
         raise ConfigurationError(f"A volume's name is up to 63 letters, digits, '.', '_' and '-', not {volume_name!r}.")
 
 
-def choose_provider(name: str | None = None, *, allow_unconfined: bool = False) -> Provider:
+def check_provider(provider: object) -> None:
+    """Refuse what is neither a provider's name nor a `Provider` that has one."""
+    if isinstance(provider, Provider):
+        if not isinstance(getattr(provider, "name", None), str):
+            raise ConfigurationError(f"The provider {type(provider).__name__} needs a `name`.")
+    elif not is_provider_name(provider):
+        names = ", ".join(provider_choices())
+        raise ConfigurationError(f"provider must be one of {names}, or an instance of Provider, not {provider!r}.")
+
+
+def _provider_class(name: str) -> type[Provider]:
+    try:
+        kind = provider_class(name)
+    except Exception as error:
+        if name in PROVIDERS:
+            raise
+        raise ConfigurationError(f"The provider {name} could not be loaded: {error!r}") from error
+    if not (isinstance(kind, type) and issubclass(kind, Provider) and getattr(kind, "name", None) == name):
+        raise ConfigurationError(f"The entry point {name} must be a subclass of Provider whose `name` is {name!r}.")
+    return kind
+
+
+def choose_provider(name: str | Provider | None = None, *, allow_unconfined: bool = False) -> Provider:
     """The provider of that name; for `auto` or none, the one that the settings select."""
+    if not isinstance(name, str | None):
+        check_provider(name)
+        return name
     asked = asked_provider(name)
     chosen = resolve_provider(asked)
     if asked == "auto" and chosen == "offline" and _announced.acquire(blocking=False):
         print(_OFFLINE_NOTICE, file=sys.stderr)
-    kind: type[Provider] = provider_class(chosen)
-    return kind.from_settings(allow_unconfined=allow_unconfined)
+    return _provider_class(chosen).from_settings(allow_unconfined=allow_unconfined)

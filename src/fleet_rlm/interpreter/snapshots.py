@@ -5,22 +5,22 @@ from collections.abc import Callable, Sequence
 
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.interpreter.runtime import choose_provider
-from fleet_rlm.sandbox.provider import with_snapshots
+from fleet_rlm.sandbox.provider import Provider, with_snapshots
 from fleet_rlm.sandbox.snapshots import SnapshotInfo, SnapshotRecipe, content_name, default_recipe, without_colours
 from fleet_rlm.threads import async_twin
 
 
-def list_snapshots(*, provider: str = "auto") -> list[SnapshotInfo]:
+def list_snapshots(*, provider: str | Provider = "auto") -> list[SnapshotInfo]:
     """The provider's snapshots, in whatever state, sorted by name."""
     return sorted(with_snapshots(choose_provider(provider)).list_snapshots(), key=lambda snapshot: snapshot.name)
 
 
-def get_snapshot(name: str, *, provider: str = "auto") -> SnapshotInfo | None:
+def get_snapshot(name: str, *, provider: str | Provider = "auto") -> SnapshotInfo | None:
     """The snapshot of that name, in whatever state."""
     return with_snapshots(choose_provider(provider)).find_snapshot(_checked(name))
 
 
-def resolve_snapshot(name: str | None = None, *, provider: str = "auto") -> str | None:
+def resolve_snapshot(name: str | None = None, *, provider: str | Provider = "auto") -> str | None:
     """The name for `SandboxSpec(snapshot=...)` if that snapshot, or else the default one, is ready."""
     found = get_snapshot(default_recipe().name if name is None else name, provider=provider)
     return found.name if found and found.state == "ready" else None
@@ -33,7 +33,7 @@ def build_snapshot(
     base_image: str | None = None,
     on_log: Callable[[str], object] | None = None,
     timeout: float = 1800,
-    provider: str = "auto",
+    provider: str | Provider = "auto",
 ) -> SnapshotInfo:
     """Build a snapshot with these pip packages, or the default ones, unless one of that name is ready.
 
@@ -61,7 +61,7 @@ def build_snapshot(
     return chosen.build_snapshot(recipe, log, timeout)
 
 
-def delete_snapshot(name: str, *, provider: str = "auto") -> None:
+def delete_snapshot(name: str, *, provider: str | Provider = "auto") -> None:
     """Remove a snapshot. Raises `ImageError` if there is none of that name."""
     with_snapshots(choose_provider(provider)).delete_snapshot(_checked(name))
 

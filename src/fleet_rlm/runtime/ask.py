@@ -29,6 +29,7 @@ from fleet_rlm.runtime.start import question_inputs, start_run
 from fleet_rlm.runtime.task import Task
 from fleet_rlm.runtime.workspace import Workspace
 from fleet_rlm.sandbox.files import StrPath
+from fleet_rlm.sandbox.provider import Provider
 from fleet_rlm.sandbox.spec import SandboxSpec
 from fleet_rlm.threads import async_twin
 from fleet_rlm.workspace.changes import Changes
@@ -108,7 +109,7 @@ def start_ask(
     max_iters: int = _MAX_ITERS,
     lm: Any = None,
     sub_lm: Any = None,
-    provider: str = "auto",
+    provider: str | Provider = "auto",
     sandbox_spec: SandboxSpec | None = None,
     volume_name: str | None = None,
     runs_folder: StrPath | None = None,

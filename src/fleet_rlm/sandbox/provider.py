@@ -89,9 +89,13 @@ class SandboxRequest:
 
 
 class Provider(ABC):
-    """A place where sandboxes run. `providers/registry.py` lists them."""
+    """A place where sandboxes run. Give an instance as `provider=`, or list the class in `fleet_rlm.providers`."""
 
     name: str
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """DSPy copies programs freely. The copies share a provider, and so its clients and locks."""
+        return self
 
     @classmethod
     def from_settings(cls, *, allow_unconfined: bool) -> Self:

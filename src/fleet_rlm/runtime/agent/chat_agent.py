@@ -33,6 +33,7 @@ from fleet_rlm.runtime.skills.store import Skills
 from fleet_rlm.runtime.start import question_inputs, start_run
 from fleet_rlm.runtime.workspace import Workspace
 from fleet_rlm.sandbox.files import StrPath
+from fleet_rlm.sandbox.provider import Provider
 from fleet_rlm.sandbox.spec import SandboxSpec
 from fleet_rlm.threads import Cancelled, async_twin
 from fleet_rlm.workspace.changes import NAMES_FOR_MODEL, Changes
@@ -63,7 +64,7 @@ class RLMReActChatAgent(dspy.Module):
         finalize_evidence_gate: bool = False,
         post_write_convergence: bool = False,
         roots: Sequence[StrPath] = (),
-        provider: str = "auto",
+        provider: str | Provider = "auto",
         timeout: float = 900,
         sandbox_spec: SandboxSpec | None = None,
         volume_name: str | None = None,

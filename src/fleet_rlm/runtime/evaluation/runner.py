@@ -23,6 +23,7 @@ from fleet_rlm.runtime.evaluation.report import Evaluation, Outcome
 from fleet_rlm.runtime.evaluation.rewards import CitationReward, MatchReward
 from fleet_rlm.runtime.evaluation.tracking import log_evaluation
 from fleet_rlm.sandbox.files import StrPath
+from fleet_rlm.sandbox.provider import Provider
 
 
 class _Failed(Exception):
@@ -42,7 +43,7 @@ def evaluate(
     instructions: str | None = None,
     lm: Any = None,
     sub_lm: Any = None,
-    provider: str = "auto",
+    provider: str | Provider = "auto",
 ) -> Evaluation:
     """Score `ask` on a dataset. `docs/evaluation.md` describes each keyword."""
     check_type("budget", budget, Budget, "a Budget")
@@ -50,8 +51,9 @@ def evaluate(
     reward, limits = MatchReward(tolerance=tolerance), budget or Budget()
     lm, sub_lm = uncached_models(lm, sub_lm)
     window = (context_tokens or context_window(lm)) if compare else 0
-    provider = DaytonaSandboxRuntime(provider=provider).provider.name
-    options: dict[str, Any] = {"max_iters": max_iters, "instructions": instructions, "provider": provider}
+    provider_name = DaytonaSandboxRuntime(provider=provider).provider.name
+    provider = provider_name if isinstance(provider, str) else provider
+    options: dict[str, Any] = {"max_iters": max_iters, "instructions": instructions, "provider": provider_name}
     models = [getattr(each, "model", "unnamed") for each in (lm, sub_lm)]
 
     def attempt(mode: str, question: str, files: _Files, output: str | None, setup: str) -> dict[str, Any]:

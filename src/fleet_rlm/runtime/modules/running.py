@@ -22,6 +22,7 @@ from fleet_rlm.runtime.start import start_run
 from fleet_rlm.runtime.task import Task
 from fleet_rlm.runtime.workspace import Workspace
 from fleet_rlm.sandbox.files import StrPath
+from fleet_rlm.sandbox.provider import Provider
 from fleet_rlm.sandbox.spec import SandboxSpec
 from fleet_rlm.threads import async_twin
 from fleet_rlm.workspace.citations import Citation
@@ -62,7 +63,7 @@ def start_module(
     lm: Any = None,
     sub_lm: Any = None,
     budget: Budget | None = None,
-    provider: str = "auto",
+    provider: str | Provider = "auto",
     sandbox_spec: SandboxSpec | None = None,
     runs_folder: StrPath | None = None,
     **inputs: Any,
