@@ -8,6 +8,7 @@ import sys
 import unicodedata
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 IS_WINDOWS = sys.platform == "win32"
 
@@ -73,6 +74,14 @@ def remove_folder(folder: str | Path) -> None:
                 if path.is_file() and not path.is_symlink():
                     path.chmod(stat.S_IWRITE)
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def open_temporary(path: Path) -> IO[bytes]:
+    """A file whose folder is about to be removed. Windows cannot delete an open one, so there it moves out."""
+    if sys.platform == "win32":
+        moved = path.rename(f"{path.parent}.{path.name}")
+        return open(moved, "rb", opener=lambda name, flags: os.open(name, flags | os.O_TEMPORARY))
+    return path.open("rb")
 
 
 def has_ended(pid: int) -> bool:

@@ -14,7 +14,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
+from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
+
 from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.hosts import IS_WINDOWS
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
@@ -64,12 +67,18 @@ def replacing(path: Path, permissions: int, draft_prefix: str = ".") -> Iterator
     draft = path.with_name(f"{draft_prefix}{secrets.token_hex(8)}{_DRAFT_SUFFIX}")
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, permissions)) as file:
-            if path.exists():
+            if path.exists() and not IS_WINDOWS:  # There, a read-only draft could not be removed.
                 shutil.copymode(path, draft)
             yield file
-        draft.replace(path)
+        _replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _replace(draft: Path, path: Path) -> None:
+    """Windows refuses while a reader or a virus scanner has the file open, which is seldom for long."""
+    is_in_use, patience = retry_if_exception_type(PermissionError), stop_after_delay(2 if IS_WINDOWS else 0)
+    Retrying(retry=is_in_use, stop=patience, wait=wait_fixed(0.02), reraise=True)(draft.replace, path)
 
 
 def remove_abandoned_drafts(folder: Path) -> None:

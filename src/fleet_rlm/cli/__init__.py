@@ -1,6 +1,7 @@
 """The `fleet-rlm` command. Each command imports what it needs when it runs, so that help is quick."""
 
 import io
+import os
 import signal
 import sys
 from typing import Annotated
@@ -66,6 +67,11 @@ def _options(
 def main() -> None:
     """Run the command line. An expected failure is one line on stderr, not a traceback."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that sandboxes are deleted.
+    if sys.platform == "win32":
+        os.environ["NODEFAULTCURRENTDIRECTORYINEXEPATH"] = "1"  # Or a git.exe in the folder asked about would be run.
+        for stream in sys.stdin, sys.stdout, sys.stderr:  # A pipe or a file would get the legacy code page, and CRLF.
+            if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
+                stream.reconfigure(encoding="utf-8", errors=stream.errors, newline=None if stream is sys.stdin else "")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

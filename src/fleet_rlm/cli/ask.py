@@ -202,7 +202,9 @@ def _read_instructions(path: Path) -> str:
 
 def _stdin_has_more_than(paths: Iterable[str]) -> bool:
     """Whether a pipe or a file there has bytes waiting. None is taken: the caller's script may want them."""
-    with suppress(OSError, ImportError):  # It is closed or a device, or this is Windows.
+    if sys.platform == "win32":
+        return False
+    with suppress(OSError):  # It is closed or a device.
         import fcntl
         import termios
 

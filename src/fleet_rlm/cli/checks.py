@@ -2,6 +2,7 @@
 
 import json
 import signal
+import time
 from dataclasses import asdict
 from typing import Annotated
 
@@ -59,6 +60,6 @@ def emulator(
         try:
             print(json.dumps(running.environment), flush=True)
             while True:
-                signal.pause()
+                time.sleep(3600)
         except KeyboardInterrupt:
             pass

@@ -4,7 +4,6 @@ import atexit
 import json
 import logging
 import os
-import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ from typing import Any
 
 from fleet_rlm.errors import ConfigurationError, SandboxError
 from fleet_rlm.forks import finalize_here, tell_of_forks
+from fleet_rlm.hosts import remove_folder
 from fleet_rlm.sandbox.archives import everything_in
 from fleet_rlm.sandbox.artifacts import Artifacts
 from fleet_rlm.sandbox.driver import Driver
@@ -118,7 +118,7 @@ class DaytonaSandboxSession(Files, Closing):
             self.update_context([path for path in self._given if os.path.exists(path)])
             return
         url, folder = os.fspath(repo_url), Path(tempfile.mkdtemp(prefix="fleet-rlm-repo-"))
-        remove = finalize_here(self, lambda: shutil.rmtree(folder, ignore_errors=True))
+        remove = finalize_here(self, lambda: remove_folder(folder))
         try:
             commit = check_out(url, repo_ref, folder, self.driver.timeout)
             self.adopt_checkout(folder, commit, checkout_source(folder, url, repo_ref))

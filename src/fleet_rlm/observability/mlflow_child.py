@@ -2,11 +2,14 @@
 
 import os
 import signal
+import sys
 import threading
 from pathlib import Path
 
 from fleet_rlm.observability.extras import load_mlflow
 from fleet_rlm.observability.mlflow_store import make_local_store
+
+assert sys.platform != "win32"
 
 
 def _end_with_owner() -> None:

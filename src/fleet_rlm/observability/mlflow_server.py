@@ -31,6 +31,8 @@ def local_server(settings: MlflowSettings) -> Iterator[subprocess.Popen[bytes] |
     if _listens(port := _port(settings.mlflow_tracking_uri or "")):
         yield None
         return
+    if sys.platform == "win32":
+        raise ConfigurationError("MLFLOW_AUTO_START needs Linux or macOS. Unset it, and run `mlflow server` yourself.")
     folder = local_folder(settings)
     command = [sys.executable, "-m", f"{__package__}.mlflow_child", "server", "--workers=1"]
     command += [f"--host={_HOST}", f"--port={port}", f"--backend-store-uri={local_uri(settings)}"]
@@ -85,8 +87,9 @@ def _wait_until_up(process: subprocess.Popen[bytes], port: int, log: Path) -> No
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    for number in signal.SIGTERM, signal.SIGKILL:  # The second is for children that outlive it.
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, number)
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(_STOP_SECONDS)
+    if sys.platform != "win32":
+        for number in signal.SIGTERM, signal.SIGKILL:  # The second is for children that outlive it.
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, number)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_STOP_SECONDS)

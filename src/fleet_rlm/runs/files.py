@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fleet_rlm.errors import ConfigurationError, SandboxError, SandboxLost
+from fleet_rlm.hosts import NewFiles
 from fleet_rlm.sandbox.artifacts import MAX_FILES, Artifacts
 from fleet_rlm.threads import spawn
 
@@ -31,12 +32,15 @@ class RunFiles:
         self._emit = emit
         self._sizes: dict[str, int] = {}
         self._awaited: dict[object, Artifacts] = {}
+        self._new_files = NewFiles()
         self._lock = threading.Lock()
 
     def place(self, name: str) -> Path:
         """Where the file or folder of this relative name is to be written, before `add`."""
         if _ODD.search(name):
             raise ValueError("its name is not a plain one")
+        if why := self._new_files.why_not(self.folder, name):
+            raise ValueError(why)
         self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         (path := self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         return path

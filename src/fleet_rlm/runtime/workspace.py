@@ -6,7 +6,6 @@ The sandbox is made when it is first needed, and made again if it was given back
 import copy
 import logging
 import os
-import shutil
 import tempfile
 import threading
 import weakref
@@ -19,6 +18,7 @@ from fleet_rlm.driver.helpers.copies import ARCHIVES, UNPACKED
 from fleet_rlm.driver.helpers.lines import ENCODING_VARIABLE
 from fleet_rlm.errors import ConfigurationError, SandboxError, SandboxLost
 from fleet_rlm.forks import finalize_here, tell_of_forks
+from fleet_rlm.hosts import remove_folder
 from fleet_rlm.interpreter import equipment
 from fleet_rlm.interpreter.factory import InterpreterFactory
 from fleet_rlm.interpreter.interpreter import DaytonaInterpreter
@@ -467,7 +467,7 @@ class Workspace:
                 session.adopt_checkout(*checkout or (self._new_folder(), None, None))
             self._synced = None
         if self._checkout:
-            shutil.rmtree(self._checkout.folder, ignore_errors=True)
+            remove_folder(self._checkout.folder)
         self._checkout, self._inputs = checkout, None
 
     def _origins(self, session: DaytonaSandboxSession) -> dict[str, str]:
@@ -531,7 +531,7 @@ class Workspace:
 
     def _new_folder(self) -> Path:
         folder = tempfile.mkdtemp(prefix="fleet-rlm-")
-        self._removals.append(finalize_here(self, lambda: shutil.rmtree(folder, ignore_errors=True)))
+        self._removals.append(finalize_here(self, lambda: remove_folder(folder)))
         return Path(folder)
 
 

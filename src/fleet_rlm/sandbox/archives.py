@@ -3,7 +3,6 @@
 import errno
 import functools
 import logging
-import os
 import shutil
 import stat
 import tarfile
@@ -12,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from fleet_rlm.errors import SandboxError, WorkspaceError
+from fleet_rlm.hosts import NewFiles, is_executable, link_target
 from fleet_rlm.stored import remove_abandoned_drafts, replacing
 
 logger = logging.getLogger(__name__)
@@ -70,9 +70,9 @@ def tar_stream(entries: Iterable[Entry], on_unreadable: OnUnreadable | None = No
 
 def _describe(path: Path, member: tarfile.TarInfo) -> IO[bytes] | None:
     status = path.lstat()
-    member.mode = 0o755 if status.st_mode & stat.S_IXUSR else 0o644
+    member.mode = 0o755 if is_executable(status.st_mode) or stat.S_ISDIR(status.st_mode) else 0o644
     if stat.S_ISLNK(status.st_mode):
-        member.type, member.linkname = tarfile.SYMTYPE, os.readlink(path)
+        member.type, member.linkname = tarfile.SYMTYPE, link_target(path)
     elif stat.S_ISDIR(status.st_mode):
         member.type = tarfile.DIRTYPE
     elif stat.S_ISREG(status.st_mode):
@@ -102,7 +102,7 @@ def unpack_safely(archive: IO[bytes], target: Path, room: tuple[int, int] | None
     """
     size = entries = 0
     target = target.resolve()
-    tidy_once = functools.cache(remove_abandoned_drafts)
+    tidy_once, new_files = functools.cache(remove_abandoned_drafts), NewFiles()
     try:
         with tarfile.open(fileobj=archive, mode="r:", tarinfo=_BoundedMember) as tar:
             for member in tar:
@@ -111,7 +111,11 @@ def unpack_safely(archive: IO[bytes], target: Path, room: tuple[int, int] | None
                     raise SandboxError(f"The sandbox's archive has more than {room[0]:,} bytes or {room[1]:,} files.")
                 name = PurePosixPath(member.name)
                 path = target.joinpath(*name.parts)
-                if name.is_absolute() or ".." in name.parts or path.resolve() != path:
+                leads_out = name.is_absolute() or ".." in name.parts
+                if not leads_out and (why := new_files.why_not(target, "/".join(name.parts))):
+                    logger.warning("%r was not downloaded: %s.", member.name, why)
+                    continue
+                if leads_out or path.resolve() != path:
                     raise SandboxError(f"The sandbox's archive would write outside {target}: {member.name!r:.200}")
                 if ".git" in map(str.lower, name.parts):
                     # Its settings and hooks would run the sandbox's commands at the user's next `git status`.

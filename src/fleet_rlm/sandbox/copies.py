@@ -12,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from fleet_rlm.driver.values import TransferError
 from fleet_rlm.errors import SandboxError, SandboxLost
+from fleet_rlm.hosts import allowed_name
 from fleet_rlm.sandbox.archives import unpack_safely
 from fleet_rlm.sandbox.driver import Driver
 from fleet_rlm.sandbox.file import File, fetching, holds_file
@@ -52,7 +53,7 @@ class CopiesOut:
 def plain_name(path: str) -> str:
     """What the copy of a sandbox's path is called on the host."""
     name = "".join(c if c.isprintable() and c != "\\" else "_" for c in PurePosixPath(path).name)
-    return "files" if name.lower() in ("", "..", ".git") else name
+    return "files" if name.lower() in ("", "..", ".git") else allowed_name(name)
 
 
 def with_files(

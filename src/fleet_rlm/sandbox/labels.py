@@ -5,6 +5,7 @@ import socket
 from collections.abc import Mapping
 
 from fleet_rlm.errors import SandboxError
+from fleet_rlm.hosts import has_ended
 
 OURS = {"fleet-rlm": "1"}
 _HOST = "fleet-rlm-host"
@@ -39,12 +40,7 @@ def owner(labels: Mapping[str, str]) -> str:
 
 def is_orphan(labels: Mapping[str, str]) -> bool:
     """Whether the owner is known to be dead, which can be told only on the owner's machine."""
-    if labels.get(_HOST) != socket.gethostname() or os.name == "nt":  # There, signal 0 is Ctrl-C.
-        return False
     try:
-        os.kill(int(labels[_PID]), 0)
-    except ProcessLookupError:
-        return True
-    except (PermissionError, KeyError, ValueError, OverflowError):
-        pass
-    return False
+        return labels[_HOST] == socket.gethostname() and has_ended(int(labels[_PID]))
+    except (KeyError, ValueError, OverflowError):
+        return False

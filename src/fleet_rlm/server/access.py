@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
+from urllib.request import url2pathname
 
 from fleet_rlm.errors import WorkspaceError
 from fleet_rlm.runtime.skills.store import Skills
@@ -21,7 +21,7 @@ from fleet_rlm.workspace.citations import SHARED_ROOTS
 from fleet_rlm.workspace.sources import permitted
 
 _FILE_URL = re.compile(r"^file:(//(localhost)?)?", re.IGNORECASE)
-_REMOTE = re.compile(r"[^/]+:")
+_REMOTE = re.compile(r"(?![A-Za-z]:[\\/])[^/\\]+:")  # Not C:\repo.
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Access:
     def repo(self, url: str) -> str:
         """The repo to fetch for what the user named."""
         if _FILE_URL.match(url):
-            return str(self.path(unquote(_FILE_URL.sub("", url))))
+            return str(self.path(url2pathname(_FILE_URL.sub("", url))))
         if not _REMOTE.match(url) or os.path.exists(url):
             return str(self.path(url))
         if self.config.is_shared:

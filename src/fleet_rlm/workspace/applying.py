@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from fleet_rlm.errors import MergeConflict
+from fleet_rlm.hosts import is_forbidden
 from fleet_rlm.workspace.changes import Change, Changes, Version, printable
 from fleet_rlm.workspace.kept_out import LONGEST_PATH, KeptOut, fold
 from fleet_rlm.workspace.merging import Side, merge
@@ -49,7 +50,7 @@ def _why_no_place(change: Change) -> str | None:
         return "it did not come from a folder on this machine, so save the patch instead"
     if host.is_dir() != bool(change.path) or Path(os.path.realpath(host)) != host:
         return f"{host} is no longer there"
-    if change.path and (host / change.path).parts != (*host.parts, *change.path.split("/")):
+    if is_forbidden(change.path):
         return "this system cannot have such a name"
     if not change.path and change.after and change.after.mode == "link":
         return "a file that was sent alone cannot become a link"

@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
 from fleet_rlm.errors import WorkspaceError
+from fleet_rlm.hosts import is_executable, link_target
 from fleet_rlm.stored import refuse_newer
 from fleet_rlm.workspace.local_git import run_git, scratch_repo
 
@@ -42,8 +43,8 @@ class Version:
         except (FileNotFoundError, NotADirectoryError):
             return None
         if stat.S_ISLNK(mode):
-            return cls("link", os.fsencode(os.readlink(path)))
-        return cls("executable" if mode & stat.S_IXUSR else "file", path.read_bytes()) if stat.S_ISREG(mode) else None
+            return cls("link", os.fsencode(link_target(path)))
+        return cls("executable" if is_executable(mode) else "file", path.read_bytes()) if stat.S_ISREG(mode) else None
 
 
 @dataclass(frozen=True)

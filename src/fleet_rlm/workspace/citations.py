@@ -75,7 +75,7 @@ def under_roots(cited: Citation, roots: Sequence[StrPath]) -> Citation:
         path = Path(cited.host_path).resolve()
         for root in (Path(root).expanduser().resolve() for root in roots):
             if path.is_relative_to(root):
-                return replace(cited, host_path=path.name if path == root else str(path.relative_to(root)))
+                return replace(cited, host_path=path.name if path == root else path.relative_to(root).as_posix())
     return replace(cited, host_path=None)
 
 

@@ -94,8 +94,9 @@ class Inputs:
                 name = next(document for document, path in files.items() if path == copies[name])
             for place, origin in origins.items():
                 if f"{name}/".startswith(f"{place}/"):
-                    return origin + name[len(place) :] if os.path.isdir(origin) else origin
+                    return origin + name[len(place) :].replace("/", os.sep) if os.path.isdir(origin) else origin
             return None
 
-        found = citations.check(text, files | copies, roots, opener, origins=origins, search_seconds=_SEARCH_SECONDS)
+        slashed = {place: origin.replace(os.sep, "/") for place, origin in origins.items()}
+        found = citations.check(text, files | copies, roots, opener, origins=slashed, search_seconds=_SEARCH_SECONDS)
         return CITATIONS.validate_python([each | {"host_path": host_path(each.get("file", ""))} for each in found])

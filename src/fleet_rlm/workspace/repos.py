@@ -17,9 +17,9 @@ from fleet_rlm.workspace.local_git import call_git
 HISTORY_DEPTH = 100
 
 # A pasted password may hold "/" or "@", and the scheme may have been forgotten. Some servers take a token in the query.
-_CREDENTIALS = re.compile(r"(?<=://)\S*@|^[^/\s:]+:(?!//)\S*@")
+_CREDENTIALS = re.compile(r"(?<=://)\S*@|^(?![A-Za-z]:[\\/])[^/\s:]+:(?!//)\S*@")
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s']*")
-_REMOTE = re.compile(r"[a-z][a-z0-9+.-]*://|[^/]+:", re.IGNORECASE)
+_REMOTE = re.compile(r"[a-z][a-z0-9+.-]*://|(?![a-z]:[\\/])[^/\\]+:", re.IGNORECASE)  # Not C:\repo.
 # Set when we are run from a git hook; they would aim our commands at the hook's repo.
 _REPO_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
 
@@ -71,7 +71,7 @@ class Git:
 
     def __init__(self, url: str, deadline: float, settings: Sequence[str] = ("core.autocrlf=false",)) -> None:
         self.origin = url
-        self._settings = *settings, "gc.auto=0", "fetch.unpackLimit=1"
+        self._settings = *settings, "gc.auto=0", "core.longpaths=true", "fetch.unpackLimit=1"
         self.shown = repr(without_credentials(url))
         self._deadline = deadline
         self.environment = {name: value for name, value in os.environ.items() if name not in _REPO_VARIABLES}

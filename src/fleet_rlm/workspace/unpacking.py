@@ -25,6 +25,7 @@ from fleet_rlm.driver.helpers.formats import compression_of
 from fleet_rlm.driver.helpers.unpacking import decompressed
 from fleet_rlm.errors import WorkspaceError
 from fleet_rlm.forks import finalize_here
+from fleet_rlm.hosts import NewFiles
 from fleet_rlm.sandbox.archives import _LONG_HEADERS, _MAX_HEADER_BYTES, Entry, _BoundedMember, everything_in
 from fleet_rlm.workspace.sources import is_private
 
@@ -161,6 +162,7 @@ class _Unpacker:
     def __init__(self, outermost: IO[bytes]) -> None:
         self._outermost, self._size = outermost, os.fstat(outermost.fileno()).st_size
         self._bytes = self._entries = 0
+        self._new_files = NewFiles()
 
     def unpack(self, file: _Rationed, name: str, folder: Path, nesting: int) -> None:
         if nesting > MAX_NESTING:
@@ -206,7 +208,7 @@ class _Unpacker:
             return "links, and special or sparse files"
         path = folder.joinpath(*parts)
         try:
-            if len(parts) > _MAX_FOLDER_DEPTH or not path.is_relative_to(folder):
+            if len(parts) > _MAX_FOLDER_DEPTH or self._new_files.why_not(folder, "/".join(parts)):
                 raise ValueError
             self._make_folder(path if content is None else path.parent)
             if content is None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 from fleet_rlm.errors import MergeConflict, WorkspaceError
+from fleet_rlm.hosts import remove_folder
 from fleet_rlm.workspace.changes import Change, Changes, Version, printable
 
 _STAGE = ".fleet-rlm-apply-"
@@ -86,13 +87,13 @@ def _go_back(undo: ExitStack, stages: Collection[Path]) -> None:
 
 def _remove(stages: Collection[Path]) -> None:
     for stage in stages:
-        shutil.rmtree(stage, ignore_errors=True)
+        remove_folder(stage)
 
 
 def _draft(draft: Path, version: Version, old: Path | None) -> None:
     """It gets the owner and permissions of the `old` file, which it replaces or is renamed from."""
     if version.mode == "link":
-        draft.symlink_to(os.fsdecode(version.content))
+        draft.symlink_to(os.fsdecode(version.content).replace("/", os.sep))
         return
     with open(draft, "xb") as file:
         file.write(version.content)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any, NoReturn, Self, TypeVar
 
 from fleet_rlm.errors import ImageError, SandboxError, SandboxLost
+from fleet_rlm.hosts import open_temporary
 from fleet_rlm.providers.daytona.channel import Reader, Writer
 from fleet_rlm.providers.daytona.machine import VOLUME_PATH, Machine
 from fleet_rlm.providers.daytona.retries import Patience, account_patience
@@ -85,10 +86,10 @@ class DaytonaSandbox:
     ) -> None:
         """`on_progress` takes the fraction uploaded, which a retry sets back. It runs on the shared loop."""
         # A file can be sent again after a failure; the chunks come only once.
-        with tempfile.NamedTemporaryFile(prefix="fleet-rlm-") as spool:
-            spool.writelines(chunks)
-            spool.flush()
-            size = max(spool.tell(), 1)
+        with tempfile.TemporaryDirectory(prefix="fleet-rlm-", ignore_cleanup_errors=True) as folder:
+            with (spool := Path(folder, "file")).open("wb") as file:
+                file.writelines(chunks)
+                size = max(file.tell(), 1)
 
             async def upload(note_progress: Callable[[], None]) -> None:
                 def report(sent: int) -> None:
@@ -96,7 +97,7 @@ class DaytonaSandbox:
                     if on_progress:
                         on_progress(min(sent / size, 1))
 
-                await self._machine.upload(Path(spool.name), f"{ROOT}/transfer/{name}", report)
+                await self._machine.upload(spool, f"{ROOT}/transfer/{name}", report)
 
             self._run(self._transfer(upload, timeout))
 
@@ -104,7 +105,7 @@ class DaytonaSandbox:
         with tempfile.TemporaryDirectory(prefix="fleet-rlm-") as folder:
             path, copy = f"{ROOT}/transfer/{name}", Path(folder, "file")
             self._run(self._transfer(lambda progress: self._machine.download(path, copy, max_bytes, progress), timeout))
-            return copy.open("rb")
+            return open_temporary(copy)
 
     def delete(self) -> None:
         if os.getpid() == self._owner_pid and not self._detached:  # a forked child leaves its parent's sandbox alone

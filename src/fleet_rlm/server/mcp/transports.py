@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import signal
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
@@ -118,8 +119,16 @@ async def serve_stdio(config: MCPRuntimeConfig, total: Budget | None = None) -> 
     TOTAL_METER.set(Meter(total) if total else None)
     loop = asyncio.get_running_loop()
     stop: asyncio.Future[Any] = loop.create_future()
+
+    def note(number: int) -> None:
+        if not stop.done():
+            stop.set_result(number)
+
     for number in signal.SIGINT, signal.SIGTERM:
-        loop.add_signal_handler(number, lambda number: None if stop.done() else stop.set_result(number), number)
+        if sys.platform == "win32":  # Its event loop takes no signal handlers.
+            signal.signal(number, lambda number, _: loop.call_soon_threadsafe(note, number))
+        else:
+            loop.add_signal_handler(number, note, number)
 
     async def serve(server: Server[Any]) -> None:
         async with stdio_server() as (reader, writer):
