@@ -12,6 +12,7 @@ from typing import Any
 PROVIDERS = {
     "daytona": "fleet_rlm.providers.daytona.v2.provider:DaytonaProvider",
     "daytona-v0": "fleet_rlm.providers.daytona.v0.provider:DaytonaV0Provider",
+    "docker": "fleet_rlm.providers.docker.provider:DockerProvider",
     "offline": "fleet_rlm.providers.offline.provider:OfflineProvider",
 }
 

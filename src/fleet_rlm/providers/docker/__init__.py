@@ -1,0 +1,1 @@
+"""Sandboxes in containers, through the `docker` SDK."""
