@@ -31,6 +31,7 @@ from fleet_rlm.runs.run import Run, current_run
 from fleet_rlm.runtime.pending import Pending
 from fleet_rlm.runtime.skills.store import Skills
 from fleet_rlm.sandbox.files import StrPath
+from fleet_rlm.sandbox.provider import Provider
 from fleet_rlm.sandbox.spec import SandboxSpec
 from fleet_rlm.workspace import sources
 from fleet_rlm.workspace.applying import apply
@@ -70,7 +71,7 @@ class Workspace:
     def __init__(
         self,
         *,
-        provider: str = "auto",
+        provider: str | Provider = "auto",
         timeout: float = 900,
         sandbox_spec: SandboxSpec | None = None,
         volume_name: str | None = None,
@@ -417,7 +418,7 @@ class Workspace:
         files = f" with {len(inputs):,} file{'s' * (len(inputs) != 1)}" if inputs else ""
         commit = self._checkout and self._checkout.commit
         _tell(f"Starting a sandbox ({provider}){files}", code=self._start_code, commit=commit)
-        spec = sized(self.environment().spec, provider, inputs.size)
+        spec = sized(self.environment().spec, self.runtime.provider, inputs.size)
         if self._encoding:
             spec = spec.model_copy(update={"env": spec.env | {ENCODING_VARIABLE: self._encoding}})
         session = self.runtime.create_session(spec, volume_name=self.volume_name)

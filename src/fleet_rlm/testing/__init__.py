@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fleet_rlm.testing.contract import ProviderContract
     from fleet_rlm.testing.emulator import Emulator
     from fleet_rlm.testing.mock_daytona import MockAsyncDaytona
     from fleet_rlm.testing.scripted import ScriptedLM, ScriptedServer, cut_off, rate_limit, refuse, say, use_tool
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Emulator",
     "MockAsyncDaytona",
+    "ProviderContract",
     "ScriptedLM",
     "ScriptedServer",
     "cut_off",
@@ -20,7 +22,11 @@ __all__ = [
     "use_tool",
 ]
 
-_MODULES = dict.fromkeys(__all__, "scripted") | {"Emulator": "emulator", "MockAsyncDaytona": "mock_daytona"}
+_MODULES = dict.fromkeys(__all__, "scripted") | {
+    "ProviderContract": "contract",
+    "Emulator": "emulator",
+    "MockAsyncDaytona": "mock_daytona",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -29,7 +35,7 @@ def __getattr__(name: str) -> Any:
     try:
         return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
     except ModuleNotFoundError as error:
-        if error.name != "aiohttp":
+        if error.name not in ("aiohttp", "pytest"):
             raise
         message = f'{name} needs the `testing` extra: run `pip install ".[testing]"` in a clone of fleet-rlm.'
         raise ModuleNotFoundError(message, name=error.name) from None
