@@ -1,5 +1,5 @@
 .PHONY: test test-fast test-matrix test-daytona test-ws test-observability test-live test-projects
-.PHONY: test-coding coverage lint format quality-gate bench
+.PHONY: lint-hosts test-coding coverage lint format quality-gate bench
 
 test:
 	uv run pytest
@@ -34,11 +34,20 @@ coverage:
 	uv run coverage combine --quiet
 	uv run coverage report
 
-lint:
+lint: lint-hosts
 	uv run ruff check .
 	uv run ruff format --check .
 	uv run mypy
 	uv run lint-imports
+
+# Finds names that the standard library lacks on another host. It reads no other package, which keeps it quick,
+# so only those errors count.
+lint-hosts:
+	for platform in win32 darwin; do \
+	  uv run mypy src --platform $$platform --config-file= --cache-dir .mypy_cache/$$platform --no-site-packages \
+	    --ignore-missing-imports --follow-imports silent --exclude '/(driver|offline|emulator)/' \
+	  | awk '/error: Module/ { print; bad = 1 } /^(Found|Success)/ { ran = 1 } END { exit bad || !ran }' || exit 1; \
+	done
 
 format:
 	uv run ruff check --fix .

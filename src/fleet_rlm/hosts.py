@@ -53,16 +53,29 @@ def is_executable(mode: int) -> bool:
     return bool(mode & stat.S_IXUSR) and not IS_WINDOWS
 
 
-def is_junction(entry: os.DirEntry[str]) -> bool:
+def is_junction(path: Path) -> bool:
     """Whether it is Windows' other kind of link, which passes for a folder."""
     if sys.platform == "win32":
-        return entry.stat(follow_symlinks=False).st_reparse_tag == stat.IO_REPARSE_TAG_MOUNT_POINT
+        return path.lstat().st_reparse_tag == stat.IO_REPARSE_TAG_MOUNT_POINT
     return False
 
 
 def link_target(link: Path) -> str:
     """With slashes, as a sandbox spells it."""
     return os.readlink(link).replace(os.sep, "/")
+
+
+def link_or_copy(source: str, path: Path) -> None:
+    """Windows lets few users make a link. There a folder gets a junction, and a file is copied."""
+    try:
+        path.symlink_to(source)
+    except OSError:
+        if sys.platform == "win32":
+            import _winapi
+
+            (_winapi.CreateJunction if os.path.isdir(source) else shutil.copyfile)(source, str(path))
+        else:
+            raise
 
 
 def remove_folder(folder: str | Path) -> None:

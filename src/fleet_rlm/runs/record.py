@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.hosts import IS_WINDOWS, remove_folder
 from fleet_rlm.runs.runlog import RunLog
 from fleet_rlm.stored import append_row, make_private_folder, open_private, read_rows, refuse_newer, try_lock
 
@@ -149,9 +150,11 @@ def _remove(folder: Path) -> bool:
     """False if it is in use."""
     if lock := try_lock(folder / _LOCK):
         try:
-            shutil.rmtree(folder)
+            shutil.rmtree(folder, ignore_errors=IS_WINDOWS)
         finally:
             lock.release()
+        if IS_WINDOWS:  # The lock's own file could not go while it was open.
+            remove_folder(folder)
     return bool(lock)
 
 

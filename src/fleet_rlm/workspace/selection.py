@@ -83,7 +83,7 @@ def _walk(root: Path, folder: Path, name: str, rules: _Rules, left_out: LeftOut)
         if is_private(item.name) or _is_ignored(item.path + "/" * is_folder, rules):
             continue
         path = folder / item.name
-        if is_junction(item) or (item.is_symlink() and leads_out(path, root)):
+        if is_junction(path) or (item.is_symlink() and leads_out(path, root)):
             left_out(path, "it is a link that would lead nowhere in the sandbox")
             continue
         yield path, f"{name}/{item.name}"

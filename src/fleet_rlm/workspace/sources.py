@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
 
 from fleet_rlm.driver.helpers.copies import ARCHIVES
+from fleet_rlm.hosts import allowed_name, is_forbidden, link_or_copy
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.workspace import web
 from fleet_rlm.workspace.documents import SUFFIXES
@@ -53,6 +54,8 @@ def check_alias(alias: str) -> None:
     """Raise `ValueError` unless it can be a file's name."""
     if not alias.isprintable() or "/" in alias or not alias.strip(". ") or len(alias.encode()) > _ALIAS_BYTES:
         raise ValueError(f"An alias is a short name without '/', not {alias!r:.100}.")
+    if is_forbidden(alias):
+        raise ValueError(f"Windows has no file called {alias!r}. Give another alias, such as {allowed_name(alias)!r}.")
 
 
 def stand_in(source: str, alias: str, folder: Path) -> Path:
@@ -73,5 +76,5 @@ def stand_in(source: str, alias: str, folder: Path) -> Path:
     if download:
         path.write_bytes(download.content)
     else:
-        path.symlink_to(source)
+        link_or_copy(source, path)
     return path

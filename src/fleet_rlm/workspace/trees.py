@@ -14,6 +14,7 @@ from time import monotonic
 
 from fleet_rlm.driver.helpers.copies import SPARE_SUFFIX, TEXT_SUFFIX
 from fleet_rlm.errors import ConfigurationError, WorkspaceError
+from fleet_rlm.hosts import is_junction
 from fleet_rlm.sandbox.archives import Entry
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.workspace.documents import SUFFIXES
@@ -133,7 +134,7 @@ def _listed(root: Path, repo: Path, left_out: LeftOut) -> Iterator[str]:
         (parent, _, last), path = name.rpartition("/"), repo / name
         if parent not in folders or is_private(last) or not os.path.lexists(path):
             continue
-        if path.is_symlink() and leads_out(path, root):
+        if is_junction(path) or (path.is_symlink() and leads_out(path, root)):
             left_out(path, "it is a link that would lead nowhere in the sandbox")
             continue
         yield name

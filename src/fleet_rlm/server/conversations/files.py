@@ -118,7 +118,7 @@ class ConversationFiles:
 
 
 def _printable(path: Path) -> str:
-    return str(path).encode(errors="replace").decode()
+    return path.as_posix().encode(errors="replace").decode()
 
 
 @contextmanager

@@ -65,7 +65,7 @@ def _matches(access: Access, glob: str) -> Iterator[Path]:
     if choices > _MAX_CHOICES or glob.count("**") > _MAX_DOUBLE_STARS or glob.count("{") > _MAX_CHOICES:
         limits = f"{_MAX_CHOICES} choices in braces, and ** {_MAX_DOUBLE_STARS} times"
         raise ApiError(422, "invalid_request", f"A glob may have at most {limits}.")
-    for choice in without_braces(glob):
+    for choice in without_braces(glob.replace(os.sep, "/")):
         start, slash, _ = _WILD.split(choice)[0].rpartition("/")
         rest = parts_of(choice[len(start) :])
         for folder in dict.fromkeys(root / os.path.expanduser(start + slash) for root in access.config.roots):
