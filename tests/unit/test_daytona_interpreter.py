@@ -199,7 +199,6 @@ def test_tools_are_read_afresh_and_their_errors_can_be_caught(interp):
             interp.execute(code)
 
 
-@pytest.mark.contract
 def test_sync_and_async_tools_overlap(interp):
     everyone = threading.Barrier(8, timeout=20)
 
@@ -248,7 +247,6 @@ def test_a_variable_or_tool_hides_a_helper(interp):
     assert interp.execute("del peek\npeek('abc', 1, 1)") == "b"
 
 
-@pytest.mark.contract
 def test_output_is_streamed_while_the_cell_runs(interp):
     events, seen = [], threading.Event()
 
@@ -265,7 +263,6 @@ def test_output_is_streamed_while_the_cell_runs(interp):
     assert sorted(event.kind for event in events[1:-1]) == ["cell_output", "tool_call", "tool_result"]
 
 
-@pytest.mark.contract
 def test_a_time_out_keeps_output_and_variables(interp):
     interp.start()
     interp.execute_timeout = 0.5
@@ -314,7 +311,6 @@ def test_llm_query_batched_is_concurrent_and_uses_the_scoped_model(interp):
         assert interp.execute("sorted(llm_query_batched(['x'] * 4))") == "['0', '1', '2', '3']"
 
 
-@pytest.mark.contract
 def test_shutdown_ends_a_running_cell(interp):
     interp.tools["close"] = interp.shutdown
     with pytest.raises(CodeInterpreterError, match="shut down") as caught:

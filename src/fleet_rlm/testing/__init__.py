@@ -33,6 +33,8 @@ def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
+        if name == "ProviderContract":  # so that a failure shows its values
+            importlib.import_module("pytest").register_assert_rewrite(f"{__name__}.contract")
         return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
     except ModuleNotFoundError as error:
         if error.name not in ("aiohttp", "pytest"):

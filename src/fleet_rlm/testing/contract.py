@@ -59,7 +59,7 @@ class ProviderContract:
     def test_the_environment_is_set(self, start: Start) -> None:
         value = "a 'b' \"c\" $HOME; é"
         interpreter = start(sandbox_spec=SandboxSpec(env={"GREETING": value}))
-        assert interpreter.execute("import os; print(os.environ.get('GREETING'))") == value
+        assert interpreter.execute("import os; print(os.environ.get('GREETING'), end='')") == value
 
     def test_tools_overlap(self, start: Start) -> None:
         barrier = threading.Barrier(3, timeout=30)
@@ -69,7 +69,7 @@ class ProviderContract:
 
     def test_output_is_streamed_and_shutdown_ends_a_running_cell(self, start: Start) -> None:
         printed = threading.Event()
-        interpreter = start(on_event=lambda event: event.kind == "stdout" and printed.set())
+        interpreter = start(on_event=lambda event: event.kind == "cell_output" and printed.set())
         with ThreadPoolExecutor(1) as pool:
             cell = pool.submit(interpreter.execute, "import time; print('begun', flush=True); time.sleep(60)")
             was_streamed = printed.wait(30)
@@ -112,7 +112,7 @@ class ProviderContract:
             writer.execute("with open(f'{MEMORY_ROOT}/note', 'w') as file: file.write('kept')")
         try:
             with start(volume_name=name) as reader:
-                assert reader.execute("print(open(f'{MEMORY_ROOT}/note').read())") == "kept"
+                assert reader.execute("print(open(f'{MEMORY_ROOT}/note').read(), end='')") == "kept"
             assert name in runtime.list_volumes()
         finally:
             runtime.delete_volume(name)
