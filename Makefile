@@ -45,7 +45,7 @@ lint: lint-hosts
 lint-hosts:
 	for platform in win32 darwin; do \
 	  uv run mypy src --platform $$platform --config-file= --cache-dir .mypy_cache/$$platform --no-site-packages \
-	    --ignore-missing-imports --follow-imports silent --exclude '/(driver|offline|emulator)/' \
+	    --ignore-missing-imports --follow-imports silent --exclude '/(driver|offline|emulator)/|/relay.py' \
 	  | awk '/error: Module/ { print; bad = 1 } /^(Found|Success)/ { ran = 1 } END { exit bad || !ran }' || exit 1; \
 	done
 

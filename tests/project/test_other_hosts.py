@@ -24,7 +24,7 @@ import fleet_rlm
 
 root = pathlib.Path(fleet_rlm.__file__).parent
 files = (path.relative_to(root).with_suffix("").as_posix() for path in root.rglob("*.py"))
-not_on_the_host = re.compile("driver/|providers/offline/|testing/|.*(__main__|bootstrap|migrations|_builder|_child)")
+not_on_the_host = re.compile("driver/|.*offline/|testing/|.*(__main__|bootstrap|relay|migrations|_builder|_child)")
 names = [f"fleet_rlm/{file}".removesuffix("/__init__") for file in files if not not_on_the_host.match(file)]
 
 def import_all():

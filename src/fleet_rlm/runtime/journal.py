@@ -64,7 +64,8 @@ class Journal:
         finally:
             lock.release()
         if index in self.finished:  # Only now is it harmless if two batches lock two files of this name.
-            path.unlink(missing_ok=True)
+            with suppress(OSError):  # It is gone, or Windows keeps it while another batch has it open.
+                path.unlink()
 
     def record(self, index: int, result: object) -> None:
         """Keep a finished run. A result that cannot be stored costs a warning, not the batch."""
