@@ -28,6 +28,9 @@ test-projects:
 test-coding:
 	PYTHONPATH=tests/plugins uv run python benchmarks/coding.py
 
+test-wine:
+	tests/wine/run
+
 coverage:
 	uv run coverage erase
 	uv run coverage run -m pytest -p driver_coverage
