@@ -64,7 +64,7 @@ _SANDBOX = {
     "snapshot": Annotated[str | None, typer.Option(help="The snapshot to start from.")],
     "image": Annotated[str | None, typer.Option(help="A registry image to start from. Not offline.")],
     "network": Annotated[
-        bool | None, typer.Option(help="Open or close it on Daytona. ask can replay a run only if it was closed.")
+        bool | None, typer.Option(help="Open or close it. Not offline. ask can replay a run only if it was closed.")
     ],
 }
 

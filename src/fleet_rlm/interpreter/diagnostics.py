@@ -16,10 +16,10 @@ from dspy.utils.exceptions import AdapterParseError
 from fleet_rlm.config import load_settings
 from fleet_rlm.config.lms import EXAMPLE_MODEL, find_route
 from fleet_rlm.config.models import ModelSettings
-from fleet_rlm.config.providers import resolve_provider
 from fleet_rlm.errors import ConfigurationError, ModelError
 from fleet_rlm.interpreter.interpreter import DaytonaInterpreter
 from fleet_rlm.interpreter.runtime import choose_provider
+from fleet_rlm.providers.automatic import provider_name
 from fleet_rlm.runs.adapter import tolerant_adapter
 from fleet_rlm.runs.budget import Budget, Meter
 from fleet_rlm.runs.metered import MeteredLM
@@ -38,6 +38,7 @@ _REQUEST = "Reply with the one word: ready"
 _REFUSALS = (400, 403, 404, 405, 422, 501)
 
 _EXTRAS = {
+    "docker": "docker",
     "documents": "markitdown",
     "mcp": "mcp",
     "mlflow": "mlflow",
@@ -74,7 +75,7 @@ def diagnose(provider: str = "auto", lm: Any = None, *, call_models: bool = Fals
 
 def _what_runs_need(provider: str, lm: Any, *, call_models: bool) -> list[Finding]:
     try:
-        provider = resolve_provider(provider)
+        provider = provider_name(provider)
     except CodeInterpreterError as error:
         return [Finding("settings", "failed", str(error))]
     extras = [_extra(name, module) for name, module in _EXTRAS.items()]
@@ -156,7 +157,7 @@ def _confinement(*, needed: bool) -> Finding:
     except CodeInterpreterError as error:
         return Finding("confinement", "failed" if needed else "missing", str(error))
     if isolation == "none":
-        remedy = "Use Daytona, or a Linux kernel with Landlock (5.13 or later)."
+        remedy = "Use Docker, Daytona, or a Linux kernel with Landlock (5.13 or later)."
         return Finding("confinement", "missing", "none: offline code runs unconfined, as you allowed", remedy)
     return Finding("confinement", "ok", *_tier(isolation))
 

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from fleet_rlm.config.providers import asked_provider, resolve_provider
+from fleet_rlm.config.providers import asked_provider
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.interpreter.project_environment import project_environment
 from fleet_rlm.interpreter.session import DaytonaSandboxSession
+from fleet_rlm.providers.automatic import provider_name
 from fleet_rlm.providers.registry import PROVIDERS, is_provider_name, provider_choices, provider_class
 from fleet_rlm.sandbox.connection import Connection
 from fleet_rlm.sandbox.driver import Driver
@@ -28,7 +29,10 @@ from fleet_rlm.workspace.unpacking import unpack_archives
 if TYPE_CHECKING:
     from fleet_rlm.interpreter.projects import Project
 
-_OFFLINE_NOTICE = "fleet-rlm: DAYTONA_API_KEY is not set, so code runs in an offline sandbox on this machine."
+_NOTICES = {
+    "offline": "fleet-rlm: DAYTONA_API_KEY is not set, so code runs in an offline sandbox on this machine.",
+    "docker": "fleet-rlm: DAYTONA_API_KEY is not set and this machine cannot confine code, so it runs in Docker.",
+}
 _announced = threading.Lock()
 
 
@@ -207,7 +211,8 @@ def choose_provider(name: str | Provider | None = None, *, allow_unconfined: boo
         check_provider(name)
         return name
     asked = asked_provider(name)
-    chosen = resolve_provider(asked)
-    if asked == "auto" and chosen == "offline" and _announced.acquire(blocking=False):
-        print(_OFFLINE_NOTICE, file=sys.stderr)
-    return _provider_class(chosen).from_settings(allow_unconfined=allow_unconfined)
+    chosen = provider_name(asked, allow_unconfined=allow_unconfined)
+    provider = _provider_class(chosen).from_settings(allow_unconfined=allow_unconfined)
+    if asked == "auto" and chosen in _NOTICES and _announced.acquire(blocking=False):
+        print(_NOTICES[chosen], file=sys.stderr)
+    return provider

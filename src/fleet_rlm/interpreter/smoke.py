@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from dspy.primitives.code_interpreter import CodeInterpreterError
 
-from fleet_rlm.config.providers import resolve_provider
 from fleet_rlm.errors import SandboxError
 from fleet_rlm.interpreter.interpreter import DaytonaInterpreter
+from fleet_rlm.providers.automatic import provider_name
 from fleet_rlm.workspace.repos import without_credentials
 
 _PHASES = ("config", "sandbox_create", "repo_clone", "driver_start", "exec_step_1", "exec_step_2", "cleanup")
@@ -58,7 +58,7 @@ def run_smoke(repo: str, ref: str | None = None, provider: str = "auto", uncommi
     phases = interpreter.phases
     try:
         with phases("config"):
-            report.provider = resolve_provider(provider)
+            report.provider = provider_name(provider)
         session = interpreter.session
         report.isolation, report.sandbox_id = session.isolation, session.sandbox_id
         with phases("exec_step_1"):

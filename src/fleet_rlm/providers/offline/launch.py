@@ -56,6 +56,9 @@ if folders.PROJECT_VARIABLE in os.environ:
     imports.call_in_each_python(editables.redirect_editables)
 supervisor.main()
 """
+_OTHER_PROVIDERS = (
+    "Set DAYTONA_API_KEY to use Daytona, or start Docker and pip install 'fleet-rlm[docker]' for the docker provider"
+)
 
 Stream = int | IO[Any]
 
@@ -97,7 +100,7 @@ def require_supported_system() -> None:
     if sys.platform not in ("linux", "darwin"):
         raise ConfinementError(
             f"The offline provider needs Linux or macOS, and this is {sys.platform}. "
-            "On Windows, run under WSL 2, or set DAYTONA_API_KEY to use Daytona."
+            f"{_OTHER_PROVIDERS}, or run under WSL 2."
         )
 
 
@@ -244,8 +247,8 @@ def _launch(executable: str, plan: Plan, timeout: float, stdin: Stream, stdout: 
             raise _NoNamespaces("; ".join(problems))
         if problems and not plan.allow_unconfined:
             raise ConfinementError(
-                f"This machine cannot confine an offline sandbox ({'; '.join(problems)}). Set DAYTONA_API_KEY to use "
-                "Daytona, or accept the risk with allow_unconfined=True or FLEET_RLM_ALLOW_UNCONFINED=1."
+                f"This machine cannot confine an offline sandbox ({'; '.join(problems)}). {_OTHER_PROVIDERS}, "
+                "or accept the risk with allow_unconfined=True or FLEET_RLM_ALLOW_UNCONFINED=1."
             )
         jailed.isolation = "+".join(layers) or "none"
         undo.pop_all()

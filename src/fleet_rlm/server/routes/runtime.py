@@ -10,9 +10,9 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict, Field
 
 from fleet_rlm.config.lms import EXAMPLE_MODEL
-from fleet_rlm.config.providers import resolve_provider
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.interpreter.diagnostics import Finding, diagnose, try_models, try_sandbox
+from fleet_rlm.providers.automatic import provider_name
 from fleet_rlm.runs.models import choose_models
 from fleet_rlm.server import settings_file
 from fleet_rlm.server.errors import ApiError
@@ -75,7 +75,7 @@ async def status(caller: CurrentCaller, request: Request) -> Status:
         with suppress(ConfigurationError):  # The findings tell of it.
             model = choose_models(config.lm, config.sub_lm)[0].model
         with suppress(ConfigurationError):
-            provider = resolve_provider(config.provider)
+            provider = provider_name(config.provider)
         return Status(
             ready=bool(model) and all(finding.status != "failed" for finding in findings),
             mode="shared" if config.is_shared else "local",
