@@ -42,7 +42,7 @@ def call(name, function):
 def members(name, value):
     if inspect.isfunction(value):
         yield call(name, value)
-    elif not inspect.isclass(value):
+    elif not inspect.isclass(value) or value is testing.ProviderContract:  # whose tests may change
         yield name
     elif issubclass(value, Exception):
         yield f"{name} < {', '.join(base.__name__ for base in value.__bases__)}"
