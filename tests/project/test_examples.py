@@ -78,6 +78,7 @@ def test_the_service_answers_after_more_time_outs_than_it_has_sandboxes(provider
 
 @pytest.mark.slow
 @pytest.mark.contract
+@pytest.mark.full_image
 def test_the_sales_report_returns_a_chart_and_a_csv(provider, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("FLEET_RLM_HOME", str(tmp_path))
     monkeypatch.setattr("sys.argv", ["sales_report.py"])

@@ -27,6 +27,7 @@ def test_a_daytona_failure_does_not_fall_back_to_offline(emulator, monkeypatch):
 
 
 @pytest.mark.contract
+@pytest.mark.full_image
 def test_the_workspace_is_a_clean_checkout_of_the_commit(provider, repo, git):
     (repo / "version.txt").write_text("not committed")
     with DaytonaInterpreter(repo_url=repo) as interp:
