@@ -69,7 +69,7 @@ class ProviderContract:
 
     def test_output_is_streamed_and_shutdown_ends_a_running_cell(self, start: Start) -> None:
         printed = threading.Event()
-        interpreter = start(on_event=lambda event: event.kind == "cell_output" and printed.set())
+        interpreter = start(on_event=lambda event: printed.set() if event.kind == "cell_output" else None)
         with ThreadPoolExecutor(1) as pool:
             cell = pool.submit(interpreter.execute, "import time; print('begun', flush=True); time.sleep(60)")
             was_streamed = printed.wait(30)

@@ -21,7 +21,7 @@ class CommandProvider(Provider):
     isolation: str = "none"
     """What keeps the code in, in a word. This class itself confines nothing."""
     supports: Collection[str] = ()
-    """The fields of `SandboxSpec` that the subclass applies. A spec that sets another is refused; `env` always works."""
+    """The fields of `SandboxSpec` that the subclass applies. Others are refused, but `env` always works."""
 
     def command(self, argv: Sequence[str], spec: SandboxSpec) -> Sequence[str]:
         """A command line of this machine that runs `argv` in a sandbox, with no terminal."""
@@ -30,7 +30,8 @@ class CommandProvider(Provider):
     def start(self, argv: Sequence[str], spec: SandboxSpec) -> Process:
         """Run `argv` in a sandbox. Override this where an SDK does so, and return something like a `Popen`."""
         command, pipe = self.command(argv, spec), subprocess.PIPE
-        with hold_forks():  # Ctrl-C is for the host, so the command gets a session, or on Windows a console, of its own.
+        # Ctrl-C is for the host, so the command gets a session, or on Windows a console, of its own.
+        with hold_forks():
             flags = getattr(subprocess, "CREATE_NO_WINDOW", 0)
             return subprocess.Popen(
                 command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True, creationflags=flags

@@ -60,7 +60,7 @@ def evaluate(
         if mode == "plain":
             running = start_plain(question, files.paths, output, lm, limits, window)
         else:
-            given = options | {"provider": provider}
+            given: dict[str, Any] = options | {"provider": provider}
             running = start_ask(question, *files.paths, output=output, budget=limits, lm=lm, sub_lm=sub_lm, **given)
         record: dict[str, Any] = {"run_id": running.id}
 
