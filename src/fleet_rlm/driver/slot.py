@@ -247,5 +247,5 @@ def _explain(status: int | None) -> str:
     if code >= 0:
         return f"exited with code {code}"
     if code == -signal.SIGKILL:
-        return "was killed (SIGKILL), most likely because it ran out of memory"
+        return "was killed (SIGKILL), most likely because it ran out of memory (hold less, or raise memory_mib)"
     return f"crashed: {signal.strsignal(-code)} (signal {-code})"

@@ -106,7 +106,9 @@ def is_sealed(session: DaytonaSandboxSession) -> bool:
 
 def _is_cut_off(session: DaytonaSandboxSession) -> bool:
     spec = session.driver.spec
-    is_closed = spec is not None and spec.network in (False, ())
+    is_closed = spec is not None and (
+        spec.network in (False, ()) or (session.provider == "docker" and not spec.network)
+    )
     return is_closed or session.isolation in _WITHOUT_SOCKETS or session.isolation.startswith("namespaces")
 
 
