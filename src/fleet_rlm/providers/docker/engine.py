@@ -1,6 +1,7 @@
 """Reaching the engine that the `docker` command would, and saying what to do when that fails."""
 
 import contextlib
+import netrc  # noqa: F401  requests would import it on a background thread, which is unsafe while the program forks.
 import os
 from collections.abc import Iterator
 from typing import Any
