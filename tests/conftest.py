@@ -77,7 +77,7 @@ SLOW_FIXTURES = {"browser", "cli", "docker_engine", "mlflow_uri", "pytester"}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--matrix", action="store_true", help="repeat more than the contract on the emulated providers")
+    parser.addoption("--matrix", action="store_true", help="repeat more than the contract on Docker and the emulator")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -90,22 +90,27 @@ def pytest_xdist_auto_num_workers(config):
 
 def pytest_collection_modifyitems(config, items):
     """Each behaviour runs once, on `offline`. Only the contract runs on every provider."""
-    if not config.getoption("matrix"):
-        repeats = {
-            item for item in items if item.get_closest_marker("matrix") and not item.get_closest_marker("contract")
-        }
-        config.hook.pytest_deselected(items=list(repeats))
-        items[:] = [item for item in items if item not in repeats]
+
+    def is_left_out(item):
+        marks = {mark.name for mark in item.iter_markers()}
+        if "matrix" not in marks:
+            return False
+        if "full_image" in marks and item.callspec.params.get("provider") == "docker":
+            return True
+        return "contract" not in marks and not config.getoption("matrix")
+
+    config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+    items[:] = [item for item in items if not is_left_out(item)]
 
 
 def pytest_itemcollected(item):
-    """`make test-fast` leaves out what starts the emulator, a browser, MLflow or the command line."""
+    """`make test-fast` leaves out what starts the emulator, a container, a browser, MLflow or the command line."""
     chosen = item.callspec.params.values() if hasattr(item, "callspec") else ()
     names = [one for one in chosen if isinstance(one, str)]
     on_daytona = "emulator" in item.fixturenames or any(one in [*EMULATORS, *EMULATORS.values()] for one in names)
     if on_daytona:
         item.add_marker("daytona")
-    if on_daytona or SLOW_FIXTURES & set(item.fixturenames):
+    if on_daytona or "docker" in names or SLOW_FIXTURES & set(item.fixturenames):
         item.add_marker("slow")
 
 
@@ -115,11 +120,13 @@ def pytest_collection_finish():
     gc.freeze()
 
 
-@pytest.fixture(params=["offline", *EMULATED, *LIVE])
+@pytest.fixture(params=["offline", pytest.param("docker", marks=pytest.mark.matrix), *EMULATED, *LIVE])
 def provider(request, clean_environment, monkeypatch):
     """Each provider in turn, as the one that a plain `DaytonaInterpreter()` uses."""
     monkeypatch.setenv("FLEET_RLM_PROVIDER", request.param.replace("live", "daytona"))
     emulator = request.getfixturevalue(EMULATORS[request.param]) if request.param in EMULATORS else None
+    if request.param == "docker":
+        request.getfixturevalue("docker_engine")
     yield request.param
     assert not (emulator and emulator.sandboxes), "a sandbox was left behind"
 

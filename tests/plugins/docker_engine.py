@@ -3,6 +3,9 @@
 import os
 
 import pytest
+from support import eventually
+
+from fleet_rlm.sandbox.labels import owner_labels
 
 GIVEN_ENGINE = os.environ.get("FLEET_RLM_TEST_DOCKER_HOST")
 
@@ -20,4 +23,17 @@ def docker_engine(no_docker_engine, monkeypatch, unavailable):
     if not GIVEN_ENGINE:
         unavailable("needs a Docker engine in FLEET_RLM_TEST_DOCKER_HOST, such as .ci/with-docker starts")
     monkeypatch.setenv("DOCKER_HOST", GIVEN_ENGINE)
-    return GIVEN_ENGINE
+    yield GIVEN_ENGINE
+    assert_no_container_is_left()
+
+
+def assert_no_container_is_left():
+    import docker
+
+    of_this_process = {"label": [f"{name}={value}" for name, value in owner_labels().items()]}
+    with docker.APIClient(GIVEN_ENGINE) as api:
+        try:
+            eventually(lambda: not api.containers(all=True, filters=of_this_process), within=10)
+        finally:  # Or the tests that follow would fail for it too.
+            for container in api.containers(all=True, filters=of_this_process):
+                api.remove_container(container, force=True)
