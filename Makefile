@@ -62,3 +62,4 @@ bench:
 	uv run python benchmarks/local.py
 	uv run python benchmarks/remote.py
 	uv run python benchmarks/search.py
+	uv run python benchmarks/containers.py
