@@ -48,7 +48,9 @@ class Container:
                 api.start(self.name)
             except OSError as error:
                 if "executable file" in str(error):
-                    raise ImageError(f"The image {image!r} needs Python 3.10 or newer as `python3` on its PATH.") from error
+                    raise ImageError(
+                        f"The image {image!r} needs Python 3.10 or newer as `python3` on its PATH."
+                    ) from error
                 raise
             undo.pop_all()
         self.stdin, self.stdout = io.BufferedWriter(self.attachment.input), io.BufferedReader(self.attachment)
