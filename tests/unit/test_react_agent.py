@@ -89,12 +89,14 @@ def test_an_unreadable_reply_is_asked_for_again(make_agent):
 
 
 def test_a_model_that_is_never_readable_ends_cleanly_and_keeps_the_conversation(make_agent):
-    agent = make_agent(lambda prompt: "Sure thing!" if "second try" in prompt else say("One."))
+    agent = make_agent(
+        lambda prompt: "Sure thing!" if "second try" in prompt and "third" not in prompt else say("One.")
+    )
     agent.chat_turn("first")
     with pytest.raises(ModelError, match="Sure thing!"):
         agent.chat_turn("second try")
     assert agent.chat_turn("third").reply == "One."
-    assert [turn.message for turn in agent.conversation.turns] == ["first", "third"]
+    assert [turn.message for turn in agent.conversation.turns] == ["first", "second try", "third"]
 
 
 def test_the_step_limit_forces_a_reply_over_http(monkeypatch):
