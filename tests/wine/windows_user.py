@@ -147,9 +147,9 @@ def test_ask_cites_a_path_with_a_drive_and_is_followed_up(folder, emulator):
     log = on_windows(folder / "logs/old/app.log")
     answer = f'Full: {log}:2 "No space left"'
     with ScriptedServer.cells(f"kept = 42; SUBMIT({answer!r})", "SUBMIT(str(kept))") as model:
-        (cited,) = json.loads(run("ask", "Why?", log, "--json", model=model))["citations"]
+        (cited,) = json.loads(run("ask", "Why?", log, "--json", "--no-network", model=model))["citations"]
         assert (cited["host_path"], cited["text"], cited["quote_found"]) == (log, "No space left", True)
-        assert run("ask", "And?", "--follow", "last", model=model).strip() == "42"
+        assert run("ask", "And?", "--follow", "last", "--no-network", model=model).strip() == "42"
     assert emulator.sandboxes == []
 
 
@@ -161,7 +161,7 @@ def test_ask_takes_backslashes_and_writes_utf8_to_a_pipe():
     assert shown.count("quote found") == 2, shown
 
 
-def test_files_with_names_that_windows_forbids_come_back(folder):
+def test_files_with_names_that_windows_forbids_are_left_out(folder):
     names = ["plain.txt", "PLAIN.txt", "12:30.csv", "what?.txt", "NUL", "con.txt", "dot.", "aux/a.txt", "C:x"]
     code = f"""
 from pathlib import Path
@@ -173,10 +173,10 @@ SUBMIT("Made.")"""
     with ScriptedServer.cells(code) as model:
         run("ask", "Make them.", "logs", "--out", r"out\new", model=model)
     copies = [path for path in (folder / "out/new").rglob("*") if path.is_file()]
-    assert sorted(path.read_text() for path in copies) == sorted(names)
+    assert [(path.name.lower(), path.read_text()) for path in copies] == [("plain.txt", copies[0].name)]
 
 
-def test_the_chat_edits_a_file_and_applies_it(folder):
+def test_the_chat_edits_a_file_and_applies_it(folder, git):
     edit = use_tool("edit_file", path="logs/old/app.log", old="started", new="begun")
     with ScriptedServer([edit, say(ANSWER)]) as model:
         shown = run("chat", ".", model=model, typed=f"Mend {ANSWER}\r\n/apply\r\n")
@@ -190,7 +190,7 @@ def test_the_server_serves_the_page_and_a_turn(folder):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with (
         ScriptedServer([use_tool("run_command", command="echo $((6 * 7))!"), say(ANSWER)]) as model,
-        subprocess.Popen(command, env=os.environ | model.environment, text=True, **pipes) as server,
+        subprocess.Popen(command, env=os.environ | model.environment, errors="backslashreplace", **pipes) as server,
     ):
         try:
             while not (link := re.search(r"http://(\S+)/#token=(\S+)", line := server.stdout.readline())):
@@ -209,11 +209,12 @@ def test_the_server_serves_the_page_and_a_turn(folder):
 
 
 def test_mcp_runs_python_over_stdio(folder):
-    arguments = [*FLEET_RLM[1:], "serve-mcp", "--root", on_windows(folder)]
+    stderr_on_a_pipe = 'exec "$0" "$@" 2> >(cat >&2)'  # Under Wine, Python cannot start with pytest's file there.
+    arguments = ["-c", stderr_on_a_pipe, *FLEET_RLM, "serve-mcp", "--root", on_windows(folder)]
     call = {"code": f"print({ANSWER!r}, search_files('space'))", "paths": [on_windows(folder / "logs")]}
 
     async def call_the_tool():
-        async with Client(StdioServerParameters(command="wine", args=arguments, env=dict(os.environ))) as client:
+        async with Client(StdioServerParameters(command="bash", args=arguments, env=dict(os.environ))) as client:
             return await client.call_tool("run_python", call)
 
     shown = anyio.run(call_the_tool).content[0].text
