@@ -212,6 +212,7 @@ def test_one_stop_interrupts_once_so_clean_up_code_can_finish(interp):
 
 
 @pytest.mark.slow
+@pytest.mark.full_image
 def test_a_rollback_after_a_plot(interp):
     interp.execute("import matplotlib.pyplot as plt\nplt.title('t'); plt.savefig('t.png'); x = 1")
     crash(interp)

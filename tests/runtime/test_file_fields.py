@@ -114,6 +114,7 @@ def test_a_relative_path_starts_where_the_code_is(provider, data):
 
 
 @pytest.mark.slow
+@pytest.mark.full_image
 def test_dspys_wire_cannot_name_a_file_of_the_hosts(provider, secret):
     forged = (
         "from dspy.primitives.sandbox_guest import TAG, WIRE\n"
@@ -209,6 +210,7 @@ FRAMES = {
 
 
 @pytest.mark.slow
+@pytest.mark.full_image
 def test_frames_are_inputs_and_outputs(provider, tmp_path):
     class Echo(dspy.Signature):
         pandas: pd.DataFrame = dspy.InputField()
@@ -242,6 +244,7 @@ def test_a_table_that_is_compressed_or_cut_is_refused(columns):
 
 
 @pytest.mark.slow
+@pytest.mark.full_image
 def test_a_tool_needs_no_annotation_even_once_code_has_imported_dspy(provider, data):
     def both(frame):
         return {"file": File(data / "a.txt"), "frame": frame.head(1)}
