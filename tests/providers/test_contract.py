@@ -4,11 +4,13 @@ import copy
 import os
 import pickle
 import shutil
+import signal
 import subprocess
 import sys
 import threading
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import dspy
 import pytest
@@ -24,7 +26,11 @@ from fleet_rlm import (
     SandboxPool,
     SandboxSpec,
     ask,
+    evaluate,
+    list_snapshots,
 )
+from fleet_rlm.providers import shipping
+from fleet_rlm.providers.command import sandbox as command_sandbox
 from fleet_rlm.testing import ProviderContract, ScriptedLM
 
 ROOT = Path(__file__).parents[2]
@@ -110,6 +116,31 @@ def test_an_instance_goes_where_a_name_does(tmp_path):
     (tmp_path / "note.txt").write_text("yes")
     lm = ScriptedLM([step("SUBMIT(answer='yes', citations=[])")] * 3)
     assert ask("Well?", tmp_path / "note.txt", provider=here, lm=lm).answer == "yes"
+
+
+@pytest.mark.slow
+def test_an_instance_serves_the_agent_and_an_evaluation(make_agent, tmp_path):
+    agent = make_agent(provider=Here())
+    assert agent.workspace.interpreter.execute("6 * 7") == "42"
+    (tmp_path / "note.txt").write_text("yes")
+    (tmp_path / "set.csv").write_text("question,paths,answer\nWell?,note.txt,yes\n")
+    lm = ScriptedLM(lambda _: {"plan": "Read.", "code": "SUBMIT(open(files[0]).read())"})
+    assert [each.score for each in evaluate(tmp_path / "set.csv", lm=lm, provider=Here()).outcomes] == [1]
+    with pytest.raises(ConfigurationError, match=r"here.*snapshots"):
+        list_snapshots(provider=Here())
+
+
+@pytest.mark.slow
+def test_the_relay_ends_with_its_host_though_the_driver_does_not_read(monkeypatch):
+    deaf = shipping.pack({"__init__.py": "", "supervisor.py": "import time\ndef main(): time.sleep(60)"})
+    monkeypatch.setattr(command_sandbox, "packed_driver", lambda: deaf)
+    sandbox = Here().create(SimpleNamespace(spec=SandboxSpec(), receiver=None))
+    try:
+        sandbox.send(bytes(2**20))
+        sandbox._stop()
+        assert sandbox._process.wait(30) == 128 + signal.SIGKILL
+    finally:
+        sandbox.delete()
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,8 @@ from fleet_rlm.errors import (
     SandboxError,
     SandboxLost,
 )
-from fleet_rlm.providers.daytona import channel, clients, shipping
+from fleet_rlm.providers import shipping
+from fleet_rlm.providers.daytona import channel, clients
 from fleet_rlm.providers.daytona import sandbox as sandbox_module
 from fleet_rlm.providers.daytona.v2.images import registered_name
 from fleet_rlm.providers.daytona.v2.provider import DaytonaProvider

@@ -125,6 +125,13 @@ interp.execute("while True: pass")
 
 
 @slow
+def test_orphans_do_not_use_up_its_processes(docker_engine):
+    with on_docker() as interp:
+        pid = interp.execute("import os; print(os.popen('sleep 0.1 & echo $!').read())").strip()
+        eventually(lambda: interp.execute(f"os.path.exists('/proc/{pid}')") == "False", within=10)
+
+
+@slow
 def test_running_out_of_memory_says_so(docker_engine):
     with on_docker(memory_mib=100) as interp:
         interp.execute("kept = 1")

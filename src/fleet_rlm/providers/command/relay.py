@@ -14,16 +14,15 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
+from queue import SimpleQueue
 
 READY = b"fleet-rlm relay ready\n"
 HEADER = struct.Struct("!cII")  # kind, the number of the transfer, size
 PART_BYTES = 2**18
 LINES, PUT, TAKE, PART, DONE, FAILED = b"L", b"P", b"T", b"p", b"D", b"F"
 OLDEST_PYTHON = (3, 10)
-_DRIVER = (
-    "import sys; root = sys.argv.pop(); sys.path[:] = [root, *filter(None, sys.path)]; import _fleet_rlm; "
-    "sys.path.remove(root); import _fleet_rlm.supervisor; _fleet_rlm.supervisor.main()"
-)
+_PARTING_SECONDS = 2
 _writing = threading.Lock()
 
 
@@ -47,16 +46,14 @@ def _offer(number: int, path: str, max_bytes: int) -> None:
         _send(FAILED, number, ascii(str(error)).encode())
 
 
-def _serve(driver: "subprocess.Popen[bytes]", folder: str) -> None:
-    assert driver.stdin
+def _serve(lines: "SimpleQueue[bytes]", folder: str) -> None:
     paths = {}
     for header in iter(lambda: sys.stdin.buffer.read(HEADER.size), b""):
         kind, number, size = HEADER.unpack(header)
         body = sys.stdin.buffer.read(size)
         try:
-            if kind == LINES:
-                driver.stdin.write(body)
-                driver.stdin.flush()
+            if kind == LINES and body:
+                lines.put(body)
             elif kind == TAKE:
                 name, max_bytes = json.loads(body)
                 threading.Thread(target=_offer, args=(number, folder + name, max_bytes), daemon=True).start()
@@ -79,28 +76,50 @@ def _serve(driver: "subprocess.Popen[bytes]", folder: str) -> None:
 
 
 def _serve_then_stop(driver: "subprocess.Popen[bytes]", folder: str) -> None:
-    assert driver.stdin
+    lines = SimpleQueue[bytes]()
+    threading.Thread(target=_carry_in, args=(driver, lines), daemon=True).start()
     try:
-        _serve(driver, folder)
-        driver.stdin.close()  # It then ends its workers.
-        driver.wait(2)
+        _serve(lines, folder)
+        lines.put(b"")  # The driver then ends its workers.
+        time.sleep(_PARTING_SECONDS)
     finally:
         driver.kill()
 
 
+def _carry_in(driver: "subprocess.Popen[bytes]", lines: "SimpleQueue[bytes]") -> None:
+    """On a thread of its own, so that a driver that does not read cannot hide the host's end."""
+    assert driver.stdin
+    with contextlib.suppress(OSError), driver.stdin as stdin:
+        for body in iter(lines.get, b""):
+            stdin.write(body)
+            stdin.flush()
+
+
+def _carry_out(output: int) -> None:
+    with contextlib.suppress(BrokenPipeError):
+        for lines in iter(lambda: os.read(output, PART_BYTES), b""):
+            _send(LINES, 0, lines)
+
+
+def _wait_for(driver: "subprocess.Popen[bytes]") -> int:
+    """As a container's first process, this adopts all orphans. Unless reaped, they would use up its processes."""
+    with contextlib.suppress(ChildProcessError):
+        while driver.returncode is None:
+            pid, status = os.wait()
+            if pid == driver.pid:
+                driver.returncode = os.waitstatus_to_exitcode(status)
+    return driver.wait()
+
+
 def main() -> None:
-    """Read the driver and its environment from stdin, and serve until the host or the driver is gone."""
+    """Read the bootstrap's arguments and environment from stdin, and serve until the host or the driver is gone."""
     if sys.version_info < OLDEST_PYTHON:
         sys.exit("python3 must be 3.10 or newer, and is " + sys.version.split()[0])
-    sources, env = json.loads(sys.stdin.buffer.readline())
+    arguments, env = json.loads(sys.stdin.buffer.readline())
     root = os.path.realpath(tempfile.mkdtemp(prefix="fleet-rlm-"))
     try:
-        os.makedirs(root + "/_fleet_rlm/helpers")
-        for name, source in sources.items():
-            with open(root + "/_fleet_rlm/" + name, "w", encoding="utf-8") as file:
-                file.write(source)
         driver = subprocess.Popen(
-            [sys.executable, "-c", _DRIVER, root],
+            [sys.executable, *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             cwd=root,
@@ -109,14 +128,15 @@ def main() -> None:
         )
         assert driver.stdout
         output = driver.stdout.fileno()
+        os.read(output, PART_BYTES)  # the bootstrap's sign of life
         for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda *_: driver.terminate())
-        with contextlib.suppress(BrokenPipeError):
-            os.write(1, READY)
-            threading.Thread(target=_serve_then_stop, args=(driver, root + "/transfer/"), daemon=True).start()
-            for lines in iter(lambda: os.read(output, PART_BYTES), b""):
-                _send(LINES, 0, lines)
-        status = driver.wait()
+        os.write(1, READY)
+        threading.Thread(target=_serve_then_stop, args=(driver, root + "/transfer/"), daemon=True).start()
+        carrier = threading.Thread(target=_carry_out, args=(output,), daemon=True)
+        carrier.start()
+        status = _wait_for(driver)
+        carrier.join(_PARTING_SECONDS)  # A child of the driver may keep its output open.
     finally:
         shutil.rmtree(root, ignore_errors=True)
     os._exit(status if status >= 0 else 128 - status)  # An ordinary exit would wait for the thread that reads stdin.

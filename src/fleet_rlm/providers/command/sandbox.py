@@ -1,7 +1,6 @@
 """The host's end of `relay.py`. Each pipe has a thread, since Windows can neither select on one nor time it out."""
 
 import contextlib
-import functools
 import itertools
 import json
 import os
@@ -15,10 +14,10 @@ from queue import SimpleQueue
 from time import monotonic
 from typing import IO, Protocol
 
-from fleet_rlm import driver
 from fleet_rlm.errors import SandboxError, SandboxLost
 from fleet_rlm.providers.command import relay
 from fleet_rlm.providers.command.relay import DONE, FAILED, HEADER, LINES, PART, PART_BYTES, PUT, READY, TAKE
+from fleet_rlm.providers.shipping import packed_driver
 from fleet_rlm.sandbox.provider import SandboxRequest
 
 _RELAY = Path(relay.__file__).read_text("utf-8").encode()
@@ -51,12 +50,6 @@ class _Transfer:
     problem: str = ""
 
 
-@functools.cache
-def _driver_sources() -> dict[str, str]:
-    folder = Path(driver.__file__).parent
-    return {path.relative_to(folder).as_posix(): path.read_text("utf-8") for path in folder.rglob("*.py")}
-
-
 class CommandSandbox:
     """A `Sandbox` behind one process. It ends when that process's stdin closes, so it ends with its host."""
 
@@ -74,7 +67,9 @@ class CommandSandbox:
         self._numbers = itertools.count(1)
         self._is_gone = False
         self._tail = b""
-        self._outbox.put(_RELAY + json.dumps([_driver_sources(), request.spec.env]).encode() + b"\n")
+        driver = packed_driver()
+        self._outbox.put(_RELAY + json.dumps([driver.argv[1:], request.spec.env]).encode() + b"\n")
+        self.send(driver.stdin)
         self._writer, self._stderr_reader = _started(self._write), _started(self._read_stderr)
         self._reader = _started(self._read)
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
 from fleet_rlm.errors import SandboxLost
-from fleet_rlm.providers.daytona.bootstrap import ALIVE
+from fleet_rlm.providers.bootstrap import ALIVE
 from fleet_rlm.providers.daytona.machine import Exit, Gap, Machine, Output
 from fleet_rlm.providers.daytona.retries import Patience, Unavailable
-from fleet_rlm.providers.daytona.shipping import unusable_python
+from fleet_rlm.providers.shipping import unusable_python
 from fleet_rlm.sandbox.provider import Receiver
 
 WRITE_BYTES = 256 * 1024

@@ -14,7 +14,7 @@ from fleet_rlm.providers.daytona.clients import Account, Sdk
 from fleet_rlm.providers.daytona.machine import Machine
 from fleet_rlm.providers.daytona.retries import Patience, account_patience
 from fleet_rlm.providers.daytona.sandbox import DaytonaSandbox
-from fleet_rlm.providers.daytona.shipping import NoAnswer
+from fleet_rlm.providers.shipping import NoAnswer
 from fleet_rlm.sandbox.provider import Provider, Receiver, Sandbox, SandboxRequest
 from fleet_rlm.sandbox.snapshots import SnapshotInfo, SnapshotRecipe, default_recipe, without_colours
 from fleet_rlm.threads import cancellable, shared_loop, wait_for

@@ -17,7 +17,7 @@ from fleet_rlm.hosts import open_temporary
 from fleet_rlm.providers.daytona.channel import Reader, Writer
 from fleet_rlm.providers.daytona.machine import VOLUME_PATH, Machine
 from fleet_rlm.providers.daytona.retries import Patience, account_patience
-from fleet_rlm.providers.daytona.shipping import NoAnswer, Shipment, packed_driver, unusable_python
+from fleet_rlm.providers.shipping import NoAnswer, Shipment, packed_driver, unusable_python
 from fleet_rlm.sandbox.provider import Receiver
 from fleet_rlm.threads import shared_loop, wait_for
 

@@ -15,11 +15,11 @@ from fleet_rlm.errors import ConfigurationError, SandboxError, SandboxLost
 from fleet_rlm.providers.daytona.clients import Account
 from fleet_rlm.providers.daytona.machine import VOLUME_PATH, Exit, Gap, Machine, Output
 from fleet_rlm.providers.daytona.retries import Patience, Unavailable
-from fleet_rlm.providers.daytona.shipping import unusable_python
 from fleet_rlm.providers.daytona.specs import ranges_and_domains
 from fleet_rlm.providers.daytona.v2 import images, volumes
 from fleet_rlm.providers.daytona.v2.client import Client
 from fleet_rlm.providers.daytona.v2.translation import ImageAbsent
+from fleet_rlm.providers.shipping import unusable_python
 from fleet_rlm.sandbox.labels import detached_labels, owner_labels
 from fleet_rlm.sandbox.spec import SandboxSpec
 
