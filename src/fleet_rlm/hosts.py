@@ -1,13 +1,15 @@
 """Where Windows and macOS differ from Linux as the host: names of files, their modes, and processes."""
 
+import ntpath
 import os
 import re
 import shutil
 import stat
 import sys
 import unicodedata
+from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import IO
 
 IS_WINDOWS = sys.platform == "win32"
@@ -18,6 +20,21 @@ _FORBIDDEN_BY_WINDOWS = re.compile(
     r"|(?<![^/])(?:CON|PRN|AUX|NUL|CON(?:IN|OUT)\$|(?:COM|LPT)[1-9¹²³])(?= *(?:[./]|\Z))",
     re.IGNORECASE,
 )
+_SHARE_OR_DEVICE = re.compile(r"[\\/](?:[\\/]|\?\?)")
+
+
+def is_foreign_share(path: str, roots: Iterable[Path]) -> bool:
+    """Whether it names a share or device outside the roots. Ask first: to resolve one, Windows logs in to its host."""
+    if not (IS_WINDOWS and _SHARE_OR_DEVICE.match(path)):
+        return False
+    return not any(map(PureWindowsPath(ntpath.normpath(path)).is_relative_to, map(str, roots)))
+
+
+def real_path_in(folder: Path, name: str) -> Path:
+    """The real path of a name that anyone may have given. Raises `PermissionError` if it leads out of the folder."""
+    if is_foreign_share(name, ()) or not (path := (folder / name).resolve()).is_relative_to(folder.resolve()):
+        raise PermissionError(f"{name} is outside its folder.")
+    return path
 
 
 def is_forbidden(name: str) -> bool:

@@ -16,6 +16,7 @@ from fleet_rlm.sandbox.copies import plain_name
 from fleet_rlm.workspace.applying import apply
 from fleet_rlm.workspace.changes import Change, Changes, Tree, Version
 from fleet_rlm.workspace.repos import without_credentials
+from fleet_rlm.workspace.sources import permitted
 
 # Other packages are loaded first, since they ask sys.platform, not what the standard library has.
 IMPORT_WITHOUT_POSIX = """
@@ -117,6 +118,24 @@ def test_a_batch_file_is_neither_sent_nor_read_as_executable(windows, tmp_path):
     with tarfile.open(fileobj=io.BytesIO(b"".join(tar_stream(everything_in(tmp_path))))) as tar:
         assert {member.name: member.mode for member in tar} == {"folder": 0o755, "make.bat": 0o644}
     assert Version.read(tmp_path / "make.bat").mode == "file"
+
+
+@pytest.mark.parametrize("share", [r"\\a.invalid\s", "//a.invalid/s", r"/\?\UNC\a.invalid\s", r"\??\UNC\a.invalid\s"])
+def test_a_share_is_refused_before_it_is_resolved(windows, monkeypatch, tmp_path, share):
+    resolved = []
+    with monkeypatch.context() as patch:
+        patch.setattr(os.path, "realpath", lambda path, **_: resolved.append(str(path)) or str(path))
+        with pytest.raises(PermissionError, match="outside the folders"):
+            permitted(share, [tmp_path])
+        with pytest.raises(PermissionError):
+            hosts.real_path_in(tmp_path, share)
+    assert resolved == [str(tmp_path)]
+
+
+def test_a_share_that_is_offered_is_not_foreign(windows):
+    paths = ["//NAS.invalid/s/docs/a", r"C:\a", "a", "//nas.invalid/s/docs/../a", "//nas.invalid/other"]
+    foreign = [hosts.is_foreign_share(path, [r"\\nas.invalid\s\docs"]) for path in paths]
+    assert foreign == [False, False, False, True, True]
 
 
 def test_a_drive_letter_is_not_taken_for_a_login():

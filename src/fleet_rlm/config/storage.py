@@ -11,7 +11,7 @@ from fleet_rlm.config.concern import Concern, variable
 class HomeSettings(Concern):
     """The data folder."""
 
-    home: Path = variable("FLEET_RLM_HOME", default_factory=lambda: user_data_path("fleet-rlm", appauthor=False))
+    home: Path = variable("FLEET_RLM_HOME", default_factory=lambda: user_data_path("fleet-rlm"))
 
     @field_validator("home")
     @classmethod

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
 
 from fleet_rlm.driver.helpers.copies import ARCHIVES
-from fleet_rlm.hosts import allowed_name, is_forbidden, link_or_copy
+from fleet_rlm.hosts import allowed_name, is_forbidden, is_foreign_share, link_or_copy
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.workspace import web
 from fleet_rlm.workspace.documents import SUFFIXES
@@ -25,7 +25,9 @@ _OFFICE_SUFFIXES = {  # Not every system's table of types has these.
 def permitted(source: str, roots: Sequence[StrPath]) -> Path:
     """The real path of a file or folder under one of the roots. Outside them, it does not tell what exists."""
     real_roots = [Path(os.path.realpath(os.path.expanduser(root))) for root in roots]
-    paths = [Path(os.path.realpath(start / os.path.expanduser(source))) for start in (Path(), *real_roots)]
+    given = os.path.expanduser(source)
+    starts = () if is_foreign_share(given, real_roots) else (Path(), *real_roots)
+    paths = [Path(os.path.realpath(start / given)) for start in starts]
     inside = [(path, path.relative_to(root)) for path in paths for root in real_roots if path.is_relative_to(root)]
     if not inside:
         raise PermissionError(f"{source} is outside the folders that the user has allowed. Ask the user to add it.")

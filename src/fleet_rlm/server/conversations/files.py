@@ -10,6 +10,7 @@ from pathlib import Path
 
 import anyio
 
+from fleet_rlm.hosts import real_path_in
 from fleet_rlm.runs.runlog import RunLog
 from fleet_rlm.server.access import Access
 from fleet_rlm.server.errors import ApiError
@@ -80,7 +81,7 @@ class ConversationFiles:
         if run_id in self._run_ids():
             folder = RunLog(self._runs_folder, run_id).artifacts
             with suppress(OSError, ValueError):
-                if (path := (folder / name).resolve()).is_relative_to(folder.resolve()) and path.is_file():
+                if (path := real_path_in(folder, name)).is_file():
                     return path
         raise ApiError(404, "not_found", "This conversation has no such artifact.")
 

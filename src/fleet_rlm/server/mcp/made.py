@@ -12,6 +12,7 @@ from urllib.parse import quote, unquote
 
 from mcp import MCPError, types
 
+from fleet_rlm.hosts import real_path_in
 from fleet_rlm.runs.files import RunFiles
 from fleet_rlm.runs.runlog import RunLog
 from fleet_rlm.server.access import Access
@@ -83,9 +84,9 @@ def run_files(access: Access, run_id: str, warnings: list[str] | None = None) ->
 def read_resource(access: Access, uri: str) -> types.TextResourceContents | types.BlobResourceContents:
     """A file that one of this user's calls made."""
     if match := _URI.fullmatch(uri):
-        folder = run_files(access, match[1]).folder.resolve()
+        folder = run_files(access, match[1]).folder
         with suppress(OSError, ValueError):
-            if (path := (folder / unquote(match[2])).resolve()).is_relative_to(folder):
+            if (path := real_path_in(folder, unquote(match[2]))).is_file():
                 if path.stat().st_size > _RESOURCE_BYTES:
                     raise MCPError(types.INVALID_PARAMS, f"It is larger than {_RESOURCE_BYTES // 2**20} MiB.")
                 content, kind = path.read_bytes(), _type(path.name)

@@ -8,6 +8,7 @@ from hashlib import sha256
 from html import escape
 from pathlib import Path
 
+from fleet_rlm.hosts import real_path_in
 from fleet_rlm.runs.runlog import SavedRun
 from fleet_rlm.server.page import POLICY, STATIC
 from fleet_rlm.server.page.markdown import to_html
@@ -48,8 +49,8 @@ def _files(run: SavedRun, folder: Path) -> list[tuple[str, str]]:
     files, room = [], FILE_BYTES
     for name in dict.fromkeys(names):
         with suppress(OSError, ValueError):  # The export says which are missing.
-            path = (folder / name).resolve()
-            if path.is_relative_to(folder.resolve()) and (size := path.stat().st_size) <= room:
+            path = real_path_in(folder, name)
+            if (size := path.stat().st_size) <= room:
                 files.append((name, b64encode(path.read_bytes()).decode()))
                 room -= size
     return files
