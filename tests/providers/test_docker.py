@@ -237,6 +237,6 @@ def test_auto_gives_docker_elsewhere_and_says_so_once(docker_engine, cannot_conf
 
 @sdk_drops_a_socket
 def test_auto_names_all_the_ways_when_no_engine_answers(unused_socket, cannot_confine, capsys):
-    with pytest.raises(ConfinementError, match=r"DAYTONA_API_KEY.*start Docker.*fleet-rlm\[docker\].*WSL 2"):
+    with pytest.raises(ConfinementError, match=r"DAYTONA_API_KEY.*start Docker.*\.\[docker\].*WSL 2"):
         runtime.choose_provider("auto")
     assert capsys.readouterr().err == ""

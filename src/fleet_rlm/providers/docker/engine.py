@@ -12,7 +12,7 @@ try:
     import docker
     from docker.errors import APIError, DockerException
 except ImportError as error:
-    raise ConfigurationError("The docker provider needs its extra: pip install 'fleet-rlm[docker]'") from error
+    raise ConfigurationError('The docker provider needs its extra. In a clone, run: pip install ".[docker]"') from error
 
 _ANSWER_SECONDS = 10
 # The names are Windows' errors for a named pipe.

@@ -57,7 +57,7 @@ if folders.PROJECT_VARIABLE in os.environ:
 supervisor.main()
 """
 _OTHER_PROVIDERS = (
-    "Set DAYTONA_API_KEY to use Daytona, or start Docker and pip install 'fleet-rlm[docker]' for the docker provider"
+    'Set DAYTONA_API_KEY to use Daytona, or start Docker and, in a clone, run pip install ".[docker]" to use Docker'
 )
 
 Stream = int | IO[Any]
