@@ -29,12 +29,12 @@ def daytona_smoke(
         fail(report.error_message)
 
 
-def doctor(as_json: options.Json = False) -> None:
+def doctor(as_json: options.Json = False, provider: options.Provider = options.AUTO) -> None:
     """Check the set-up. Tries the provider, confinement and model, and shows how to get what is missing."""
     from fleet_rlm.interpreter.diagnostics import diagnose
 
     quiet_libraries()
-    findings = diagnose(call_models=True)
+    findings = diagnose(provider.value, call_models=True)
     if as_json:
         print_json([asdict(finding) for finding in findings])
     else:

@@ -20,6 +20,7 @@ from fleet_rlm.errors import ConfigurationError, ModelError
 from fleet_rlm.interpreter.interpreter import DaytonaInterpreter
 from fleet_rlm.interpreter.runtime import choose_provider
 from fleet_rlm.providers.automatic import provider_name
+from fleet_rlm.providers.registry import PROVIDERS
 from fleet_rlm.runs.adapter import tolerant_adapter
 from fleet_rlm.runs.budget import Budget, Meter
 from fleet_rlm.runs.metered import MeteredLM
@@ -80,7 +81,8 @@ def _what_runs_need(provider: str, lm: Any, *, call_models: bool) -> list[Findin
         return [Finding("settings", "failed", str(error))]
     extras = [_extra(name, module) for name, module in _EXTRAS.items()]
     model = _model(lm, call=call_models)
-    return [_provider(provider), _confinement(needed=provider == "offline"), model, _git(), *extras]
+    checked = _provider(provider, start=call_models and provider not in PROVIDERS)  # Its `check` may try nothing.
+    return [checked, _confinement(needed=provider == "offline"), model, _git(), *extras]
 
 
 def try_models(lm: Any = None, sub_lm: Any = None) -> str:
@@ -141,11 +143,12 @@ def try_sandbox(provider: str = "auto", spec: SandboxSpec | None = None) -> str:
         return f"A sandbox on {interpreter.provider} ran Python {python}."
 
 
-def _provider(name: str) -> Finding:
+def _provider(name: str, *, start: bool) -> Finding:
     if name == "offline":
         return Finding("provider", "ok", "offline: code runs on this machine", "Set DAYTONA_API_KEY to use Daytona.")
     try:
-        return Finding("provider", "ok", f"{name}: {choose_provider(name).check()}")
+        detail = f"{name}: {choose_provider(name).check()}"
+        return Finding("provider", "ok", f"{detail}. {try_sandbox(name)}" if start else detail)
     except CodeInterpreterError as error:
         return Finding("provider", "failed", f"{name}: {error}")
 

@@ -260,7 +260,8 @@ class DaytonaInterpreter:
             has = f"dspy {found[:20]}" if found else "no dspy"
             raise SandboxBundleError(
                 f"The sandbox has {has}; sub-agents, dspy.Flex and inputs such as images need dspy {dspy.__version__} "
-                "in it. Run `fleet-rlm snapshot build` once, or name an image or snapshot that has it in SandboxSpec."
+                f"in it. Name an image or snapshot that has it in SandboxSpec, or, if {self.provider} has snapshots, "
+                f"run `fleet-rlm snapshot build --provider {self.provider}` once."
             )
 
     @with_callbacks

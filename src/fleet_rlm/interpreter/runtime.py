@@ -18,7 +18,15 @@ from fleet_rlm.sandbox.driver import Driver
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.handles import Handle
 from fleet_rlm.sandbox.phases import Phases
-from fleet_rlm.sandbox.provider import Provider, SandboxInfo, SandboxRequest, attaching, with_snapshots, with_volumes
+from fleet_rlm.sandbox.provider import (
+    Provider,
+    SandboxInfo,
+    SandboxRequest,
+    Volumes,
+    attaching,
+    with_snapshots,
+    with_volumes,
+)
 from fleet_rlm.sandbox.spec import Limits, SandboxSpec
 from fleet_rlm.threads import async_twin
 from fleet_rlm.workspace.pipes import with_pipes_read
@@ -203,6 +211,14 @@ def _provider_class(name: str) -> type[Provider]:
     if not (isinstance(kind, type) and issubclass(kind, Provider) and getattr(kind, "name", None) == name):
         raise ConfigurationError(f"The entry point {name} must be a subclass of Provider whose `name` is {name!r}.")
     return kind
+
+
+def has_volumes(provider: str | Provider) -> bool:
+    """Whether a default volume can be asked of it. The built-in ones have volumes, and are not loaded to say so."""
+    if isinstance(provider, Provider):
+        return isinstance(provider, Volumes)
+    name = asked_provider(provider)
+    return name == "auto" or name in PROVIDERS or issubclass(_provider_class(name), Volumes)
 
 
 def choose_provider(name: str | Provider | None = None, *, allow_unconfined: bool = False) -> Provider:

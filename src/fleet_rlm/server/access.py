@@ -12,6 +12,7 @@ from typing import Any
 from urllib.request import url2pathname
 
 from fleet_rlm.errors import WorkspaceError
+from fleet_rlm.interpreter.runtime import has_volumes
 from fleet_rlm.runtime.skills.store import Skills
 from fleet_rlm.server.auth import Identity
 from fleet_rlm.server.config import MCPRuntimeConfig
@@ -52,9 +53,9 @@ class Access:
         return Skills(self.folder / "skills", "server") if self.config.skills else None
 
     @property
-    def volume_name(self) -> str:
-        """The volume that each of the user's sandboxes has."""
-        return f"user-{self.key}"
+    def volume_name(self) -> str | None:
+        """The volume that each of the user's sandboxes has, if the provider has volumes."""
+        return f"user-{self.key}" if has_volumes(self.config.provider) else None
 
     def run_options(self) -> dict[str, Any]:
         """The keywords that every run of this user has, be it a turn, `ask` or a module."""

@@ -63,16 +63,17 @@ def chat(
     from fleet_rlm.cli.chat.keyboard import Keyboard
     from fleet_rlm.cli.chat.loop import Chat
     from fleet_rlm.cli.chat.opening import offered_repo, only_folder
+    from fleet_rlm.interpreter.runtime import has_volumes
 
     quiet_libraries(shows_events=True)
     if sys.platform != "win32":  # A closed window must not leave a sandbox.
         signal.signal(signal.SIGHUP, signal.getsignal(signal.SIGTERM))
     with closing(store.Conversation(store.find(resume or "") if resumes else None)) as conversation:
         saved = conversation.saved
-        if volume is None:
-            volume = saved.volume if saved else DEFAULT_VOLUME
         given = store.SandboxOptions.given(provider.value, encoding, sandbox_spec)
         sandbox = conversation.sandbox = given.over(saved.sandbox) if saved else given
+        if volume is None and has_volumes(sandbox.provider):
+            volume = saved.volume if saved else DEFAULT_VOLUME
         with fleet_rlm.DaytonaWorkbenchChatAgent(
             budget=budget,
             max_iters=max_iters,

@@ -89,8 +89,8 @@ class DockerProvider(Provider):
             return images.snapshot_image(snapshot)
         if spec.snapshot:
             raise ImageError(
-                f"The Docker engine has no snapshot {spec.snapshot!r}. Make it with `fleet-rlm snapshot build`, "
-                "or see those that exist with `fleet-rlm snapshot list`."
+                f"The Docker engine has no snapshot {spec.snapshot!r}. Make it with `fleet-rlm snapshot build "
+                "--provider docker`, or see those that exist with `fleet-rlm snapshot list --provider docker`."
             )
         images.ensure_pulled(self._engine, image := spec.image or images.DEFAULT_IMAGE)
         return image
