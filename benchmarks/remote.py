@@ -97,7 +97,7 @@ ROUND_TRIPS = {
     "32 tool calls of 50 ms from threads, 6 s apart": (3, partial(calls_from_threads, 3, 6)),
     "start to first result": (6, partial(starts, 10, 0.2)),
     "start to first result, connections closed": (6, partial(starts, 3, 9)),
-    "start to first result, a process's first": (6, first_starts),
+    "start to first result, a process's first": (9, first_starts),
     "start to first result, from a warm pool": (1, pooled_starts),
 }
 

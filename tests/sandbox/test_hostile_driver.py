@@ -14,6 +14,7 @@ from fleet_rlm.driver.protocol import Lines, Link, parse_frame
 from fleet_rlm.sandbox.cell import Cell
 from fleet_rlm.sandbox.connection import Connection
 from fleet_rlm.sandbox.driver import Driver
+from fleet_rlm.sandbox.greeting import Greeter
 
 LIMITS = Limits(outage_seconds=0.02, output_bytes=1000, tool_calls=4)
 
@@ -84,8 +85,9 @@ def test_a_cell_gives_a_result_or_a_typed_error(script, file):
 
 @given(kinds, bodies)
 def test_a_bad_greeting_is_a_typed_error(kind, body):
+    connection = Liar([(kind, body)]).driver().connection
     try:
-        greeting = Liar([(kind, body)]).driver().greet(float("inf"))
+        greeting = Greeter(connection, LIMITS).greet(float("inf"))
     except SandboxLost:
         return
     assert vars(greeting) == json.loads(body)

@@ -16,6 +16,7 @@ from fleet_rlm.providers.registry import PROVIDERS, is_provider_name, provider_c
 from fleet_rlm.sandbox.connection import Connection
 from fleet_rlm.sandbox.driver import Driver
 from fleet_rlm.sandbox.files import StrPath
+from fleet_rlm.sandbox.greeting import Greeter
 from fleet_rlm.sandbox.handles import Handle
 from fleet_rlm.sandbox.phases import Phases
 from fleet_rlm.sandbox.provider import (
@@ -96,15 +97,16 @@ class DaytonaSandboxRuntime:
         deadline = monotonic() + self._timeout
         with phases("sandbox_create"):
             connection = Connection(limits)
+            greeter = Greeter(connection, limits)
             sandbox = provider.create(
-                SandboxRequest(spec, connection, self._timeout, limits.outage_seconds, volume_name)
+                SandboxRequest(spec, connection, self._timeout, limits.outage_seconds, volume_name, greeter.take_hello)
             )
             driver = Driver(sandbox, connection, limits, self._timeout)
             driver.spec = spec if spec.python else sandbox_spec or spec
             session = DaytonaSandboxSession(provider.name, sandbox, driver, phases)
         try:
             with phases("driver_start"):
-                driver.greet(deadline)
+                driver.greeting = greeter.greet(deadline)
                 if volume_name:
                     session.prepare_volume()
             for project in projects:
@@ -141,7 +143,7 @@ class DaytonaSandboxRuntime:
         session = DaytonaSandboxSession(provider.name, sandbox, driver, Phases())
         session.recall(known)
         try:
-            driver.greet(monotonic() + self._timeout)
+            driver.greeting = Greeter(connection, limits).greet(monotonic() + self._timeout)
         except BaseException:
             session.abandon()
             raise

@@ -76,6 +76,11 @@ class Connection:
         if self.is_inherited:
             self.check()
 
+    def frame(self, message: str) -> bytes:
+        """The next message as a line, for the caller to deliver. If it is lost, it is repeated like any other."""
+        with self._lock:
+            return self._link.send(message.encode())
+
     def send(self, *messages: str) -> None:
         """Send messages in one write. After the end, they are dropped."""
         if self.error:

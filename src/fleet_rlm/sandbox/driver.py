@@ -1,9 +1,5 @@
 """The host's handle on the driver of one sandbox."""
 
-import json
-import re
-from dataclasses import dataclass
-from queue import SimpleQueue
 from typing import Any
 
 from fleet_rlm.errors import SandboxError, SandboxLost, WorkspaceError
@@ -11,28 +7,17 @@ from fleet_rlm.sandbox.archives import Entry
 from fleet_rlm.sandbox.cell import Cell
 from fleet_rlm.sandbox.connection import Connection
 from fleet_rlm.sandbox.copies_in import CopiesIn
+from fleet_rlm.sandbox.greeting import Greeting
 from fleet_rlm.sandbox.provider import Sandbox
 from fleet_rlm.sandbox.spec import Limits, SandboxSpec
 from fleet_rlm.sandbox.transfer import Transfer
 from fleet_rlm.sandbox.worker import Worker
-from fleet_rlm.threads import cancellable
 
 _JOB = '__import__("_fleet_rlm.jobs").jobs.perform(name, arguments)'
 
 
-@dataclass(frozen=True)
-class Greeting:
-    """What the driver says of its sandbox."""
-
-    python: str
-    dspy: str
-    root: str
-    packages: frozenset[str] | None = None
-    """The names of those installed. A driver that an earlier version started does not say."""
-
-
 class Driver:
-    """Greets the driver, and then gives workers and runs jobs."""
+    """Gives workers and runs jobs, once the driver has been greeted."""
 
     greeting: Greeting
     spec: SandboxSpec | None = None
@@ -43,26 +28,13 @@ class Driver:
         self.limits = limits
         self._transfer = Transfer(sandbox, limits, timeout, CopiesIn(self._fill).place)
         self.connection = connection
-        self._greetings: SimpleQueue[Greeting | None] = SimpleQueue()
         connection.bind(sandbox)
-        connection.listen("-", self)
 
     @property
     def transfer(self) -> Transfer:
         """Every file and every new worker goes through it, so this is where a forked child is refused."""
         self.connection.check_owner()
         return self._transfer
-
-    def greet(self, deadline: float) -> Greeting:
-        """Send the limits, and wait until the driver is ready."""
-        self.connection.send(f"hello - - {self.limits.model_dump_json()}")
-        self.connection.check()
-        with cancellable(lambda: self._greetings.put(None)):
-            greeting = self.connection.wait(self._greetings, deadline)
-        self.connection.check()
-        assert greeting
-        self.greeting = greeting
-        return greeting
 
     def worker(self, name: str | None = None) -> Worker:
         """A handle on a new worker, or on the one of this name."""
@@ -105,28 +77,6 @@ class Driver:
             raise SandboxError(f"The sandbox did not finish {name} within {timeout:g} s.")
         raise SandboxError(f"The sandbox failed at {name}: {cause}")
 
-    def on_message(self, kind: str, id: str, body: str) -> None:
-        """Read the greeting, which is the driver's only message of its own."""
-        self.connection.forget("-")
-        if kind != "ready" or body.count("[") + body.count("{") > 50:
-            raise ValueError("its first message is not a greeting")
-        match json.loads(body):
-            case {"python": str(python), "dspy": str(dspy), "root": str(root), **rest}:
-                self._greetings.put(Greeting(python, dspy, root, _names(rest.get("packages"))))
-            case _:
-                raise ValueError("its greeting is malformed")
-
-    def on_end(self, error: SandboxError) -> None:
-        """Wake `greet`."""
-        self._greetings.put(None)
-
     def close(self, why: str) -> None:
         """End the connection. Later calls raise `SandboxLost` with this reason."""
         self.connection.end(SandboxLost(why))
-
-
-def _names(packages: object) -> frozenset[str] | None:
-    if not isinstance(packages, str):
-        return None
-    names = re.sub(r"[_.]", "-", packages[:100_000].lower()).split()
-    return frozenset(name for name in names if re.fullmatch(r"[a-z0-9-]{1,60}", name))

@@ -54,10 +54,10 @@ class DaytonaSandbox:
         self._ended: BaseException | None = None
         self._deletion: asyncio.Task[None] | None = None
 
-    def start(self, patience: Patience) -> Self:
+    def start(self, patience: Patience, hello: bytes) -> Self:
         """Make the machine and run the bootstrap on it, or leave nothing behind."""
         try:
-            self._run(self._start(packed_driver(), patience))
+            self._run(self._start(patience, hello))
         except BaseException:
             try:
                 self.delete()
@@ -111,17 +111,18 @@ class DaytonaSandbox:
         if os.getpid() == self._owner_pid and not self._detached:  # a forked child leaves its parent's sandbox alone
             wait_for(self._delete_once())
 
-    async def _start(self, driver: Shipment, patience: Patience) -> None:
+    async def _start(self, patience: Patience, hello: bytes) -> None:
         async with contextlib.AsyncExitStack() as turn:
-            await self._launch(driver, patience, turn)
-            await self._ship(driver, min(patience.remaining, patience.outage_seconds))
+            driver = await self._launch(patience, turn)
+            await self._ship(driver.stdin + hello, min(patience.remaining, patience.outage_seconds))
         self._started = True
 
-    async def _launch(self, driver: Shipment, patience: Patience, turn: contextlib.AsyncExitStack) -> None:
+    async def _launch(self, patience: Patience, turn: contextlib.AsyncExitStack) -> Shipment:
         phase = "creating the sandbox and preparing its image"
         try:
             async with asyncio.timeout(patience.remaining):
                 await self._machine.join()
+                packing = self._spawn(asyncio.to_thread(packed_driver))  # while Daytona makes the sandbox
                 await self._machine.create(patience)
                 self.id = self._machine.id
                 self._spawn_vital(self._keep_lease())
@@ -133,7 +134,9 @@ class DaytonaSandbox:
                 environment = {"FLEET_RLM_ROOT": ROOT}
                 if self._machine.volume_kind:
                     environment |= {"FLEET_RLM_VOLUME": VOLUME_PATH, "FLEET_RLM_VOLUME_KIND": self._machine.volume_kind}
+                driver = await packing
                 await patience.retry(lambda: self._machine.launch(driver.argv, environment))
+                return driver
         except TimeoutError:
             raise _timed_out(phase) from None
 
@@ -164,14 +167,15 @@ class DaytonaSandbox:
         return address
 
     async def _open_second_connection(self) -> None:
-        """The stream will keep the first. Opening this one now saves the first write a handshake."""
+        """The stream will keep one, and writes need another. Opening it now saves a handshake later."""
         with contextlib.suppress(SandboxError):
             await self._machine.touch()
 
-    async def _ship(self, driver: Shipment, seconds: float) -> None:
+    async def _ship(self, lines: bytes, seconds: float) -> None:
         """Send the driver while the stream opens. Waiting for both keeps later lines from overtaking it."""
+        # The write gets the open connection, so the driver loads during any handshake that the stream needs.
+        sending = self._spawn_vital(self._writer.write(lines))
         self._spawn_vital(self._reader.follow())
-        sending = self._spawn_vital(self._writer.write(driver.stdin))
         try:
             async with asyncio.timeout(seconds):
                 while not self._reader.alive.is_set():
