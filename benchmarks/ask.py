@@ -2,6 +2,7 @@
 
 uv run python benchmarks/ask.py [PROVIDER...]
 uv run python benchmarks/ask.py --beside-cp [ROUNDS]    offline, in turns with `cp` and `rg`
+uv run python benchmarks/ask.py --beside-dspy [ROUNDS]  offline on one line, in turns with one model call of DSPy's
 """
 
 import json
@@ -27,6 +28,11 @@ import atexit, sys
 from fleet_rlm.cli import main
 atexit.register(lambda: print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0], file=sys.stderr))
 main()
+"""
+ONE_CALL = """
+import os, dspy
+lm = dspy.LM(os.environ["DSPY_LM_MODEL"], api_base=os.environ["DSPY_LM_API_BASE"], api_key="none", cache=False)
+print(lm("What failed?"))
 """
 
 
@@ -109,6 +115,25 @@ def beside_cp(rounds=5):
         print_table(["Work", "Ours", "`cp` and `rg`", "Ratio", "Range"], rows)
 
 
+def one_call():
+    times = []
+    with ScriptedServer.cells(CELL) as server, timed(times):
+        reply = subprocess.check_output([sys.executable, "-c", ONE_CALL], env=os.environ | server.environment)
+    assert b"search_files" in reply
+    return times[0]
+
+
+def beside_dspy(rounds=9):
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["FLEET_RLM_HOME"] = f"{folder}/home"
+        (small := Path(folder, "small.log")).write_text(NEEDLE)
+        turns = [(ask("offline", [small])[0], one_call()) for _ in range(1 + rounds)][1:]  # The first fills caches.
+    ours, theirs = map(median, zip(*turns, strict=True))
+    times = ours, theirs, median(mine - other for mine, other in turns), max(0.3, theirs / 4)
+    row = "`fleet-rlm ask` on one line", *(f"{seconds:.2f} s" for seconds in times)
+    print_table(["Work", "Ours", "`import dspy` and one model call", "Beyond it", "Target"], [row])
+
+
 def main(providers):
     with tempfile.TemporaryDirectory() as folder:
         os.environ["FLEET_RLM_HOME"] = f"{folder}/home"
@@ -132,5 +157,7 @@ def main(providers):
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--beside-cp"]:
         beside_cp(*map(int, sys.argv[2:]))
+    elif sys.argv[1:2] == ["--beside-dspy"]:
+        beside_dspy(*map(int, sys.argv[2:]))
     else:
         main(sys.argv[1:] or ["offline"])

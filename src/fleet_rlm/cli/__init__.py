@@ -1,5 +1,7 @@
 """The `fleet-rlm` command. Each command imports what it needs when it runs, so that help is quick."""
 
+import atexit
+import gc
 import io
 import os
 import signal
@@ -67,6 +69,8 @@ def _options(
 def main() -> None:
     """Run the command line. An expected failure is one line on stderr, not a traceback."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that sandboxes are deleted.
+    gc.set_threshold(50_000)  # Imports make many objects and little garbage.
+    atexit.register(gc.freeze)  # Or Python's exit would search them all, several times.
     if sys.platform == "win32":
         os.environ["NODEFAULTCURRENTDIRECTORYINEXEPATH"] = "1"  # Or a git.exe in the folder asked about would be run.
         for stream in sys.stdin, sys.stdout, sys.stderr:  # A pipe or a file would get the legacy code page, and CRLF.

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TextIO
 
 from rich.console import Console
-from rich.syntax import Syntax
 from rich.text import Text
 
 from fleet_rlm.cli.console import printable
@@ -106,6 +105,8 @@ class Renderer:
         heading = Text.assemble((f"Step {payload['step']}  ", "bold")) if "step" in payload else Text()
         self.line(heading + Text(printable(plan.strip() if self._whole else brief(plan, 400))), label=label)
         if code := printable(str(payload.get("source") or "")).rstrip():
+            from rich.syntax import Syntax  # slow to import, and a pipe shows no steps
+
             lines = Syntax("", "python", theme="ansi_dark").highlight(code).split()
             shown = lines if self._whole else lines[:_CODE_LINES]
             for line in shown:

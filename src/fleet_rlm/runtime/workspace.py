@@ -51,8 +51,8 @@ from fleet_rlm.workspace.merging import Side
 from fleet_rlm.workspace.pipes import is_spooled, with_pipes_read
 from fleet_rlm.workspace.repos import check_out, without_credentials
 from fleet_rlm.workspace.selection import name_roots
+from fleet_rlm.workspace.sources import is_url
 from fleet_rlm.workspace.trees import guidance, is_repo, left_behind, tree_at
-from fleet_rlm.workspace.web import is_url
 
 logger = logging.getLogger(__name__)
 

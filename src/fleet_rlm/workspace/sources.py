@@ -10,7 +10,6 @@ from urllib.parse import unquote, urlsplit
 from fleet_rlm.driver.helpers.copies import ARCHIVES
 from fleet_rlm.hosts import allowed_name, is_forbidden, is_foreign_share, link_or_copy
 from fleet_rlm.sandbox.files import StrPath
-from fleet_rlm.workspace import web
 from fleet_rlm.workspace.documents import SUFFIXES
 
 _ALIAS_BYTES = 200
@@ -20,6 +19,11 @@ _OFFICE_SUFFIXES = {  # Not every system's table of types has these.
     f"{_OFFICE}.presentationml.presentation": ".pptx",
     f"{_OFFICE}.spreadsheetml.sheet": ".xlsx",
 }
+
+
+def is_url(source: str) -> bool:
+    """Whether a source is to be fetched, not read from this machine."""
+    return "://" in source
 
 
 def permitted(source: str, roots: Sequence[StrPath]) -> Path:
@@ -46,7 +50,7 @@ def is_private(name: str) -> bool:
 
 def default_alias(source: str) -> str:
     """The last part of its path; of a URL with none, the host."""
-    if not web.is_url(source):
+    if not is_url(source):
         return os.path.basename(os.path.abspath(os.path.expanduser(source)))
     parts = urlsplit(source)
     return re.sub(r"[^\w.-]+", "_", PurePosixPath(unquote(parts.path)).name or parts.hostname or "page")[:50]
@@ -62,7 +66,11 @@ def check_alias(alias: str) -> None:
 
 def stand_in(source: str, alias: str, folder: Path) -> Path:
     """A link to a file or folder, or a URL's content. It keeps a suffix that earns it a text copy, or unpacking."""
-    download = web.fetch(source) if web.is_url(source) else None
+    download = None
+    if is_url(source):
+        from fleet_rlm.workspace import web  # slow to import
+
+        download = web.fetch(source)
     if not download:
         suffix = Path(source).suffix if os.path.isfile(source) else ""
     elif download.media_type in ("", "application/octet-stream"):

@@ -29,11 +29,6 @@ class Download:
     media_type: str
 
 
-def is_url(source: str) -> bool:
-    """Whether a source is to be fetched, not read from this machine."""
-    return "://" in source
-
-
 def is_public(address: str) -> bool:
     """Whether this IP address is on the internet, not on this machine or a private network."""
     ip = ipaddress.ip_address(address)

@@ -20,8 +20,8 @@ from fleet_rlm.runtime.agent.state import Mode
 from fleet_rlm.workspace.merging import Side
 from fleet_rlm.workspace.repos import without_credentials
 from fleet_rlm.workspace.selection import name_roots
+from fleet_rlm.workspace.sources import is_url
 from fleet_rlm.workspace.trees import tree_at
-from fleet_rlm.workspace.web import is_url
 
 CHOICES = {"mode": get_args(Mode), "trace": get_args(Trace)}
 _ALIASES = {"quit": "exit", "clear": "reset", "": "help"}

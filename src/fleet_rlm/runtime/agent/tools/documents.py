@@ -4,7 +4,7 @@ from typing import Any
 
 from fleet_rlm.runtime.agent.tools.base import agent_tool
 from fleet_rlm.runtime.agent.tools.remote import SandboxTools
-from fleet_rlm.workspace.web import is_url
+from fleet_rlm.workspace.sources import is_url
 
 
 class DocumentTools(SandboxTools):
