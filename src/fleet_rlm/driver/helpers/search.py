@@ -10,6 +10,7 @@ from contextlib import closing
 from itertools import islice
 
 from . import files
+from .hits import Hit, Hits, Passage
 from .text import note, split_lines
 
 TYPE_CHECKING = False
@@ -69,12 +70,12 @@ def hits(
     """A slice of what `search_files` finds. Nothing is read past its end."""
     with files.noting_left_out("search_files") as left_out, _scan(regex, glob, paths, 0, left_out) as scan:
         every = (
-            {"path": name, "line": number, "text": line}
+            Hit(path=name, line=number, text=line)
             for name, candidates in scan
             for number, line in candidates
             if regex.search(line)
         )
-        found = list(islice(every, start, stop))
+        found = Hits(islice(every, start, stop))
         if not found and (why := _why_no_match(regex, fixed)):
             print(f"[search_files found nothing: {why}]", file=sys.stderr)
     return found
@@ -127,7 +128,7 @@ def _grep_files(paths: Paths, regex: re.Pattern[str], context: int) -> list[str]
     if not isinstance(paths, os.PathLike):
         note("grep was given names of files, and searched the files")
     is_one = isinstance(paths, (str, os.PathLike)) and os.path.isfile(files.as_stored(paths))
-    found: list[list[str]] = []
+    found: list[tuple[list[str], tuple[str, int, int]]] = []
     with files.noting_left_out("grep") as left_out, _scan(regex, "*", paths, context, left_out) as scan:
         for name, candidates in scan:
             before: deque[str] = deque(maxlen=context)
@@ -139,10 +140,13 @@ def _grep_files(paths: Paths, regex: re.Pattern[str], context: int) -> list[str]
                 for _, lines in unfinished:
                     lines.append(shown)
                 if regex.search(line):
-                    found.append([*before, shown])
-                    unfinished.append((number + context, found[-1]))
+                    found.append(([*before, shown], ("" if is_one else name, number - len(before), number)))
+                    unfinished.append((number + context, found[-1][0]))
                 before.append(shown)
-    return ["\n".join(lines) for lines in found]
+    passages = Hits(Passage("\n".join(lines)) for lines, _ in found)
+    for passage, (_, place) in zip(passages, found, strict=True):
+        passage.place = place
+    return passages
 
 
 def _ended_lines(text: str) -> list[str]:
