@@ -186,8 +186,15 @@ def _cut(line: str, characters: int = _LINE_CHARACTERS) -> str:
     return line if len(line) <= characters else f"{line[: characters - 3]}..."
 
 
+def tokens(usage: Mapping[str, Any]) -> str:
+    """How many were used, and how many of those the vendor read from its cache or wrote to it."""
+    kinds = {"cache_read_tokens": "cached", "cache_write_tokens": "written to the cache"}
+    cached = ", ".join(f"{usage[name]:,} {label}" for name, label in kinds.items() if usage.get(name))
+    return f"{usage.get('total_tokens', 0):,} tokens" + (cached and f" ({cached})")
+
+
 def _spent(payload: Mapping[str, Any]) -> str:
     usage = payload.get("usage") or {}
-    calls, tokens = usage.get("calls", 0), usage.get("total_tokens", 0)
-    parts = [f"{payload.get('seconds', 0):.1f} s", f"{calls:,} call{'' if calls == 1 else 's'}", f"{tokens:,} tokens"]
+    calls = usage.get("calls", 0)
+    parts = [f"{payload.get('seconds', 0):.1f} s", f"{calls:,} call{'' if calls == 1 else 's'}", tokens(usage)]
     return ", ".join(filter(None, [*parts, dollars(usage.get("cost"))]))

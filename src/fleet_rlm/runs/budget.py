@@ -1,7 +1,7 @@
 """What a run may spend, and the count that holds it to that over all depths and threads."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from time import monotonic
@@ -46,6 +46,10 @@ class Usage:
     output_tokens: int = 0
     cost: float | None = 0.0
     """In US dollars. `None` if a model was used whose price DSPy does not know."""
+    cache_read_tokens: int = 0
+    """Those of `input_tokens` that the vendor had cached. `cost` has them at their lower price."""
+    cache_write_tokens: int = 0
+    """Those of `input_tokens` that the vendor charged for caching."""
 
     @property
     def total_tokens(self) -> int:
@@ -58,7 +62,14 @@ class Usage:
             self.input_tokens + other.input_tokens,
             self.output_tokens + other.output_tokens,
             None if self.cost is None or other.cost is None else self.cost + other.cost,
+            self.cache_read_tokens + other.cache_read_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
         )
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "Usage":
+        """From `to_dict`, also that of a release with fewer fields."""
+        return cls(**{name: data[name] for name in vars(cls()) if name in data})
 
     def to_dict(self) -> dict[str, Any]:
         """Its fields and `total_tokens`, as JSON data."""

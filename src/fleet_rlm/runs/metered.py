@@ -292,8 +292,11 @@ def _usage(record: dict[str, Any], call: Call) -> Usage:
     if _was_cached(record):
         return Usage()  # It was paid for when it was made.
     counts = record.get("usage") or {}
+    cached = counts.get("prompt_tokens_details") or {}
     return Usage(
         input_tokens=counts.get("prompt_tokens") or round(call.count * call.size * TOKENS_PER_BYTE),
         output_tokens=counts.get("completion_tokens") or round(_size(record["outputs"]) * TOKENS_PER_BYTE),
         cost=record.get("cost"),
+        cache_read_tokens=cached.get("cached_tokens") or 0,
+        cache_write_tokens=cached.get("cache_creation_tokens") or 0,
     )

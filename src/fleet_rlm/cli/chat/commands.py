@@ -12,7 +12,7 @@ from fleet_rlm.cli.chat import arguments, mentions
 from fleet_rlm.cli.chat.session import Failed, Session
 from fleet_rlm.cli.chat.view import Trace
 from fleet_rlm.cli.console import printable
-from fleet_rlm.cli.render import brief, dollars
+from fleet_rlm.cli.render import brief, dollars, tokens
 from fleet_rlm.config.models import ModelSettings
 from fleet_rlm.errors import ConfigurationError, MergeConflict
 from fleet_rlm.runs.models import choose_models
@@ -45,7 +45,7 @@ def _help(chat: Session, name: str) -> None:
 def _status(chat: Session, _: str) -> None:
     """Show the conversation, the model, the sandbox and what has been spent."""
     agent, workspace, used = chat.agent, chat.agent.workspace, chat.usage
-    spent = [f"{used.calls:,} calls", f"{used.total_tokens:,} tokens", dollars(used.cost)]
+    spent = [f"{used.calls:,} calls", tokens(used.to_dict()), dollars(used.cost)]
     rows = {
         "conversation": chat.conversation.id,
         "turns": str(len(agent.conversation.turns) + agent.conversation.forgotten_turns),

@@ -128,7 +128,7 @@ class Session:
     def _account(self, running: Running[Any], is_command: bool) -> None:
         events = list(running)
         used = events[-1].payload["usage"]
-        self.usage += Usage(used["calls"], used["input_tokens"], used["output_tokens"], used["cost"])
+        self.usage += Usage.from_dict(used)
         self.last_turn = self.last_turn if is_command else events
         if any(event.payload.get("code") == "artifact" for event in events):
             self.view.note(f"The files that it made are in {runlog.default_folder() / running.id}")

@@ -119,6 +119,6 @@ def _score(question: Question, mode: str, record: Any, reward: MatchReward) -> O
         record = record | {"answer": None}
     prediction = dspy.Prediction(**record)
     scores = {"score": reward(vars(question), prediction), "citations": CitationReward()({}, prediction)}
-    usage = Usage(**{name: record["usage"][name] for name in vars(Usage())})
+    usage = Usage.from_dict(record["usage"])
     fields = record | scores | {"usage": usage}
     return Outcome(id=question.id, mode=mode, question=question.question, expected=question.answer, **fields)

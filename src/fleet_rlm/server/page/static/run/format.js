@@ -17,7 +17,8 @@ export function fileSize(bytes) {
 
 /** From the payload that closes a node or a run. A model without a known price has no cost. */
 export function spent({ seconds, usage }) {
-  const tokens = usage?.total_tokens && `${compact.format(usage.total_tokens)} tokens`;
+  const cached = usage?.cache_read_tokens ? ` (${compact.format(usage.cache_read_tokens)} cached)` : "";
+  const tokens = usage?.total_tokens && `${compact.format(usage.total_tokens)} tokens${cached}`;
   const cost = usage?.cost && `$${usage.cost.toFixed(usage.cost < 1 ? 4 : 2)}`;
   return [seconds != null && duration(seconds), tokens, cost].filter(Boolean).join(" · ");
 }
