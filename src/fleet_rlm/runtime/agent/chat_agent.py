@@ -20,11 +20,13 @@ from fleet_rlm.runs.events import StreamEvent
 from fleet_rlm.runs.models import MissingModel, choose_models
 from fleet_rlm.runs.run import Run
 from fleet_rlm.runs.running import Running, T
+from fleet_rlm.runtime.agent.catalogue import described
 from fleet_rlm.runtime.agent.direct import answer_directly
 from fleet_rlm.runtime.agent.loop import Chat, TurnLoop
 from fleet_rlm.runtime.agent.state import FORMAT_VERSION, AgentState, History, Mode
 from fleet_rlm.runtime.agent.toolbox import Approvals, Policy, Toolbox
 from fleet_rlm.runtime.agent.tools import built_in_tools
+from fleet_rlm.runtime.agent.transcript import Transcript
 from fleet_rlm.runtime.agent.turn import CommandResult, Turn, TurnResult
 from fleet_rlm.runtime.answers import stopped_before_a_step
 from fleet_rlm.runtime.core_memory import CoreMemory
@@ -79,6 +81,7 @@ class RLMReActChatAgent(dspy.Module):
         self.mode = _checked(mode)
         self.budget = budget or Budget()
         self.conversation = History(turns=[], forgotten_turns=0)
+        self._transcript = Transcript(self.conversation, None)
         self.memory = CoreMemory()
         self.workspace = Workspace(
             provider=provider,
@@ -325,15 +328,21 @@ class RLMReActChatAgent(dspy.Module):
             budget = budget.model_copy(update={"max_depth": 0})
         models = choose_models(self.lm, self.sub_lm)
 
-        def remember(reply: str, turn: Turn | None = None) -> None:
+        reader = (mode, getattr(models[0], "model", None))
+
+        def remember(reply: str, turn: Turn | None = None) -> str:
             edited = f"\n\n(In this turn, {turn.changes.summary(NAMES_FOR_MODEL)})" if turn and turn.changes else ""
             self.conversation = earlier.adding(message, reply + edited, self._max_history_turns)
+            return reply + edited
 
         def work(run: Run) -> TurnResult:
             turn = Turn(run, self.workspace, streams=watched, has_gate=self._has_gate, converges=self._converges)
             try:
+                if not self._transcript.goes_on_to(earlier, reader, budget.max_tokens):
+                    self._transcript = Transcript(earlier, reader)
                 result = self._answer(turn, message, earlier, mode, prepare)
-                remember(result.reply, turn)
+                remembered = remember(result.reply, turn)
+                self._transcript.end_turn(self.conversation, remembered)
                 return result
             except Cancelled:
                 self.workspace.pending.report(run)
@@ -393,7 +402,9 @@ class RLMReActChatAgent(dspy.Module):
             return turn.result(stopped_before_a_step(turn.run, Chat, error).assistant_response, error.limit)
         loop = self.loop if mode == "auto" else self.tools_only_loop
         with self.workspace.pending.telling() as notes:
-            outcome = loop(turn=turn, **inputs, workspace="\n".join([self.workspace.describe(), *notes]))
+            inputs["workspace"] = "\n".join([self.workspace.describe(), *notes])
+            self._transcript.begin_turn(inputs | {"tools": described(loop.offered)}, has_news=bool(notes))
+            outcome = loop(turn=turn, transcript=self._transcript)
         return turn.result(outcome.assistant_response, outcome.stopped_by, message)
 
 

@@ -8,6 +8,7 @@ import dspy
 
 from fleet_rlm.errors import ConfigurationError, SandboxLost
 from fleet_rlm.runs.run import Run
+from fleet_rlm.runtime.agent.catalogue import OTHER_TOOL
 from fleet_rlm.runtime.agent.tools.base import Guard, Traits, agent_tool, guard, marks_of, this_run, traits_of
 from fleet_rlm.runtime.workspace import Workspace
 
@@ -43,7 +44,7 @@ class Toolbox:
         self.tools: dict[str, dspy.Tool] = {}
         for tool in (*tools, dspy.Tool(ask_user)):
             name = str(tool.name)
-            if name in self.tools or name == "submit":
+            if name in self.tools or name in ("submit", OTHER_TOOL):
                 raise ConfigurationError(f"The agent has a tool named {name} already. Give yours another name.")
             self.tools[name] = tool
         self._workspace, self._approvals, self._policy = workspace, approvals, policy
