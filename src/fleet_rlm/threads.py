@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import functools
+import operator
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
@@ -39,6 +40,9 @@ class Cancelled(BaseException):
     """Unwinds work that was cancelled, as KeyboardInterrupt does for Ctrl-C. No `except Exception` swallows it."""
 
 
+_was_cancelled = operator.attrgetter("_cancelled")
+
+
 class CancelScope:
     """Work that can be cancelled: an awaited call, a run, a tool call, a batch. Cancelling a parent cancels it too.
 
@@ -54,7 +58,7 @@ class CancelScope:
     @property
     def cancelled(self) -> bool:
         """Whether it was cancelled, or any scope around it."""
-        return any(scope._cancelled for scope in self._lineage())
+        return self._cancelled or any(map(_was_cancelled, self._ancestors))
 
     def cancel(self) -> None:
         """Cancel it and all that is inside it, from any thread, without waiting for that to end."""
@@ -122,7 +126,9 @@ def awaiting_loop() -> asyncio.AbstractEventLoop | None:
 @contextlib.contextmanager
 def cancellable(wake: Callable[[], object]) -> Iterator[None]:
     """Wraps a wait. If this thread is cancelled, `wake` must end the wait, and `Cancelled` is raised."""
-    scope = _thread.scope or CancelScope()
+    if not (scope := _thread.scope):
+        yield
+        return
     with scope.on_cancel(wake):
         scope.check()
         try:

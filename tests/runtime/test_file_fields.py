@@ -113,6 +113,17 @@ def test_a_relative_path_starts_where_the_code_is(provider, data):
     assert result.to_dict()["answer"]["main"] == str(result.files["outputs/x"])
 
 
+def test_calls_follow_a_tool_that_is_replaced_and_a_folder_that_changes_between_them(interp):
+    def read(file: File) -> str:
+        return file.path.read_text()
+
+    interp.tools["read"] = lambda file: file
+    assert interp.execute(WRITE + "w('s/x', 'inner'); w('x', 'outer'); read('x')") == "x"
+    interp.tools["read"] = read
+    code = "' '.join(os.chdir(place) or read('x') for place in ('.', 's', '..'))"
+    assert interp.execute(code) == "outer inner outer"
+
+
 @pytest.mark.slow
 @pytest.mark.full_image
 def test_dspys_wire_cannot_name_a_file_of_the_hosts(provider, secret):

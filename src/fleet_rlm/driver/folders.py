@@ -26,11 +26,11 @@ def pipe_paths(worker: str) -> list[str]:
 
 def working_folder(worker: str) -> str:
     """Where that worker's relative paths start, as it last noted."""
-    root = STARTED_WITH.get("FLEET_RLM_ROOT", "")
+    root = STARTED_WITH.get("FLEET_RLM_ROOT") or "."
     try:
-        return os.readlink(os.path.join(root, "cwd", worker))
+        return os.readlink(f"{root}/cwd/{worker}")  # Each cell and tool call would pay for `os.path.join`.
     except OSError:
-        return os.path.join(root, "workspace")
+        return f"{root}/workspace"
 
 
 def note_working_folder(worker: str) -> None:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import builtins
 import functools
 import itertools
+import os
 import threading
+from contextlib import suppress
 
 from .folders import note_working_folder
 
@@ -31,19 +33,20 @@ class Host:
         self._transfer = transfer
         self._interrupts = interrupts
         self._call_ids = itertools.count()
+        self._noted = "", ""
         self._submitted = False
 
     def begin_cell(self) -> None:
         self.earlier_threads = threading.enumerate()
+        self._noted = "", ""
         self._submitted = False
 
     def stub(self, name: str) -> Callable[..., Any]:
         def tool(*args: Any, **kwargs: Any) -> Any:
             # With the process in it, an id is never used again after a rollback.
             call_id = f"{self._mailbox.pid}.{next(self._call_ids)}"
-            note_working_folder(self._mailbox.worker)
             wire = self._transfer.write([name, list(args), kwargs])
-            if not (reply := self._interrupts.shield(self._mailbox.call, call_id, wire)):
+            if not (reply := self._interrupts.shield(self._call, call_id, wire)):
                 raise KeyboardInterrupt
             error_type, value = self._transfer.read(reply)
             if error_type:
@@ -52,6 +55,13 @@ class Host:
 
         tool.__name__ = tool.__qualname__ = name
         return tool
+
+    def _call(self, id: str, wire: str) -> str:
+        with suppress(OSError):  # Noting the folder anew for each call would add a fifth to its cost here.
+            if (place := (self._mailbox.cell, os.getcwd())) != self._noted:
+                note_working_folder(self._mailbox.worker)
+                self._noted = place
+        return self._mailbox.call(id, wire)
 
     def SUBMIT(self, /, *values: Any, **fields: Any) -> NoReturn:
         """Hand the final output to the host, and end the cell."""

@@ -46,7 +46,7 @@ class Poller:
                         break
 
     def wait(self, seconds: float) -> None:
-        for descriptor, _ in self._poll.poll(min(max(seconds, 0), 3600) * 1000):
+        for descriptor, _ in self._poll.poll(seconds * 1000 if seconds > 0 else 0):
             if unwritten := self._unwritten.get(descriptor):
                 del unwritten[: _write(descriptor, unwritten)]
                 if not unwritten:

@@ -33,8 +33,9 @@ class Lines:
         self._overlong = False
 
     def feed(self, data: bytes) -> list[bytes]:
-        *lines, rest = data.split(b"\n")
-        if lines:
+        lines = data.split(b"\n")
+        rest = lines.pop()
+        if lines and (self._rest or self._overlong):
             lines[0] = b"" if self._overlong else bytes(self._rest) + lines[0]
             self._rest.clear()
             self._overlong = False
@@ -95,7 +96,7 @@ class Link:
             self._unacknowledged.popleft()
         if number == self.received + 1:
             messages = [message]
-            while (following := self._early.pop(number + len(messages), None)) is not None:
+            while self._early and (following := self._early.pop(number + len(messages), None)) is not None:
                 self._early_bytes -= _weight(following)
                 messages.append(following)
             self.received += len(messages)

@@ -92,7 +92,8 @@ class Runner:
         try:
             try:
                 self._interrupts.allow()
-                exec(_compile_prelude(request.get("prelude", "")), self._namespace)
+                if "prelude" in request:
+                    exec(_compile_prelude(request["prelude"]), self._namespace)
                 value = self._notebook.evaluate(statements, last, self._namespace)
                 if last and _HOSTS_OWN.isdisjoint(last.co_names[:1]):
                     self._notebook.remember(value)

@@ -76,10 +76,6 @@ class Slot:
         poller.watch(stderr, lambda data: self._on_output("stderr", data))
         poller.watch(self._up, self._on_messages)
 
-    @property
-    def wake_at(self) -> float:
-        return min(NEVER if self._moving else self._act_at, self._flush_at)
-
     def run(self, cell: bytes, body: bytes) -> None:
         if self._cell:  # That is from a host that went away in the middle of it.
             self._next = (cell, body)
@@ -108,7 +104,8 @@ class Slot:
             _signal_group(self.pid, signal.SIGINT)
             self._act_at = monotonic() + _GRACE_SECONDS
 
-    def tick(self, now: float) -> None:
+    def tick(self, now: float) -> float:
+        """Do what is due, and say when more will be."""
         if self._next and not self._cell:
             waiting, self._next = self._next, None
             self.run(*waiting)
@@ -120,6 +117,7 @@ class Slot:
             else:
                 self._act_at, self._killed = NEVER, True
                 _signal_group(self.pid, signal.SIGKILL)
+        return self._flush_at if self._moving or self._flush_at < self._act_at else self._act_at
 
     def on_exit(self, pid: int, status: int | None) -> None:
         if pid == self.pid:
@@ -170,8 +168,10 @@ class Slot:
 
     def _on_messages(self, data: bytes) -> None:
         for line in self._lines.feed(data):
-            with suppress(ValueError):  # A cell can write anything to any descriptor.
+            try:
                 self._on_message(*line.split(b" ", 2))
+            except ValueError:  # A cell can write anything to any descriptor.
+                continue
 
     def _on_message(self, kind: bytes, id: bytes = b"", body: bytes = b"") -> None:
         if kind == b"call" or (kind == b"submit" and id == self._cell):

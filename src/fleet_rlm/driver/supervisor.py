@@ -14,7 +14,7 @@ from .folders import STARTED_WITH, folder
 from .libc import adopt_orphans
 from .poller import Poller
 from .protocol import Lines, Link, parse_frame
-from .slot import NEVER, Slot
+from .slot import Slot
 from .startup import finish_start
 from .transfer import discard
 from .worker import Worker
@@ -43,16 +43,17 @@ class Supervisor:
         self._poller.watch(exits, self._reap)
         self._poller.watch(_STDIN, self._on_input)
         while True:
-            wake_at = min([slot.wake_at for slot in self._slots.values()], default=NEVER)
-            self._poller.wait(min(wake_at - monotonic(), NEVER if self._adopts_orphans else 0.25))
             now = monotonic()
+            wake_at = now + (3600 if self._adopts_orphans else 0.25)
             for slot in self._slots.values():
-                slot.tick(now)
                 if not self._adopts_orphans:
                     _check_alive(slot)
+                if (due := slot.tick(now)) < wake_at:
+                    wake_at = due
             if self._frames:
                 self._poller.write(_STDOUT, b"".join(self._frames))
                 self._frames.clear()
+            self._poller.wait(wake_at - now)
 
     def _send(self, message: bytes) -> None:
         self._frames.append(self._link.send(message))
@@ -62,7 +63,10 @@ class Supervisor:
             for slot in self._slots.values():
                 slot.close()
             os._exit(0)
-        for epoch, number, acknowledged, message in filter(None, map(parse_frame, self._lines.feed(data))):
+        for line in self._lines.feed(data):
+            if not (frame := parse_frame(line)):
+                continue
+            epoch, number, acknowledged, message = frame
             if epoch not in self._epochs:
                 self._epochs.add(epoch)
                 self._link = Link(epoch)

@@ -30,7 +30,7 @@ from fleet_rlm.runs.queries import ModelQueries
 from fleet_rlm.runs.replay import tool_result
 from fleet_rlm.runs.run import current_run
 from fleet_rlm.sandbox.cell import Cell
-from fleet_rlm.sandbox.copies import CopiesOut, with_files
+from fleet_rlm.sandbox.copies import CopiesOut, FileParameters, with_files
 from fleet_rlm.sandbox.file import has_file_or_frame
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.handles import Handle
@@ -148,6 +148,7 @@ class DaytonaInterpreter:
         )
         self._checkpoints = checkpoints
         self._queries = ModelQueries(sub_lm, max_llm_calls)
+        self._file_parameters = FileParameters()
         self._lifecycle = threading.RLock()
         self._turns = Turns()
         self._running: tuple[DaytonaSandboxSession, Worker] | None = None
@@ -275,7 +276,8 @@ class DaytonaInterpreter:
         _waited_on_by.set((*_waited_on_by.get(), self._cell))
 
         def call() -> Any:
-            result = call_tool(tool, *with_files(tool, args, kwargs, self._copies_out))
+            types = self._file_parameters.of(tool_name, tool)
+            result = call_tool(tool, *with_files(tool, types, args, kwargs, self._copies_out))
             return encode(result) if encode and not has_file_or_frame(result) else result  # DSPy makes text of those.
 
         try:

@@ -157,6 +157,8 @@ class Cell:
 
     def _describe_error(self, reason: str, outcome: dict[str, str]) -> tuple[str | None, ErrorKind | None]:
         error = outcome.get("error")
+        if error is None and reason == "-":
+            return None, None
         stops: dict[str, tuple[str, ErrorKind]] = {
             "timeout": (f"The cell timed out after {self.timeout:g} s.", "timeout"),
             "interrupt": ("The cell was interrupted.", "interrupt"),

@@ -56,15 +56,29 @@ def plain_name(path: str) -> str:
     return "files" if name.lower() in ("", "..", ".git") else allowed_name(name)
 
 
+class FileParameters:
+    """Which parameters of each tool take a `File`. Reading a signature costs more than all the rest of a call."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[object, dict[str, Any]]] = {}
+
+    def of(self, name: str, tool: Callable[..., Any]) -> dict[str, Any]:
+        """Their types, for the tool that has this name now."""
+        known = self._known.get(name)
+        if not known or known[0] is not tool:
+            known = self._known[name] = tool, _file_parameters(tool)
+        return known[1]
+
+
 def with_files(
     tool: Callable[..., Any],
+    types: dict[str, Any],
     args: list[Any],
     kwargs: dict[str, Any],
     new_copies: Callable[[], CopiesOut],
 ) -> tuple[list[Any], dict[str, Any]]:
     """A tool's arguments, with a copy, which lasts for the call, of each sandbox's path that it takes as a `File`."""
-    types = file_annotations(tool)
-    if not types.keys() - {"return"}:
+    if not types:
         return args, kwargs
     copies = new_copies()
 
@@ -97,8 +111,7 @@ def validated(name: str, value: object, annotation: Any) -> Any:
         raise ValueError("; ".join(faults)) from None
 
 
-def file_annotations(tool: Callable[..., Any]) -> dict[str, Any]:
-    """The types that hold a `File`, of a tool's parameters and its `return`."""
+def _file_parameters(tool: Callable[..., Any]) -> dict[str, Any]:
     function = inspect.unwrap(tool)
     try:
         signature = inspect.signature(tool)
@@ -107,11 +120,12 @@ def file_annotations(tool: Callable[..., Any]) -> dict[str, Any]:
     while isinstance(function, functools.partial):
         function = inspect.unwrap(function.func)
     names = getattr(function if inspect.isroutine(function) else type(function).__call__, "__globals__", {})
-    annotations = {name: parameter.annotation for name, parameter in signature.parameters.items()}
     types = {}
-    for name, annotation in (annotations | {"return": signature.return_annotation}).items():
+    for name, parameter in signature.parameters.items():
         with suppress(Exception):  # One at a time, as another may name what only a type checker imports.
-            hint = get_type_hints(SimpleNamespace(__annotations__={name: annotation}), names, None, True)[name]
+            hint = get_type_hints(SimpleNamespace(__annotations__={name: parameter.annotation}), names, None, True)[
+                name
+            ]
             if holds_file(hint):
                 types[name] = hint
     return types

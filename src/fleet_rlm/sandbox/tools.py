@@ -7,7 +7,7 @@ import inspect
 import tempfile
 import threading
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
@@ -43,9 +43,10 @@ class _ModelCallGuard(BaseCallback):
         self._scope.check()
 
 
-def guard_model_calls(scope: CancelScope) -> AbstractContextManager[None]:
+def guard_model_calls(scope: CancelScope, **settings: Any) -> AbstractContextManager[None]:
     """Once `scope` is cancelled, the block starts no call of any DSPy model, even on the threads of `dspy.Parallel`."""
-    guarded: AbstractContextManager[None] = dspy.context(callbacks=[_ModelCallGuard(scope), *dspy.settings.callbacks])
+    callbacks = [_ModelCallGuard(scope), *dspy.settings.callbacks]
+    guarded: AbstractContextManager[None] = dspy.context(callbacks=callbacks, **settings)
     return guarded
 
 
@@ -55,7 +56,7 @@ class _Call:
     def __init__(self, caller: Caller, id: str, wire: str) -> None:
         self.caller, self.id, self.wire = caller, id, wire
         self.scope = caller.scope.child()
-        self.folders = ExitStack()
+        self.folders: list[tempfile.TemporaryDirectory[str]] = []
 
     async def finish(self, awaitable: Awaitable[Any]) -> Any:
         task = asyncio.current_task()
@@ -78,16 +79,16 @@ _current_call: contextvars.ContextVar[_Call] = contextvars.ContextVar("tool_call
 
 def folder_for_call() -> str:
     """A new folder, which lasts until the result of the current tool call has been sent."""
-    return _current_call.get().folders.enter_context(
-        tempfile.TemporaryDirectory(prefix="fleet-rlm-call-", ignore_cleanup_errors=True)
-    )
+    folder = tempfile.TemporaryDirectory(prefix="fleet-rlm-call-", ignore_cleanup_errors=True)
+    _current_call.get().folders.append(folder)
+    return folder.name
 
 
 def call_tool(tool: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
     """The result of a sync or async tool, on the thread that serves its call."""
     call = _current_call.get()
     # Under `dspy.streamify`, a model call fails on any thread that DSPy did not make itself.
-    with dspy.context(send_stream=None), call.scope.current(), guard_model_calls(call.scope):
+    with call.scope.current(), guard_model_calls(call.scope, send_stream=None):
         result = tool(*args, **kwargs)
         if not inspect.isawaitable(result):
             return result
@@ -163,8 +164,7 @@ class ToolServer:
         _current_call.set(call)
         try:
             name, args, kwargs = self._transfer.read(call.wire)
-            with call.folders:
-                return self._transfer.write([None, call.caller.invoke(name, args, kwargs)])
+            return self._transfer.write([None, call.caller.invoke(name, args, kwargs)])
         except Exception as error:
             builtin = next(kind for kind in type(error).__mro__ if getattr(builtins, kind.__name__, None) is kind)
             message = clip(f"{type(error).__name__}: {error}", 20_000)
@@ -173,3 +173,6 @@ class ToolServer:
             if call in self._in_flight:
                 call.caller.abort(error)
             return ""
+        finally:
+            for folder in call.folders:
+                folder.cleanup()

@@ -110,6 +110,8 @@ class Transfer:
     def removals(self) -> list[str]:
         """Messages that delete the files which are no longer needed, to go along with another message."""
         messages: list[str] = []
+        if not self._used_files:
+            return messages
         with suppress(IndexError):  # Other threads take from it too.
             while len(messages) < 256:
                 messages.append(f"remove - - {self._used_files.popleft()}")
