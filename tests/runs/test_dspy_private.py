@@ -108,6 +108,13 @@ def test_react_counts_its_steps_and_keeps_their_results():
 
 
 class Hooked(private.HookedRLM):
+    def first_instructions(self, tools):
+        return "First."
+
+    def step_signature(self, signature, environment, *, has_dspy):
+        assert (signature.instructions, "search_files" in environment, has_dspy) == ("First.", True, True)
+        return signature
+
     def describe_inputs(self, inputs):
         return [private.REPLVariable.from_value("described", "")]
 

@@ -11,6 +11,11 @@ from fleet_rlm.workspace.pipes import with_context_read
 
 T = TypeVar("T")
 
+# The helpers that are described in full. The others are only named.
+_FOR_FILES = ("search_files", "read_file", "find_files", "run")
+_FOR_TEXT = ("grep", "chunk_by_size", "search_files", "read_file", "run")
+_FOR_VOLUMES = ("save_to_volume", "load_from_volume")
+
 
 class InterpreterFactory(Generic[T]):
     """Makes interpreters that all have the same keywords. Unlike a lambda, it pickles and carries instructions."""
@@ -43,13 +48,12 @@ def instructions(
         if checkpoints
         else "A cell that crashes, or that cannot be interrupted at that limit, ends the run."
     )
+    first = [*(_FOR_FILES if repo or context else _FOR_TEXT), *(_FOR_VOLUMES if volume else ())]
+    others = [name for name in HELPERS if name[0] != "_" and name not in (*first, *_FOR_VOLUMES)]
     lines = [
-        "Code runs as full CPython in a sandbox. Variables, imports and files last from cell to cell. You see what a "
-        "cell prints and the value of its last expression. Threads, subprocesses and await work, but not IPython's "
-        "! and %.",
-        BEFORE_START,
-        "An input of type File is a str with its path here. Use the variable, not the path in its preview.",
-        f"A cell may run for {cell_seconds:g} s, tool calls included. {failure}",
+        "These helpers need no import:",
+        *(_describe(name, HELPERS[name]) for name in first),
+        f"There are more, which help(name) explains: {', '.join(others)}.",
     ]
     if repo:
         lines.append("The working directory, REPO_PATH, is a git checkout of the user's repo.")
@@ -60,9 +64,14 @@ def instructions(
         )
     if volume:
         lines.append("MEMORY_ROOT is storage that outlives this run, with the folders memory, artifacts and buffers.")
-    lines.append("These helpers need no import:")
-    usable = [name for name in HELPERS if name[0] != "_" and (volume or not name.endswith("_volume"))]
-    return "\n".join([*lines, *(_describe(name, HELPERS[name]) for name in usable)])
+    lines += [
+        "This is full CPython, without IPython's ! and %. Variables and files last from cell to cell. You see what a "
+        "cell prints and its last expression. Threads, subprocesses and await work.",
+        BEFORE_START,
+        "An input of type File is a str with its path here. Use the variable, not the path in its preview.",
+        f"A cell may run for {cell_seconds:g} s, tool calls included. {failure}",
+    ]
+    return "\n".join(lines)
 
 
 @functools.cache

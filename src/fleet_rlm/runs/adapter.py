@@ -36,6 +36,20 @@ class _TolerantAdapter(dspy.XMLAdapter):
         with self._computing():
             return _format(self, self._reused(signature), demos, inputs)
 
+    def format_system_message(self, signature: type[dspy.Signature]) -> str:
+        if not _is_rlm_step(signature):
+            return super().format_system_message(signature)
+        outputs: Any = signature.output_fields
+        fields = [f"- {name}: {field.json_schema_extra['desc']}" for name, field in outputs.items()]
+        return "\n".join([signature.instructions, "<iteration> counts your steps. Your reply's fields:", *fields])
+
+    def format_user_message_content(
+        self, signature: Any, inputs: dict[str, Any], prefix: str = "", suffix: str = "", main_request: bool = False
+    ) -> str:
+        if _is_rlm_step(signature) and "variables_info" not in inputs:
+            main_request = False  # The format came with the previews, and each reply since has shown it.
+        return super().format_user_message_content(signature, inputs, prefix, suffix, main_request)
+
     def format_field_structure(self, signature: type[dspy.Signature]) -> str:
         texts = _format_texts(signature)
         return texts.structure if texts else super().format_field_structure(signature)
@@ -68,6 +82,10 @@ class _TolerantAdapter(dspy.XMLAdapter):
                 else:
                     raise
         return _parse(self, signature, "\n\n".join(fields))
+
+
+def _is_rlm_step(signature: type[dspy.Signature]) -> bool:
+    return {"note", "variables_info", "iteration"} <= signature.input_fields.keys()
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import dspy
 from anyio._core._eventloop import claim_worker_thread
 from dspy._vendor.lm15 import serde
+from dspy.adapters.utils import translate_field_type
 from dspy.clients.backend_selection import select_backend
 from dspy.clients.call_result import response_text
 from dspy.clients.model_metadata import model_info
@@ -28,11 +29,12 @@ from dspy.predict.rlm import (
 )
 from dspy.predict.rlm import _strip_code_fences as strip_code_fences
 from dspy.predict.rlm import logger as rlm_logger
-from dspy.primitives.repl_types import REPLEntry, REPLHistory, REPLVariable
+from dspy.primitives.repl_types import REPL_ENTRY_KEY, REPLEntry, REPLHistory, REPLVariable
 from dspy.primitives.sandbox_bundle import SandboxBundleError
 from dspy.primitives.sandbox_guest import CALL_TOOL, INTERPRETER_TOOL, LM_TOOL, TRACE_TOOL
 
 __all__ = [
+    "REPL_ENTRY_KEY",
     "REPLEntry",
     "REPLHistory",
     "REPLVariable",
@@ -45,6 +47,7 @@ __all__ = [
     "select_backend",
     "serde",
     "strip_code_fences",
+    "translate_field_type",
 ]
 
 PRELUDE_START = 'if "__dspy_guest_spec" in globals(): '
@@ -60,9 +63,17 @@ Step = tuple[REPLEntry, dict[str, Any] | None]
 
 
 class HookedRLM(dspy.RLM):
-    """`dspy.RLM`'s loop, with its parts under public names. A subclass gives the first four."""
+    """`dspy.RLM`'s loop, with its parts under public names. A subclass gives the first six."""
 
     _history: dspy.History | None = None
+
+    def first_instructions(self, tools: str) -> str:
+        """What `generate_action` starts with. `tools` describes the user's."""
+        raise NotImplementedError
+
+    def step_signature(self, signature: Any, environment: str, *, has_dspy: bool) -> Any:
+        """The signature for this call's steps, from the predictor's own and the interpreter's instructions."""
+        raise NotImplementedError
 
     def describe_inputs(self, inputs: dict[str, Any]) -> list[REPLVariable]:
         """What the model is told of the inputs. `load_inputs` may still add to this list."""
@@ -116,9 +127,10 @@ class HookedRLM(dspy.RLM):
         earlier = self._history.messages if self._history else []
         return dspy.History(messages=[*earlier, build_repl_event(None, EXTRACT_FALLBACK, outputs)])
 
-    def add_to_history(self, history: dspy.History, about: str, entry: REPLEntry) -> None:
-        """Have later prompts show something that is no step of this call. `about` stands where the variables would."""
-        history.messages.append(build_repl_event({"variables_info": [about], "iteration": "earlier"}, entry))
+    def _build_signatures(self) -> tuple[Any, Any]:
+        action: Any
+        action, extract = super()._build_signatures()
+        return action.with_instructions(self.first_instructions(self._format_tool_docs(self._user_tools))), extract
 
     def _interpreter_context(self, tools: dict[str, Callable[..., Any]], factory: Callable[[], Any]) -> Any:
         return super()._interpreter_context(tools, lambda: self.open_interpreter(factory))
@@ -141,9 +153,13 @@ class HookedRLM(dspy.RLM):
         sub_agent_rules: str,
     ) -> Step:
         self._history = history
+        if not iteration:  # A factory's instructions may change later, and the start of the prompt must not.
+            own = getattr(self.generate_action, "signature", self._action_signature)
+            environment = self._get_execution_instructions(factory)
+            self._step_signature = self.step_signature(own, environment, has_dspy=bool(sub_agent_rules))
         prompt = {
             "history": history,
-            "signature": self._action_signature_for_current_factory(factory, sub_agent_rules),
+            "signature": self._step_signature,
             "variables_info": [variable.format() for variable in variables],
             "iteration": self._iteration_label(iteration),
         }

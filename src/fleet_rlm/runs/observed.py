@@ -11,6 +11,7 @@ from dspy import AdapterParseError
 
 from fleet_rlm.driver.cells import clip
 from fleet_rlm.errors import SandboxError
+from fleet_rlm.runs import prompt as prompts
 from fleet_rlm.runs.budget import BudgetExceeded
 from fleet_rlm.runs.dspy_private import HookedRLM, REPLEntry, REPLHistory, REPLVariable, Step, strip_code_fences
 from fleet_rlm.runs.metered import MeteredLM
@@ -104,6 +105,7 @@ class ObservedRLM(HookedRLM):
         self._entries: list[REPLEntry] = []
         self._earlier_answers: list[REPLEntry] = []
         self._unreadable = 0
+        self._queries = self.max_llm_calls
         self._trail = None
         if place := place_in(run):
             self._trail = Trail(place, is_root=not depth)
@@ -150,6 +152,20 @@ class ObservedRLM(HookedRLM):
             return interpreter
 
         return self._run.call(started, grace=None)
+
+    def first_instructions(self, tools: str) -> str:
+        """The task, and how to go about it."""
+        return prompts.task_instructions(self.signature, tools)
+
+    def step_signature(self, signature: Any, environment: str, *, has_dspy: bool) -> Any:
+        """With the sandbox, the delegate and the limits of this run."""
+        limits = prompts.limits(self._run.meter.budget, self._queries, self.max_output_chars)
+        signature = prompts.step_signature(
+            signature, [environment, prompts.delegation(self.sub_lm, has_dspy=has_dspy), limits]
+        )
+        fixed = len(signature.instructions) + sum(len(variable.format()) for variable in self._variables)
+        self._window = prompts.Window(self._model(), fixed)
+        return signature
 
     def describe_inputs(self, inputs: dict[str, Any]) -> list[REPLVariable]:
         """Those that the host has. A `Resident` is described once it is loaded."""
@@ -212,14 +228,23 @@ class ObservedRLM(HookedRLM):
             return entry, final
 
     def _plan(self, number: int, prompt: dict[str, Any]) -> dspy.Prediction:
-        def ask() -> Any:
-            return self._model().predict(partial(self.generate_action, **prompt, **_METERED), prompt_grows=True)
-
-        def tell(note: str) -> None:
-            self.add_to_history(prompt["history"], "This is a new sandbox.", REPLEntry(code="", output=note))
-
+        ask, tell = partial(self._ask, **prompt), partial(prompts.add_note, prompt["history"])
         action: dspy.Prediction = self._trail.plan(number, ask, tell) if self._trail else ask()
         return action
+
+    def _ask(self, history: dspy.History, signature: Any, variables_info: list[str], iteration: str) -> Any:
+        is_shortened = self._window.make_room(history)
+        while True:
+            if is_shortened:
+                text = "The model's context is nearly full, so old outputs were shortened. The variables stay."
+                self._run.emit("warning", text, code="context_window")
+            inputs = prompts.said_once(history, variables_info, iteration)
+            try:
+                step = partial(self.generate_action, signature=signature, **inputs, **_METERED)
+                return self._model().predict(step, prompt_grows=True)
+            except dspy.ContextWindowExceededError:
+                if not (is_shortened := self._window.make_room(history, was_refused=True)):
+                    raise
 
     def _run_cell(self, repl: Any, written: str, inputs: dict[str, Any]) -> Any:
         try:
@@ -240,8 +265,12 @@ class ObservedRLM(HookedRLM):
             repl.output_fields = own_fields
             return result
 
+        asked = None
         for question, entry in self._trail.earlier_turns(run_cell):
-            self.add_to_history(history, f"An earlier question: {clip(question, _SHORT_OUTPUT_CHARACTERS)}", entry)
+            if entry.code and question != asked:
+                prompts.add_note(history, f"[An earlier question: {clip(question, _SHORT_OUTPUT_CHARACTERS)}]")
+            asked = question
+            prompts.add_earlier_step(history, entry)
             if not entry.code:
                 self._earlier_answers.append(entry)
 

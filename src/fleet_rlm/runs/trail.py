@@ -59,7 +59,7 @@ class Trail:
         if self._place.is_closed:
             raise self._place.refuse()
         if self._notes:
-            tell("\n".join(self._notes))
+            tell("\n".join(["[This is a new sandbox.]", *self._notes]))
             self._notes = []
         try:
             with at(None):
