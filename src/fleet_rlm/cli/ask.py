@@ -6,6 +6,7 @@ import shlex
 import shutil
 import sys
 import tempfile
+import threading
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -111,6 +112,8 @@ def ask(
 
     def show(event: fleet_rlm.StreamEvent) -> None:
         run_folders.add(runs / event.id.rpartition(".")[0])
+        if event.payload.get("code") == "starting":
+            threading.Thread(target=_load_model_table, args=[lm], daemon=True).start()
         if event.kind == "warning" or (live and not event.is_terminal):
             progress(event)
         if live and event.kind == "rlm_executing":  # Not earlier, when the upload has its own bar.
@@ -176,6 +179,12 @@ def ask(
         show_how_to_resume()
     if not result.trajectory or (result.stopped_by and (is_no_answer(result.answer) or not result.text.strip())):
         raise typer.Exit(1)
+
+
+def _load_model_table(lm: Any) -> None:
+    """DSPy fetches and parses its table of models at the first need. The sandbox's start can hide that wait."""
+    with suppress(Exception):  # The run asks again, and reports the failure.
+        _ = lm.supports_function_calling
 
 
 def _show_files(paths: list[Path], stream: TextIO) -> None:
