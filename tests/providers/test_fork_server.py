@@ -3,15 +3,19 @@
 import os
 import subprocess
 import sys
+import threading
 
+import dspy
 import psutil
 import pytest
 from support import eventually
 
-from fleet_rlm import DaytonaInterpreter, SandboxSpec
+from fleet_rlm import DaytonaInterpreter, DaytonaSandboxRuntime, SandboxSpec
 from fleet_rlm.errors import SandboxError
 from fleet_rlm.providers.offline import launch
 from fleet_rlm.providers.offline.fork_server import SERVER, Forked
+from fleet_rlm.providers.offline.sandbox import OfflineSandbox
+from fleet_rlm.testing import ScriptedLM
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the fork server")
 
@@ -34,6 +38,54 @@ def test_copies_share_nothing_and_have_no_more_descriptors(tier):
     numbers, names, files, descriptors, marks = zip(*map(look, "abc"), strict=True)
     assert SERVER._running
     assert (len(set(numbers)), names, files, len(set(descriptors)), any(marks)) == (3, (*"abc",), ([],) * 3, 1, False)
+
+
+def test_copies_that_run_at_once_share_no_folder_pipe_or_socket(tier):
+    code = """
+import os, stat, tempfile
+ends = []
+for descriptor in range(256):
+    try:
+        status = os.fstat(descriptor)
+    except OSError:
+        continue
+    if not stat.S_ISCHR(status.st_mode):
+        ends.append(status)
+folders = map(os.stat, [".", os.environ["HOME"], tempfile.gettempdir(), ARTIFACTS_PATH])
+{(status.st_dev, status.st_ino) for status in [*ends, *folders]}
+"""
+    look("first")
+    with DaytonaInterpreter() as one, DaytonaInterpreter() as other:
+        ones, others = one.run_cell(code).value, other.run_cell(code).value
+    assert len(ones) == len(others) >= 8
+    assert ones.isdisjoint(others)
+
+
+def test_an_rlm_answers_before_its_sandbox_is_deleted_and_a_listing_waits_for_that(monkeypatch):
+    answered, delete = threading.Event(), OfflineSandbox.delete
+    monkeypatch.setattr(OfflineSandbox, "delete", lambda sandbox: (answered.wait(10), delete(sandbox)))
+    with dspy.context(lm=ScriptedLM.cells("SUBMIT(answer=ARTIFACTS_PATH)")):
+        folder = dspy.RLM("text -> answer", interpreter_factory=DaytonaInterpreter.factory())(text="a").answer
+    assert os.path.exists(os.path.dirname(folder))
+    answered.set()
+    DaytonaSandboxRuntime().list_sandboxes()
+    assert not os.path.exists(os.path.dirname(folder))
+
+
+@pytest.mark.slow
+def test_a_host_that_exits_right_after_an_rlm_leaves_nothing(tmp_path):
+    program = """
+import dspy, fleet_rlm.testing, psutil
+rlm = dspy.RLM("text -> answer", interpreter_factory=fleet_rlm.DaytonaInterpreter.factory())
+start = "start_background_process('sleep 600')"
+for _ in "ab":
+    with dspy.context(lm=fleet_rlm.testing.ScriptedLM.cells(start, "SUBMIT(answer='a')")):
+        rlm(text="a")
+print(*[child.pid for child in psutil.Process().children(recursive=True)])
+"""
+    pids = subprocess.check_output([sys.executable, "-c", program], env={**os.environ, "TMPDIR": str(tmp_path)}).split()
+    assert pids
+    assert [pid for pid in pids if psutil.pid_exists(int(pid))] == list(tmp_path.glob("fleet-rlm-*")) == []
 
 
 def test_a_killed_server_costs_no_sandbox():

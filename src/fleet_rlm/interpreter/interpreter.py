@@ -257,6 +257,8 @@ class DaytonaInterpreter:
     def provide_dspy(self) -> None:
         """Tell DSPy, as it asks before each run, whether code in the sandbox can import the same version of it."""
         found = self.session.driver.greeting.dspy
+        if not self._shared_session:
+            self.session._spare_the_caller()  # DSPy shuts it down before it returns the run's answer.
         if found != dspy.__version__:
             has = f"dspy {found[:20]}" if found else "no dspy"
             raise SandboxBundleError(

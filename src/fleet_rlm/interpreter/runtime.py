@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from fleet_rlm.config.providers import asked_provider
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.interpreter.project_environment import project_environment
-from fleet_rlm.interpreter.session import DaytonaSandboxSession
+from fleet_rlm.interpreter.session import DaytonaSandboxSession, finish_deletions
 from fleet_rlm.providers.automatic import provider_name
 from fleet_rlm.providers.registry import PROVIDERS, is_provider_name, provider_choices, provider_class
 from fleet_rlm.sandbox.connection import Connection
@@ -151,6 +151,7 @@ class DaytonaSandboxRuntime:
 
     def list_sandboxes(self) -> list[SandboxInfo]:
         """The provider's sandboxes that fleet-rlm made, in any process."""
+        finish_deletions()
         return self.provider.list_sandboxes()
 
     def list_volumes(self) -> list[str]:

@@ -22,7 +22,7 @@ from fleet_rlm.sandbox.handles import Handle
 from fleet_rlm.sandbox.phases import Phases
 from fleet_rlm.sandbox.provider import Sandbox, detachable
 from fleet_rlm.stored import refuse_newer
-from fleet_rlm.threads import Closing, async_twin
+from fleet_rlm.threads import Closing, async_twin, spawn
 from fleet_rlm.workspace.changes import Changes
 from fleet_rlm.workspace.context import Context
 from fleet_rlm.workspace.edits import Edits, Source, checkout_source
@@ -59,7 +59,7 @@ class DaytonaSandboxSession(Files, Closing):
         self._project: Path | None = None
         """The host's own copy of the workspace: the working tree, or a checkout that lasts."""
         self._first_run = ""
-        self._was_resumed = self._has_tree = False
+        self._was_resumed = self._has_tree = self._is_leaving = False
         self._sandbox = sandbox
         self._edits = Edits(driver)
         self._context = Context(driver, self._edits)
@@ -251,6 +251,18 @@ class DaytonaSandboxSession(Files, Closing):
             self._users -= 1
             return self._users == 0
 
+    def _spare_the_caller(self) -> None:
+        """Delete it in the background once released, unless that can fail, or its processes can write to a volume."""
+        if self.provider == "offline" and not self.volume_path and self.on_released is DaytonaSandboxSession.discard:
+            self.on_released = DaytonaSandboxSession._discard_soon
+
+    def _discard_soon(self) -> None:
+        self._is_leaving = True
+        try:
+            spawn(self.discard)
+        except RuntimeError:  # There are no more threads, as at exit.
+            self.discard()
+
     def _leave_to_parent(self) -> None:
         _live.discard(self)
         self._lock, self._syncing = threading.Lock(), threading.Lock()
@@ -264,6 +276,13 @@ class DaytonaSandboxSession(Files, Closing):
 def _delete_live_sandboxes() -> None:
     for session in list(_live):
         session.discard()
+
+
+def finish_deletions() -> None:
+    """Wait for those that go on in the background."""
+    for session in list(_live):
+        if session._is_leaving:
+            session.discard()
 
 
 def fingerprint(session: DaytonaSandboxSession, run_id: str) -> str:
