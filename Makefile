@@ -59,6 +59,7 @@ format:
 quality-gate: lint test
 
 bench:
+	uv run python benchmarks/tokens.py
 	uv run python benchmarks/local.py
 	uv run python benchmarks/remote.py
 	uv run python benchmarks/search.py
