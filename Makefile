@@ -62,5 +62,6 @@ bench:
 	uv run python benchmarks/tokens.py
 	uv run python benchmarks/local.py
 	uv run python benchmarks/remote.py
+	uv run python benchmarks/ask.py --beside-dspy
 	uv run python benchmarks/search.py
 	uv run python benchmarks/containers.py
