@@ -11,6 +11,7 @@ pytest_plugins = [
     "fleet_rlm.testing.fixtures",
     "pytester",
     "api_client",
+    "browsing",
     "chat_server",
     "collectors",
     "common_fixtures",
