@@ -1,29 +1,32 @@
-"""The offline provider beside DSPy's LocalInterpreter and Monty, in turns, with each result checked.
+"""The offline provider beside its peers, in turns, with each result checked: the table of docs/performance.md.
 
-uv run python benchmarks/local.py [NAME ...]
+uv run --with ipykernel python benchmarks/local.py [WORDS ...]
+
+WORDS choose the rows that have them. `small` is all but the rows of 100 MB and more, which are `large`.
 """
 
 import json
-import logging
 import random
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from statistics import median
 
 import dspy
-from dspy_monty_interpreter import MontyInterpreter
+from peers import LIGHT, available_peers
 from report import peak_growth_mb, print_table, timed
 
 from fleet_rlm import DaytonaInterpreter, SandboxPool
 from fleet_rlm.testing import ScriptedLM
 
-logging.getLogger("dspy.predict.rlm").setLevel(logging.ERROR)  # Each run warns that Monty has no sub-agents.
-
 ours = DaytonaInterpreter.factory(provider="offline")
-ALL = {"ours": ours, "Local": dspy.LocalInterpreter, "Monty": MontyInterpreter}
+ALL = {"Ours": ours, **LIGHT}
+COLUMNS = ["Ours", "Local", "Monty", "Deno", "Jupyter"]
+_HEAVY_ROUNDS = 3
 
 
 @contextmanager
@@ -39,19 +42,23 @@ def check(result, expected):
     assert str(result).strip() == str(expected), result
 
 
-def in_turns(measure, rounds, factories=ALL):
-    """Each factory's median, after a round that warms up. They take turns, so drift affects all alike."""
-    samples = {name: [] for name in factories}
-    for _ in range(rounds + 1):
-        for name, factory in factories.items():
+def in_turns(measure, rounds, factories=ALL, heavy=()):
+    """Each factory's median, after a round that warms up. They take turns, so drift affects all alike.
+
+    The `heavy` peers take a second to start, so they take part in only a few rounds.
+    """
+    heavy = available_peers(heavy)
+    samples = {name: [] for name in factories | heavy}
+    for turn in range(rounds + 1):
+        for name, factory in (factories | heavy if turn <= _HEAVY_ROUNDS else factories).items():
             time.sleep(0.1)  # for what the last one does in the background
             samples[name].append(measure(factory))
     return {name: median(values[1:]) for name, values in samples.items()}
 
 
-def with_pool(measure, rounds):
+def from_a_pool(measure, rounds):
     with SandboxPool(1, provider="offline") as pool:
-        return in_turns(measure, rounds, ALL | {"pool": pool})
+        return in_turns(measure, rounds, {"Ours": pool, "Monty": ALL["Monty"]})
 
 
 def first_result(factory):
@@ -61,7 +68,7 @@ def first_result(factory):
         return time.perf_counter() - started
 
 
-def cells(factory, count, pause):
+def cells(count, pause, factory):
     with using(factory) as interp:
         interp.execute("x = 0")
         times = []
@@ -104,9 +111,8 @@ def string_steps(size):
 
 def scaling():
     sizes = {"1 GB": string_steps(10**9), "100 MB": string_steps(10**8)}
-    seconds = in_turns(lambda steps: steps(ours), 5, sizes)
-    large, small = seconds.values()
-    return f"{milliseconds(large)} against {milliseconds(small)}, or {large / small:.1f} times"
+    large, small = in_turns(lambda steps: steps(ours), 5, sizes).values()
+    return {"Ours": large, "100 MB": small}
 
 
 def host_growth(name):
@@ -145,7 +151,7 @@ def fork():
                 result = copy.execute("len(value)", inputs)
             check(result, 10**8)
             copy.shutdown()
-    return {"ours": median(times)}
+    return {"Ours": median(times)}
 
 
 def command(*arguments):
@@ -162,43 +168,58 @@ def documents():
     return in_turns(partial(ten_steps, value=value, code="value[999][:4]", expected="0999"), 1)
 
 
-unchecked = ALL | {"ours": DaytonaInterpreter.factory(provider="offline", checkpoints=False)}
-WORK = {
-    "start to first result": lambda: with_pool(first_result, 30),
-    "cell, back to back, checkpoints off": lambda: in_turns(partial(cells, count=500, pause=0), 7, unchecked),
-    "cell, 20 ms apart": lambda: in_turns(partial(cells, count=30, pause=0.02), 5),
-    "host tool call": lambda: in_turns(tool_calls, 7),
-    "100 MB string, ten steps": lambda: in_turns(string_steps(10**8), 2),
-    "1,000 documents of 100 KB, ten steps": documents,
-    "five-step RLM call": lambda: with_pool(rlm_call, 20),
-    "fork with 100 MB, to the copy's first result": fork,
-    "import fleet_rlm": lambda: {"ours": command("-c", "import fleet_rlm") - command("-c", "pass")},
-    "fleet-rlm --help": lambda: {"ours": command("-m", "fleet_rlm", "--help")},
-}
-APART = {
-    "1 GB string against 100 MB, ten steps, in ms": scaling,
-    "host growth with the 100 MB string, in MB": lambda: {name: round(host_growth(name)) for name in ALL},
-}
+@dataclass
+class Row:
+    """The target is a ratio to the figure of `beside`, or with none, a bound in the row's own unit."""
+
+    name: str
+    measure: Callable[[], dict[str, float]]
+    target: float
+    beside: str | None = "Local"
+    scale: int = 1000
+
+    def run(self):
+        figures = {name: figure * self.scale for name, figure in self.measure().items()}
+        reached = figures["Ours"] / figures.get(self.beside, 1)
+        ratio, target = (f"{reached:.3g}x {self.beside}", f"{self.target}x") if self.beside else ("", self.target)
+        columns = [rounded(figures[name]) if name in figures else "" for name in COLUMNS]
+        return [self.name, *columns, ratio, target, "yes" if reached <= self.target else "**no**"]
 
 
-def chosen(works, wanted):
-    return [(name, work) for name, work in works.items() if not wanted or any(word in name for word in wanted)]
+def rounded(figure):
+    return f"{figure:,.0f}" if figure >= 100 else f"{figure:.3g}"
+
+
+unchecked = ALL | {"Ours": DaytonaInterpreter.factory(provider="offline", checkpoints=False)}
+both = "Deno", "Jupyter"
+SMALL = [
+    Row("start to first result", partial(in_turns, first_result, 25, heavy=both), 0.4),
+    Row("start to first result, from a warm pool", partial(from_a_pool, first_result, 15), 1.0, "Monty"),
+    Row("cell, back to back, checkpoints off", partial(in_turns, partial(cells, 200, 0), 7, unchecked, both), 1.0),
+    Row("cell, 20 ms apart", partial(in_turns, partial(cells, 20, 0.02), 5, heavy=both), 1.0),
+    Row("host tool call", partial(in_turns, tool_calls, 7, heavy=["Deno"]), 0.7),
+    Row("five-step RLM call", partial(in_turns, rlm_call, 15, heavy=["Deno"]), 0.75),
+    Row("five-step RLM call, from a warm pool", partial(from_a_pool, rlm_call, 10), 1.0, "Monty"),
+    Row("`import fleet_rlm`", lambda: {"Ours": command("-c", "import fleet_rlm") - command("-c", "pass")}, 20, None),
+    Row("`fleet-rlm --help`", lambda: {"Ours": command("-m", "fleet_rlm", "--help")}, 300, None),
+]
+LARGE = [
+    Row("100 MB string, ten steps", lambda: in_turns(string_steps(10**8), 2), 0.033),
+    Row("the host's growth with 100 MB, in MB", lambda: {name: host_growth(name) for name in ALL}, 30, None, scale=1),
+    Row("1,000 documents of 100 KB, ten steps", documents, 0.1),
+    Row("1 GB string, ten steps", scaling, 12, "100 MB"),
+    Row("`fork()` with 100 MB, to the copy's first result", fork, 20, None),
+]
 
 
 def main(wanted):
-    rows = []
-    for name, work in chosen(WORK, wanted):
-        seconds = work()
-        ratio = f"{seconds['ours'] / seconds['Local']:.3g}" if "Local" in seconds else ""
-        columns = [milliseconds(seconds[who]) if who in seconds else "" for who in ("ours", "pool", "Local", "Monty")]
-        rows.append([name, *columns, ratio])
-    print_table(["Work, in ms", "Ours", "From a pool", "Local", "Monty", "Ours / Local"], rows)
-    for name, work in chosen(APART, wanted):
-        print(f"{name}: {work()}")
-
-
-def milliseconds(seconds):
-    return f"{seconds * 1000:,.0f}" if seconds >= 0.1 else f"{seconds * 1000:.3g}"
+    rows = [
+        row.run()
+        for size, group in (("small", SMALL), ("large", LARGE))
+        for row in group
+        if not wanted or size in wanted or any(words in row.name for words in wanted)
+    ]
+    print_table(["Work, in ms", *COLUMNS, "Ratio", "Target", "Met"], rows)
 
 
 if __name__ == "__main__":
