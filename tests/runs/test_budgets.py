@@ -52,7 +52,7 @@ def run_of(lm, **limits):
 
 
 SPENDERS = {
-    "steps": "print('working')",
+    "steps": "print('working ' * 100)",
     "loop": "for _ in range(500): llm_query('q ' * 500)",
     "batch": "llm_query_batched(['q ' * 500] * 10)",
     "threads": "from concurrent.futures import ThreadPoolExecutor as T\nlist(T(16).map(llm_query, ['q ' * 500] * 64))",
@@ -270,12 +270,13 @@ def test_unreadable_replies_are_asked_again_and_then_wrapped_up():
     assert "could not be read" in lm.requests[2]
 
 
-def test_a_full_context_window_wraps_up_with_shorter_outputs():
+def test_a_context_window_that_stays_full_wraps_up_with_shorter_outputs():
     script = repeating("print('x' * 9000)")
     full = failure(400, "This model's maximum context length is 8 tokens")
-    with ScriptedServer(lambda prompt: full if prompt.count("x") > 15_000 else script(prompt)) as server:
+    with ScriptedServer(lambda prompt: full if "<repl_output>" in prompt else script(prompt)) as server:
         result = ask("?", lm=served(server))
-    assert (result.answer, result.stopped_by, len(result.trajectory)) == ("so far", "context_window", 2)
+    assert (result.answer, result.stopped_by, len(result.trajectory)) == ("so far", "context_window", 1)
+    assert server.requests[-1].count("x") < 1000
 
 
 def test_text_that_is_not_valid_unicode_does_not_end_the_run():
