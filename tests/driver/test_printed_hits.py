@@ -36,6 +36,8 @@ def cell():
         ("pickle.loads(pickle.dumps(hits[:1])), copy.deepcopy(hits[0])", repr(([FIRST], FIRST))),
         ("b'fleet' in pickle.dumps([hits, grep('a.log', 'hit')])", "False"),
         ("grep('a.log', 'hit')", "2:hit 1\n3:hit 2\n7:hit 3"),
+        ("grep('a.log', 'one') + grep('b.log', 'hit')", "a.log:1:one\nb.log:1:hit 4"),
+        ("same = more = hits[:1]; more += hits[3:]; same", "a.log:2:hit 1\nb.log:1:hit 4"),
         ("list(grep('a.log', 'hit'))", "['hit 1', 'hit 2', 'hit 3']"),
         ("grep('a.log', 'hit', context=1)", "1-one\n2:hit 1\n3:hit 2\n4-four\n--\n6-six\n7:hit 3"),
         (

@@ -24,10 +24,12 @@ class Hit(dict):  # type: ignore[type-arg]
 
 
 class Passage(str):
-    """A line that `grep` found in a file, with those around it. With one file, `path` is empty."""
+    """A line that `grep` found in a file, with those around it."""
 
     place: tuple[str, int, int]
     """The path, and the numbers of its first line and of the one that matches."""
+    is_named: bool
+    """Whether each line starts with its `path:line:`."""
 
     def __reduce__(self) -> Any:
         return str, (str(self),)
@@ -57,18 +59,19 @@ class Hits(list):  # type: ignore[type-arg]
 
 def _passages(passages: list[Passage]) -> str:
     """Each line once: `:` marks a match, `-` a line around one, and `--` a gap."""
-    lines: dict[tuple[str, int], str] = {}
+    lines: dict[tuple[str, int, str], bool] = {}
     for passage in passages:
-        path, first, _ = passage.place
+        path, first, match = passage.place
         for number, line in enumerate(passage.split("\n"), first):
-            lines[path, number] = line.removeprefix(f"{path}:{number}:") if path else line
-    matches = {passage.place[::2] for passage in passages}
+            key = path, number, line.removeprefix(f"{path}:{number}:") if passage.is_named else line
+            lines[key] = lines.get(key) or number == match
+    has_names = any(passage.is_named or passage.place[0] != passages[0].place[0] for passage in passages)
     has_context = any("\n" in passage for passage in passages)
     shown: list[str] = []
     previous = None
-    for (path, number), line in lines.items():
+    for (path, number, line), is_match in lines.items():
         if has_context and previous not in (None, (path, number - 1)):
             shown.append("--")
-        mark, previous = ":" if (path, number) in matches else "-", (path, number)
-        shown.append(f"{path and path + mark}{number}{mark}{line}")
+        mark, previous = ":" if is_match else "-", (path, number)
+        shown.append(f"{path + mark if has_names else ''}{number}{mark}{line}")
     return "\n".join(shown)

@@ -140,12 +140,12 @@ def _grep_files(paths: Paths, regex: re.Pattern[str], context: int) -> list[str]
                 for _, lines in unfinished:
                     lines.append(shown)
                 if regex.search(line):
-                    found.append(([*before, shown], ("" if is_one else name, number - len(before), number)))
+                    found.append(([*before, shown], (name, number - len(before), number)))
                     unfinished.append((number + context, found[-1][0]))
                 before.append(shown)
     passages = Hits(Passage("\n".join(lines)) for lines, _ in found)
     for passage, (_, place) in zip(passages, found, strict=True):
-        passage.place = place
+        passage.place, passage.is_named = place, not is_one
     return passages
 
 
