@@ -88,6 +88,23 @@ print(*[child.pid for child in psutil.Process().children(recursive=True)])
     assert [pid for pid in pids if psutil.pid_exists(int(pid))] == list(tmp_path.glob("fleet-rlm-*")) == []
 
 
+@pytest.mark.slow
+def test_a_worker_process_that_ends_right_after_an_rlm_leaves_no_checkout(tmp_path, repo):
+    program = """
+import dspy, fleet_rlm.testing, multiprocessing, sys, threading
+def work():
+    fleet_rlm.DaytonaSandboxSession.discard = lambda _: threading.Event().wait()  # The process ends first.
+    factory = fleet_rlm.DaytonaInterpreter.factory(repo_url=sys.argv[1])
+    with dspy.context(lm=fleet_rlm.testing.ScriptedLM.cells("SUBMIT(answer=REPO_PATH)")):
+        print(dspy.RLM("text -> answer", interpreter_factory=factory)(text="a").answer)
+multiprocessing.get_context("fork").Process(target=work).start()
+"""
+    (temporary := tmp_path / "temporary").mkdir()
+    copy = subprocess.check_output([sys.executable, "-c", program, repo], env={**os.environ, "TMPDIR": str(temporary)})
+    assert copy.strip().endswith(b"workspace") and not list(temporary.glob("fleet-rlm-repo-*"))
+    eventually(lambda: not os.path.exists(copy.strip()))
+
+
 def test_a_killed_server_costs_no_sandbox():
     look("first")
     with DaytonaInterpreter() as running:

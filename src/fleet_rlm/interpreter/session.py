@@ -197,9 +197,7 @@ class DaytonaSandboxSession(Files, Closing):
             worker=worker,
         )
         _live.discard(self)
-        self.driver.close("The sandbox was detached.")
-        self._context.unpacked = []
-        self._remove_checkout()
+        self._let_go("The sandbox was detached.")
         return handle.model_dump_json()
 
     def recall(self, handle: Handle) -> None:
@@ -216,9 +214,7 @@ class DaytonaSandboxSession(Files, Closing):
 
     def delete(self) -> None:
         """Destroy the sandbox and all that is in it, apart from the volume. Safe to call twice."""
-        self.driver.close("The sandbox was deleted.")
-        self._context.unpacked = []
-        self._remove_checkout()
+        self._let_go()
         if self in _live:
             try:
                 self._sandbox.delete()
@@ -251,12 +247,18 @@ class DaytonaSandboxSession(Files, Closing):
             self._users -= 1
             return self._users == 0
 
+    def _let_go(self, why: str = "The sandbox was deleted.") -> None:
+        self.driver.close(why)
+        self._context.unpacked = []
+        self._remove_checkout()
+
     def _spare_the_caller(self) -> None:
         """Delete it in the background once released, unless that can fail, or its processes can write to a volume."""
         if self.provider == "offline" and not self.volume_path and self.on_released is DaytonaSandboxSession.discard:
             self.on_released = DaytonaSandboxSession._discard_soon
 
     def _discard_soon(self) -> None:
+        self._let_go()  # If this process ends first, the warden deletes the sandbox, but not the host's own copies.
         self._is_leaving = True
         try:
             spawn(self.discard)
