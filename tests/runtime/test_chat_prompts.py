@@ -11,6 +11,7 @@ from dspy import lm15
 from fleet_rlm import Budget
 from fleet_rlm.cli.render import tokens
 from fleet_rlm.config import get_planner_lm_from_env
+from fleet_rlm.runs.budget import BudgetExceeded, Call, Meter, Usage
 from fleet_rlm.runs.dspy_private import model_info
 from fleet_rlm.testing import ScriptedServer, say, use_tool
 
@@ -63,10 +64,11 @@ def test_the_first_request_is_short_and_each_starts_with_the_one_before(serve, m
     assert json.dumps(bodies[-1]).count("Run a shell command") == 1
 
 
+@pytest.mark.parametrize("on_event", [None, id], ids=["whole", "streamed"])
 @pytest.mark.parametrize("api", MODELS)
-def test_cached_tokens_are_counted_at_their_price(serve, make_agent, api):
+def test_cached_tokens_are_counted_at_their_price(serve, make_agent, api, on_event):
     _, lm = serve(api, use_tool("page", number=1), say("Done."))
-    usage = make_agent(lm=lm, extra_tools=[page]).chat_turn("Go").usage
+    usage = make_agent(lm=lm, extra_tools=[page]).chat_turn("Go", on_event=on_event).usage
     read, written, prices = usage.cache_read_tokens, usage.cache_write_tokens, model_info(*lm.model.split("/"))
     assert read > 0 and bool(written) == (api == "anthropic")
     assert usage.cost == pytest.approx(
@@ -76,6 +78,15 @@ def test_cached_tokens_are_counted_at_their_price(serve, make_agent, api):
         + usage.output_tokens * prices["output_cost_per_token"]
     )
     assert f"tokens ({read:,} cached" in tokens(usage.to_dict())
+
+
+def test_a_first_call_that_hits_the_cache_does_not_make_the_next_look_cheap():
+    meter, first = Meter(Budget(max_cost=0.5)), Call("delegate", 40_000, "a dollar for 100,000 tokens")
+    meter.reserve(first, lambda: None)
+    meter.settle(first, Usage(input_tokens=10_000, cost=0.01, cache_read_tokens=10_000))
+    with pytest.raises(BudgetExceeded):
+        meter.reserve(Call("delegate", 400_000, first.model), lambda: None)
+    meter.reserve(Call("delegate", 160_000, first.model), lambda: None)
 
 
 def test_seldom_needed_tools_are_found_and_called_under_their_own_rules(make_agent):

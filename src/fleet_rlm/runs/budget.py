@@ -20,6 +20,8 @@ TOKENS_PER_BYTE = 0.25
 _LONG_REPLY_TOKENS = 4000
 _OUTPUT_PRICE = 5
 """A token written costs about this many tokens read. DSPy gives only a call's total."""
+_CACHE_SAVING = 0.9
+"""The part of a token's price that a vendor's cache is taken to save."""
 _WRAP_UP_SHARE = 0.15
 _WRAP_UP_SECONDS = 60
 
@@ -180,7 +182,10 @@ class Meter:
             if used.total_tokens:
                 self._bytes += call.size * call.count
                 self._longest_reply = max(self._longest_reply, used.output_tokens // call.count)
-                price = (used.cost or 0) / (used.input_tokens + _OUTPUT_PRICE * used.output_tokens)
+                # The price to learn is that of a call which misses the cache, even if the first one hit it.
+                saved = 0 if call.model in self._prices else min(used.cache_read_tokens, used.input_tokens)
+                read = used.input_tokens - _CACHE_SAVING * saved
+                price = (used.cost or 0) / (read + _OUTPUT_PRICE * used.output_tokens)
                 self._prices[call.model] = max(self._prices.get(call.model, 0), price)
             for total in self._totals:
                 total.settle(call, used)
