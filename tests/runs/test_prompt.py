@@ -57,6 +57,13 @@ def test_ask_leads_with_the_file_helpers_names_the_rest_and_gives_its_limits(log
     assert all(name in first for name in HELPERS if name[0] != "_" and not name.endswith("_volume"))
     assert "7 model calls, 60 s and 2 child RLMs" in first and "dspy.ReAct" not in first
     assert "contexts" not in first and "contexts" in second
+    assert "child RLMs (sub_rlm)" in first and ".gz" in first
+
+
+def test_a_child_at_the_depth_limit_is_not_offered_children(log):
+    lm = ScriptedLM.cells("SUBMIT(sub_rlm('Read app.log'))", "SUBMIT(read_file('app.log'))")
+    assert "the only line" in ask("Why?", log, lm=lm, budget=Budget(max_depth=1)).answer
+    assert "and 8 child RLMs" in lm.requests[0] and "and 0 child RLMs" in lm.requests[1]
 
 
 def test_a_history_processor_that_drops_the_first_step_does_not_lose_the_previews():

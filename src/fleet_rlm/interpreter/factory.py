@@ -60,7 +60,8 @@ def instructions(
     if context:
         lines.append(
             "CONTEXT_PATHS lists the user's files and folders. A PDF, Office or HTML file may have its text beside it, "
-            "with .txt added to its name. To the helpers, a zip or tar in that list is a folder."
+            "with .txt added to its name. To the helpers, a zip or tar in that list is a folder, and they read "
+            ".gz, .bz2 and .xz files as text."
         )
     if volume:
         lines.append("MEMORY_ROOT is storage that outlives this run, with the folders memory, artifacts and buffers.")

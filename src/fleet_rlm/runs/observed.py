@@ -159,7 +159,7 @@ class ObservedRLM(HookedRLM):
 
     def step_signature(self, signature: Any, environment: str, *, has_dspy: bool) -> Any:
         """With the sandbox, the delegate and the limits of this run."""
-        limits = prompts.limits(self._run.meter.budget, self._queries, self.max_output_chars)
+        limits = prompts.limits(self._run.meter.budget, self._queries, self.max_output_chars, self._depth)
         signature = prompts.step_signature(
             signature, [environment, prompts.delegation(self.sub_lm, has_dspy=has_dspy), limits]
         )

@@ -49,13 +49,13 @@ def delegation(sub_lm: Any, *, has_dspy: bool) -> str:
     )
 
 
-def limits(budget: Budget, queries: int, output_characters: int) -> str:
-    """Those that the model can plan for."""
+def limits(budget: Budget, queries: int, output_characters: int, depth: int) -> str:
+    """Those that the model can plan for, at this depth of child RLMs."""
     shared = [f"{budget.max_calls} model calls"]
     for amount, text in (budget.max_tokens, "{:,} tokens"), (budget.max_cost, "${:g}"), (budget.max_seconds, "{:g} s"):
         if amount:
             shared.append(text.format(amount))
-    children = f"{budget.max_delegations if budget.max_depth else 0} child RLMs"
+    children = f"{budget.max_delegations if depth < budget.max_depth else 0} child RLMs (sub_rlm)"
     own = f" You may make {queries} queries." if queries < budget.max_calls else ""
     return (
         f"Limits: you see {output_characters:,} characters of a step's output. "

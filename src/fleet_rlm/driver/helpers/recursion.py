@@ -21,7 +21,10 @@ _ANSWERS_CHARACTERS = 6000
 
 
 def sub_rlm(prompt: str, context: Any = "") -> str:
-    """Have a child RLM, with a REPL of its own, answer a prompt about a context that is too large for llm_query."""
+    """Have a child RLM, with a REPL of its own, answer a prompt about a context that is too large for llm_query.
+
+    The child has your files and working directory, so the prompt can name paths. It has none of your variables.
+    """
     [(answered, text)] = _delegate([prompt], [context])
     if not answered:
         raise RuntimeError(f"The child RLM gave no answer: {text}")

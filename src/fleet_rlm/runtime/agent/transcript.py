@@ -1,5 +1,6 @@
 """What the model has been sent. It only grows, from step to step and turn to turn, so that vendors' caches hit."""
 
+from difflib import SequenceMatcher
 from typing import Any
 
 from fleet_rlm.driver.cells import clip
@@ -8,6 +9,7 @@ from fleet_rlm.runtime.agent.state import History
 _CARRIED_CHARACTERS = 60_000
 """Beyond this, sending the earlier turns' steps again is taken to cost more than starting from their replies."""
 _SHORT_RESULT_CHARACTERS = 500
+_KNOWN_CHARACTERS = 300
 
 
 class Transcript:
@@ -44,6 +46,8 @@ class Transcript:
         known |= {name for name in ("core_memory", "workspace") if self._inputs.get(name) == inputs[name]}
         known -= {"workspace"} if has_news else set()
         self.unsent = {name: value for name, value in inputs.items() if name not in known}
+        if self.steps and "workspace" in self.unsent and not has_news:
+            self.unsent["workspace"] = _without_known_lines(inputs["workspace"], self._inputs["workspace"])
         self._inputs, self._earlier_steps, self._end = inputs, len(self.steps), None
 
     @property
@@ -88,6 +92,16 @@ class Transcript:
         self._inputs["conversation"] = conversation
         (self.steps[0] if self.steps else self.unsent).update(self._inputs)
         return True
+
+
+def _without_known_lines(text: str, before: str) -> str:
+    """A long run of lines that `before` has too, such as the project's guidance, is cut to its start."""
+    lines, said = text.split("\n"), []
+    for change, _, _, start, end in SequenceMatcher(None, before.split("\n"), lines).get_opcodes():
+        part = "\n".join(lines[start:end])
+        is_known = change == "equal" and len(part) > _KNOWN_CHARACTERS
+        said.append(f"{part[:60]}... [as before]" if is_known else part)
+    return "\n".join(filter(None, said))
 
 
 def _results(steps: list[dict[str, Any]]) -> list[Any]:

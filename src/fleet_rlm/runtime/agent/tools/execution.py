@@ -19,7 +19,7 @@ class ExecutionTools(SandboxTools):
 
     @agent_tool("execute")
     def run_python(self, code: str) -> dict[str, Any]:
-        """Run Python in the sandbox. Variables last. Open figures and files under ARTIFACTS_PATH go to the user."""
+        """Run Python. Variables last. Open figures and files under ARTIFACTS_PATH go to the user."""
         files = this_run().files.paths
         earlier = set(files)
         result = self.workspace.interpreter._run(code, None, {})

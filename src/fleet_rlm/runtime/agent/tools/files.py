@@ -36,7 +36,7 @@ class FileTools(SandboxTools):
         ignore_case: bool = False,
         offset: int = 0,
     ) -> dict[str, Any]:
-        """Find the lines that match a regex in files or folders; by default, everywhere."""
+        """Find the lines that match a regex in files (.gz too) or folders; by default, everywhere."""
         given = [path] if path and isinstance(path, str) else path
         names = given or [".", *map(self.name_of, self.workspace.beside_tree())]
         places = [self.locate_text(name) for name in names]
