@@ -1,5 +1,6 @@
 """What is sent to the model, counted on the wire, beside a plain `dspy.RLM` with the same texts and cells."""
 
+import json
 import tempfile
 from itertools import pairwise
 from pathlib import Path
@@ -10,9 +11,9 @@ from report import print_table
 import dspy
 
 import fleet_rlm
-from fleet_rlm.testing import ScriptedServer
+from fleet_rlm.testing import ScriptedServer, say
 
-LOGS, STEPS = 16, 20
+LOGS, STEPS, HITS = 16, 20, 153
 QUESTION = "Which service failed first, and why?"
 CELLS = [*(f"print({number})" for number in range(1, STEPS)), "SUBMIT(answer='None did.')"]
 
@@ -24,11 +25,14 @@ def log(service):
     )
 
 
+def model_of(server):
+    return dspy.LM(server.environment["DSPY_LM_MODEL"], "chat", api_base=server.url, api_key="none", cache=False)
+
+
 def sent(work):
     """The size of each request's text, as the server got it. `work` is given the model."""
     with ScriptedServer.cells(*CELLS) as server:
-        lm = dspy.LM(server.environment["DSPY_LM_MODEL"], "chat", api_base=server.url, api_key="none", cache=False)
-        assert work(lm).answer == "None did."
+        assert work(model_of(server)).answer == "None did."
     assert len(server.requests) == STEPS
     return [len(text) for text in server.requests]
 
@@ -58,7 +62,32 @@ def rlm_rows(folder):
     yield "what a step adds, beyond its plan, code and output", step_overhead(ours), f"{step_overhead(theirs):,}", 300
 
 
-ROWS = [rlm_rows]
+def chat_rows(folder):
+    (project := folder / "project").mkdir()
+    (project / "app.log").write_text(log(0))
+    with ScriptedServer([say("None did.")], model="gpt-4.1") as server:
+        options = {"lm": model_of(server), "repo_url": project, "uncommitted": True, "provider": "offline"}
+        with fleet_rlm.DaytonaWorkbenchChatAgent(**options) as agent:
+            agent.execute_command("list_files", {})  # A sandbox that has started is described at more length.
+            agent.chat_turn(QUESTION)
+    body = server.received[0].body
+    assert body["tools"]
+    yield "the chat's first prompt, with its tools", f"{len(json.dumps(body, separators=(',', ':'))):,}", "", "7,000"
+
+
+def search_rows(folder):
+    (path := folder / "app.log").write_text(log(0))
+    with fleet_rlm.DaytonaInterpreter(provider="offline", context_paths=[path]) as interpreter:
+        interpreter.execute("import os; os.chdir(os.path.dirname(CONTEXT_PATHS[0]))")
+        interpreter.execute(f"hits = search_files('took', limit={HITS})")
+        printed = interpreter.execute("print(hits)").rstrip()
+        dicts = interpreter.execute("print([dict(hit) for hit in hits])").rstrip()
+    lines = [f"app.log:{number}:{line}" for number, line in enumerate(log(0).splitlines()[:HITS], 1)]
+    assert printed == "\n".join(lines)
+    yield f"{HITS} search hits, printed", f"{len(printed):,} ({len(dicts):,} as dicts)", "", "as `rg -n` prints them"
+
+
+ROWS = [rlm_rows, chat_rows, search_rows]
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
