@@ -61,6 +61,14 @@ folders = map(os.stat, [".", os.environ["HOME"], tempfile.gettempdir(), ARTIFACT
     assert ones.isdisjoint(others)
 
 
+def test_a_copy_loads_no_module_for_an_ordinary_cell():
+    look("first")
+    with DaytonaInterpreter() as interp:
+        before = interp.execute("sorted(__import__('sys').modules)")
+        interp.run_cell("import os")
+        assert interp.execute("sorted(__import__('sys').modules)") == before
+
+
 def test_an_rlm_answers_before_its_sandbox_is_deleted_and_a_listing_waits_for_that(monkeypatch):
     answered, delete = threading.Event(), OfflineSandbox.delete
     monkeypatch.setattr(OfflineSandbox, "delete", lambda sandbox: (answered.wait(10), delete(sandbox)))

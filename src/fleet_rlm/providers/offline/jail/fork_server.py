@@ -13,11 +13,14 @@ from .syscalls import NUMBERS
 
 _AS_SIBLING = 0x8000 | signal.SIGCHLD
 _DESCRIPTORS = struct.Struct("4i")
+# The driver loads the last two on first use, which nearly every run makes.
+_DRIVER_MODULES = ("supervisor", "reloading", "media")
 
 
 def serve(requests: int) -> int:
     """Returns only in a copy, with its socket to the host. The server ends when the host's end closes."""
-    __import__("_fleet_rlm.supervisor")
+    for name in _DRIVER_MODULES:
+        __import__(f"_fleet_rlm.{name}")
     server = _socket.socket(fileno=requests)
     while rights := server.recvmsg(1, _socket.CMSG_SPACE(_DESCRIPTORS.size))[1]:
         *streams, host = _DESCRIPTORS.unpack(rights[0][2])

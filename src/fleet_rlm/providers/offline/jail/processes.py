@@ -58,6 +58,12 @@ def end_descendants(command: int) -> None:
             time.sleep(0.0005)
 
 
+def end_child(pid: int) -> None:
+    _kill_if_child(pid)
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(pid, 0)
+
+
 def _kill_if_child(pid: int) -> None:
     with contextlib.suppress(ChildProcessError, ProcessLookupError):
         # This fails for any process but a child, and a child's id cannot be reused until it is reaped.

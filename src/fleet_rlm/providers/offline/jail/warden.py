@@ -66,7 +66,9 @@ def _fork_under_watch(plan: Plan, host: int, canary: Canary) -> int:
             libc.drop_privileges()
         status = _watch(plan, child, host, ours, canary)
     finally:
-        if plan.host_pid:  # When a namespace's first process ends, the kernel ends the rest.
+        if plan.host_pid and plan.namespaces:  # When a namespace's first process ends, the kernel ends the rest.
+            processes.end_child(child)
+        elif plan.host_pid:
             processes.end_descendants(child)
         for folder in plan.remove:
             remove_tree(folder)
