@@ -55,6 +55,12 @@ class Resume(_Frame):
     after: Annotated[Name, Field(pattern=r"^[^.]+\.[0-9]{1,9}$")]
 
 
+class Watch(_Frame):
+    """Ask for a `changed` frame whenever one of the user's conversations changes."""
+
+    type: Literal["watch"]
+
+
 class Resolution(_Strict):
     """The `args` of `resolve_hitl`."""
 
@@ -63,8 +69,14 @@ class Resolution(_Strict):
     answer: str = ""
 
 
-Frame = Message | Command | Cancel | Resume
-_TYPES: dict[str, type[Frame]] = {"message": Message, "command": Command, "cancel": Cancel, "resume": Resume}
+Frame = Message | Command | Cancel | Resume | Watch
+_TYPES: dict[str, type[Frame]] = {
+    "message": Message,
+    "command": Command,
+    "cancel": Cancel,
+    "resume": Resume,
+    "watch": Watch,
+}
 
 
 def decode(text: str | None, max_bytes: int) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from fleet_rlm.server.auth import Identity
 from fleet_rlm.server.config import MCPRuntimeConfig
 from fleet_rlm.server.conversations.files import ConversationFiles
 from fleet_rlm.server.conversations.live import LiveConversation, LiveTurn
+from fleet_rlm.server.conversations.notices import Notices
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.storage.records import Artifact, SavedTurn, Summary, Upload
 from fleet_rlm.server.storage.store import Store, running_elsewhere
@@ -45,6 +46,7 @@ class Conversations:
 
     def __init__(self, config: MCPRuntimeConfig, store: Store) -> None:
         self.store = store
+        self.notices = Notices()
         self._config = config
         self._live: dict[tuple[Identity, str], LiveConversation] = {}
         self._work: dict[asyncio.Task[Any], LiveConversation] = {}
@@ -86,6 +88,8 @@ class Conversations:
                 with suppress(ApiError):
                     await self.delete(user, session_id)
             raise
+        self.notices.send(user, session_id)
+        work.add_done_callback(lambda _: self.notices.send(user, session_id))
         return started.result()
 
     async def follow(self, user: Identity, session_id: str, turn_id: str, after: int = 0) -> AsyncIterator[StreamEvent]:
@@ -134,7 +138,9 @@ class Conversations:
         """Save a file, which the next turn or command gives to the agent."""
         files = await self.files(user, session_id)
         try:
-            return await files.receive(name, body)
+            upload = await files.receive(name, body)
+            self.notices.send(user, session_id)
+            return upload
         finally:
             try:
                 await self.store.find(user, session_id)
@@ -162,6 +168,7 @@ class Conversations:
         async def delete(live: LiveConversation) -> None:
             others = [task for task, its in self._work.items() if its is live and task is not asyncio.current_task()]
             await live.delete()
+            self.notices.send(user, session_id)
             if others:
                 await asyncio.wait(others)
             await live.close()

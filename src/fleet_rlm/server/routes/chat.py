@@ -22,6 +22,9 @@ router = APIRouter()
 MAX_ANSWERS = 256
 """Turns being followed and commands being awaited, on one socket."""
 
+_NOTICES = ".notices"
+"""No turn's id has a dot."""
+
 _Ids = dict[str, str | None]
 
 
@@ -49,7 +52,7 @@ class _Chat:
     def __init__(self, websocket: WebSocket, service: Conversations, user: Identity) -> None:
         self._websocket, self._service, self._user = websocket, service, user
         self._answers: dict[asyncio.Task[None], str | None] = {}
-        """Each with the turn that it follows."""
+        """Each with what it follows: a turn's id, or `_NOTICES`."""
 
     async def serve(self) -> None:
         try:
@@ -79,6 +82,8 @@ class _Chat:
             case frames.Resume():
                 turn_id, _, after = frame.after.partition(".")
                 self._answer(ids, turn_id, lambda: self._follow(frame.session_id, turn_id, int(after)))
+            case frames.Watch():
+                self._answer(ids, _NOTICES, lambda: self._watch(ids))
             case frames.Message():
                 turn = await service.start_turn(
                     user,
@@ -92,7 +97,7 @@ class _Chat:
                 await self._send("started", **ids, turn_id=turn.id)
                 self._answer(ids, turn.id, lambda: self._follow(turn.session_id, turn.id, 0))
 
-    def _answer(self, ids: _Ids, turn_id: str | None, work: Callable[[], Awaitable[None]]) -> None:
+    def _answer(self, ids: _Ids, follows: str | None, work: Callable[[], Awaitable[None]]) -> None:
         """In the background, so that the next frame, which may be a `cancel`, is read."""
 
         async def answer() -> None:
@@ -100,10 +105,10 @@ class _Chat:
                 await work()
 
         for earlier, followed in self._answers.items():
-            if turn_id and followed == turn_id:
+            if follows and followed == follows:
                 earlier.cancel()
         task = asyncio.create_task(answer())
-        self._answers[task] = turn_id
+        self._answers[task] = follows
         task.add_done_callback(self._answers.pop)
 
     async def _run(self, frame: frames.Command, ids: _Ids) -> None:
@@ -114,6 +119,12 @@ class _Chat:
         async for event in self._service.follow(self._user, session_id, turn_id, after):
             await self._send("event", session_id=session_id, turn_id=turn_id, event=event.model_dump(mode="json"))
             await asyncio.sleep(0)  # A send that finds room in the buffer lets nobody else run.
+
+    async def _watch(self, ids: _Ids) -> None:
+        with self._service.notices.watch(self._user) as watcher:
+            await self._send("command_result", **ids, command="watch", result=True, warnings=[])
+            while True:
+                await self._send("changed", session_id=await watcher.next())
 
     @asynccontextmanager
     async def _telling_errors(self, ids: _Ids) -> AsyncIterator[None]:

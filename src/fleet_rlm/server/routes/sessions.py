@@ -30,7 +30,9 @@ class Sessions(BaseModel):
 @router.post("", status_code=201)
 async def create_session(caller: CurrentCaller) -> Summary:
     """An empty conversation, to upload to before the first message."""
-    return await caller.services.conversations.store.create(caller.identity)
+    summary = await caller.services.conversations.store.create(caller.identity)
+    caller.services.conversations.notices.send(caller.identity, summary.id)
+    return summary
 
 
 @router.get("")
@@ -72,6 +74,7 @@ async def delete_upload(caller: CurrentCaller, session_id: str, name: str) -> No
     """Delete an upload."""
     files = await caller.services.conversations.files(caller.identity, session_id)
     await in_thread(lambda: files.remove_upload(name))
+    caller.services.conversations.notices.send(caller.identity, session_id)
 
 
 @router.get("/{session_id}/artifacts/{turn_id}/{name:path}", response_class=FileResponse, responses={200: _FILE})
