@@ -1,7 +1,6 @@
 // Writing a message, with its mode, repo and uploads. What is typed is kept until the server has taken it.
-import { json, request } from "./api.js";
-import { fill, h, icon, iconButton, notice } from "./run/dom.js";
-import { fileSize } from "./run/format.js";
+import { fill, h, icon, notice } from "./run/dom.js";
+import { Uploads } from "./uploads.js";
 
 const MODES = { auto: "Auto", tools_only: "Tools only", rlm_only: "RLM only" };
 const MODE_HELP = "Auto: tools, and child RLMs for large jobs. Tools only: no child RLMs. RLM only: straight to code.";
@@ -11,8 +10,6 @@ const noModel = () => [
 ];
 
 export class Composer {
-  #chips = new Map();
-  #uploading = new Set();
   #repoEdited = false; // The saved address has lost its credentials, so it is not sent back.
   #sending = false;
 
@@ -42,22 +39,15 @@ export class Composer {
     [this.url, this.ref] = [input("Repo URL or path", "Repo URL or path"), input("Branch, tag or commit", "Branch")];
     this.repo = h("div.repo", this.url, this.ref);
     this.repoButton = h("button.quiet", { type: "button", onclick: () => this.#toggleRepo() }, icon("repo"), "Repo");
-    this.picker = h("input", {
-      type: "file",
-      multiple: true,
-      hidden: true,
-      onchange: () => this.#upload(this.picker.files),
-    });
     this.sendButton = h("button.primary.square", { "aria-label": "Send", title: "Send" }, icon("send"));
     this.stopButton = h("button", { type: "button", hidden: true, onclick: () => this.#stop() }, icon("stop"), "Stop");
-    [this.problem, this.uploads] = [h("div.problem"), h("div.uploads")];
-    const attach = h("button.quiet", { type: "button", onclick: () => this.picker.click() }, icon("plus"), "Files");
-    const tools = h("div.tools", attach, this.picker, this.repoButton, this.mode, this.stopButton, this.sendButton);
+    [this.problem, this.uploads] = [h("div.problem"), new Uploads(this)];
+    const tools = h("div.tools", this.uploads.buttons, this.repoButton, this.mode, this.stopButton, this.sendButton);
     const onsubmit = (event) => (event.preventDefault(), this.#submit());
     const form = h(
       "form.composer",
       { onsubmit, oninput: () => this.#saveDraft() },
-      this.uploads,
+      this.uploads.element,
       this.text,
       this.repo,
       tools,
@@ -77,7 +67,7 @@ export class Composer {
   restore(session) {
     fill(this.problem);
     if (!this.#repoEdited) this.#setRepo(session);
-    for (const upload of session.uploads) this.#addUpload(upload);
+    this.uploads.restore(session.uploads);
   }
 
   moveDraft(id) {
@@ -111,15 +101,7 @@ export class Composer {
   }
 
   takeDrops(area) {
-    area.ondragover =
-      area.ondragleave =
-      area.ondrop =
-        (event) => {
-          if (!event.dataTransfer.types.includes("Files")) return;
-          event.preventDefault();
-          area.classList.toggle("dropping", event.type === "dragover");
-          if (event.type === "drop") this.#upload(event.dataTransfer.files);
-        };
+    this.uploads.takeDrops(area);
   }
 
   get #repoFields() {
@@ -155,7 +137,7 @@ export class Composer {
     fill(this.problem);
     try {
       // A message about a file that did not arrive is held back.
-      if ((await Promise.all(this.#uploading)).every(Boolean)) {
+      if (await this.uploads.arrived()) {
         await this.conversation.send({ content, execution_mode: this.mode.value, ...this.#repoFields });
       }
     } catch (error) {
@@ -166,45 +148,5 @@ export class Composer {
 
   #stop() {
     this.conversation.cancel().catch((error) => error.code === "not_running" || this.complain(error.message));
-  }
-
-  #upload(files) {
-    fill(this.problem);
-    for (const file of files) {
-      const waiting = this.uploads.appendChild(
-        h("span.chip", h("span.spinner", { role: "img", "aria-label": "Uploading" }), file.name),
-      );
-      const upload = this.#uploadRoute(file.name)
-        .then(async (route) => (this.#addUpload(await json("PUT", route, file)), true))
-        .catch((error) => void this.problem.append(notice("bad", `${file.name} was not uploaded. ${error.message}`)))
-        .finally(() => (waiting.remove(), this.#uploading.delete(upload)));
-      this.#uploading.add(upload);
-    }
-    this.picker.value = "";
-  }
-
-  async #uploadRoute(name) {
-    return `${await this.conversation.route()}/uploads/${encodeURIComponent(name)}`;
-  }
-
-  #addUpload({ name, size_bytes }) {
-    const remove = async () => {
-      try {
-        await request("DELETE", await this.#uploadRoute(name));
-        chip.remove();
-        this.text.focus();
-      } catch (error) {
-        this.complain(error.message);
-      }
-    };
-    const chip = h(
-      "span.chip",
-      icon("file"),
-      name,
-      h("span.muted", fileSize(size_bytes)),
-      iconButton("close", `Remove ${name}`, remove),
-    );
-    this.#chips.get(name)?.remove();
-    this.#chips.set(name, this.uploads.appendChild(chip));
   }
 }
