@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import dspy
 from dspy import AdapterParseError
@@ -53,7 +53,8 @@ class TurnLoop(HookedReAct):
         tools: list[Any] = [tool for tool in toolbox.tools.values() if delegates or not traits_of(tool).delegates]
         super().__init__(Chat, tools, max_iters)
         # DSPy's own instructions would name each tool and field a second time.
-        self.react.signature = self.react.signature.with_instructions(Chat.instructions)
+        react: Any = self.react
+        react.signature = react.signature.with_instructions(cast(Any, Chat).instructions)
         self._toolbox, self.offered = toolbox, offered(self.tools.values())
 
     def forward(self, turn: Turn, transcript: Transcript) -> dspy.Prediction:  # type: ignore[override]
