@@ -41,6 +41,12 @@ class Conversation(Summary):
     turns: list[SavedTurn]
 
 
+class ConversationPage(Conversation):
+    """With only some of its turns. `earlier_turns` is the number of those before them."""
+
+    earlier_turns: int
+
+
 class Conversations:
     """Each method raises `ApiError`. Another user's conversation is `not_found`, like one that does not exist."""
 
@@ -86,7 +92,7 @@ class Conversations:
         except Exception:
             if is_new:  # Nobody was told its id.
                 with suppress(ApiError):
-                    await self.delete(user, session_id)
+                    await self.delete(user, session_id, is_empty=True)
             raise
         self.notices.send(user, session_id)
         work.add_done_callback(lambda _: self.notices.send(user, session_id))
@@ -149,11 +155,13 @@ class Conversations:
                     await in_thread(files.delete)
                     raise
 
-    async def read(self, user: Identity, session_id: str) -> Conversation:
-        """The conversation as it is stored."""
-        summary, manifest, turns = await self.store.read(user, session_id)
+    async def read(
+        self, user: Identity, session_id: str, last: int | None = None, before: str | None = None
+    ) -> Conversation:
+        """The conversation as it is stored; or a page of it, with the `last` turns `before` the one of this id."""
+        summary, manifest, turns, earlier = await self.store.read(user, session_id, last, before)
         state = AgentState.read(manifest.state) if manifest.state else None
-        return Conversation(
+        conversation = Conversation(
             **dict(summary),
             repo_url=state.repo_url if state else None,
             repo_ref=state.repo_ref if state else None,
@@ -161,8 +169,9 @@ class Conversations:
             artifacts=manifest.artifacts,
             turns=turns,
         )
+        return ConversationPage(**dict(conversation), earlier_turns=earlier) if last else conversation
 
-    async def delete(self, user: Identity, session_id: str) -> None:
+    async def delete(self, user: Identity, session_id: str, *, is_empty: bool = False) -> None:
         """Stop what runs, and delete the conversation with its sandbox and files."""
 
         async def delete(live: LiveConversation) -> None:
@@ -171,8 +180,12 @@ class Conversations:
             self.notices.send(user, session_id)
             if others:
                 await asyncio.wait(others)
-            await live.close()
-            await in_thread(live.files.delete)
+            try:
+                await live.close()
+            finally:
+                await in_thread(live.files.delete)
+                if not is_empty:
+                    await self.store.erase_deleted()
             self._drop(live)
 
         await asyncio.shield(self._begin(user, session_id, delete))

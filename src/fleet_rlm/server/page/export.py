@@ -1,14 +1,17 @@
-"""A saved run as one HTML file, drawn by the page's own script and style."""
+"""A saved run, or a conversation, as one HTML file, drawn by the page's own script and style."""
 
 import json
 import re
 from base64 import b64encode
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from hashlib import sha256
 from html import escape
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from fleet_rlm.hosts import real_path_in
+from fleet_rlm.runs.events import StreamEvent
 from fleet_rlm.runs.runlog import SavedRun
 from fleet_rlm.server.page import POLICY, STATIC
 from fleet_rlm.server.page.markdown import to_html
@@ -18,18 +21,39 @@ FILE_BYTES = 20 * 2**20
 _MODULES = "dom", "format", "blocks", "tree", "citations", "files", "turn", "export"
 
 
+class ExportedTurn(NamedTuple):
+    """`artifacts` is the folder of the files that it made."""
+
+    request: str
+    events: Sequence[StreamEvent]
+    artifacts: Path
+
+
 def run_as_html(run: SavedRun, artifacts: Path) -> str:
     """`artifacts` is the folder of the files that the run made."""
-    answer = "".join(event.text for event in run.events if event.kind == "final")
-    events = [event.model_dump(mode="json") for event in run.events]
-    data = run.summary() | {"events": events, "answer": to_html(answer), "files": _files(run, artifacts)}
+    summary = run.summary()
+    return turns_as_html(
+        [ExportedTurn(summary["request"], run.events, artifacts)],
+        title=summary["request"][:80],
+        heading="fleet-rlm run",
+        timestamp=summary["timestamp"],
+        facts=[summary["model"], run.id],
+    )
+
+
+def turns_as_html(
+    turns: Sequence[ExportedTurn], *, title: str, heading: str, timestamp: str, facts: Sequence[str] = ()
+) -> str:
+    """`title` is the window's. The time and the `facts` stand under the heading."""
+    drawn = [_turn(turn) | {"files": files} for turn, files in zip(turns, _files(turns), strict=True)]
+    data = {"heading": heading, "timestamp": timestamp, "facts": facts, "turns": drawn}
     # Joined, the modules share one scope and need no imports.
     modules = ((STATIC / "run" / f"{name}.js").read_text("utf-8") for name in _MODULES)
     script = re.sub(r"(?m)^import .*\n", "", "".join(modules))
     style = (STATIC / "run" / "run.css").read_text("utf-8")
     policy = f"{POLICY}; img-src data:; script-src {_hash(script)}; style-src {_hash(style)}"
     inert = json.dumps(data).replace("<", "\\u003c")
-    title = escape(str(data["request"])[:80]).encode("ascii", "xmlcharrefreplace").decode()
+    title = escape(title).encode("ascii", "xmlcharrefreplace").decode()
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -44,16 +68,25 @@ def run_as_html(run: SavedRun, artifacts: Path) -> str:
 """
 
 
-def _files(run: SavedRun, folder: Path) -> list[tuple[str, str]]:
-    names = (str(event.payload.get("name")) for event in run.events if event.payload.get("code") == "artifact")
-    files, room = [], FILE_BYTES
-    for name in dict.fromkeys(names):
-        with suppress(OSError, ValueError):  # The export says which are missing.
-            path = real_path_in(folder, name)
-            if (size := path.stat().st_size) <= room:
-                files.append((name, b64encode(path.read_bytes()).decode()))
-                room -= size
-    return files
+def _turn(turn: ExportedTurn) -> dict[str, Any]:
+    answer = "".join(event.text for event in turn.events if event.kind == "final")
+    events = [event.model_dump(mode="json") for event in turn.events]
+    return {"request": turn.request, "events": events, "answer": to_html(answer) if answer else None}
+
+
+def _files(turns: Sequence[ExportedTurn]) -> Iterator[list[tuple[str, str]]]:
+    """Those of each turn, while there is room."""
+    room = FILE_BYTES
+    for turn in turns:
+        names = (str(event.payload.get("name")) for event in turn.events if event.payload.get("code") == "artifact")
+        files = []
+        for name in dict.fromkeys(names):
+            with suppress(OSError, ValueError):  # The export says which are missing.
+                path = real_path_in(turn.artifacts, name)
+                if (size := path.stat().st_size) <= room:
+                    files.append((name, b64encode(path.read_bytes()).decode()))
+                    room -= size
+        yield files
 
 
 def _hash(source: str) -> str:

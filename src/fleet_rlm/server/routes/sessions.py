@@ -7,10 +7,10 @@ from fastapi.responses import FileResponse
 from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 
-from fleet_rlm.server.conversations.service import Conversation
+from fleet_rlm.server.conversations.service import Conversation, ConversationPage
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.routes import CurrentCaller
-from fleet_rlm.server.storage.records import Summary, Upload
+from fleet_rlm.server.storage.records import Match, Summary, Upload
 from fleet_rlm.threads import in_thread
 
 router = APIRouter(prefix="/sessions", tags=["sessions"])
@@ -24,7 +24,7 @@ _INERT = {"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandb
 class Sessions(BaseModel):
     """One page of the caller's conversations."""
 
-    sessions: list[Summary]
+    sessions: list[Match | Summary]
 
 
 @router.post("", status_code=201)
@@ -40,15 +40,23 @@ async def list_sessions(
     caller: CurrentCaller,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     offset: Annotated[int, Query(ge=0, le=10**9)] = 0,
+    q: Annotated[str, Query(max_length=200)] = "",
 ) -> Sessions:
-    """The caller's conversations, the latest first."""
-    return Sessions(sessions=await caller.services.conversations.store.summaries(caller.identity, limit, offset))
+    """The caller's conversations, the latest first. With `q`, those that have each of its words."""
+    store, user = caller.services.conversations.store, caller.identity
+    found = await (store.search(user, q, limit, offset) if q.strip() else store.summaries(user, limit, offset))
+    return Sessions(sessions=list(found))
 
 
 @router.get("/{session_id}")
-async def read_session(caller: CurrentCaller, session_id: str) -> Conversation:
-    """A conversation with its turns, events and files."""
-    return await caller.services.conversations.read(caller.identity, session_id)
+async def read_session(
+    caller: CurrentCaller,
+    session_id: str,
+    last: Annotated[int | None, Query(ge=1, le=1000)] = None,
+    before: str | None = None,
+) -> ConversationPage | Conversation:
+    """A conversation with its turns, events and files; or with only the `last` turns `before` the one of this id."""
+    return await caller.services.conversations.read(caller.identity, session_id, last, before)
 
 
 @router.delete("/{session_id}", status_code=204)

@@ -72,12 +72,18 @@ class Manifest(BaseModel):
 
 
 class Summary(BaseModel):
-    """A conversation in a list. `title` is the start of its first message."""
+    """A conversation in a list. `title` is the start of its first message, unless it was renamed."""
 
     id: str
     title: str
     created_at: Time
     updated_at: Time
+
+
+class Match(Summary):
+    """A conversation that a search found. `excerpt` is empty if the title has all the words."""
+
+    excerpt: str
 
 
 class SavedTurn(BaseModel):

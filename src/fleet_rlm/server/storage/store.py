@@ -1,4 +1,4 @@
-"""Every query. Each method is one transaction, on a thread of the store's own."""
+"""Every query. Each transaction runs on a thread of the store's own."""
 
 import asyncio
 import functools
@@ -9,6 +9,7 @@ import secrets
 import time
 from collections.abc import Callable, Collection, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
@@ -20,8 +21,10 @@ from fleet_rlm.runs.events import StreamEvent
 from fleet_rlm.server.auth import Identity
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.storage.database import open_database
+from fleet_rlm.server.storage.erasing import Eraser
 from fleet_rlm.server.storage.records import (
     Manifest,
+    Match,
     SavedTurn,
     Summary,
     damaged,
@@ -30,7 +33,9 @@ from fleet_rlm.server.storage.records import (
     number_of,
     status_after,
 )
+from fleet_rlm.server.storage.search import matches
 from fleet_rlm.server.storage.tables import conversations, events, turns
+from fleet_rlm.threads import in_thread
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +44,8 @@ T = TypeVar("T")
 
 PAGE_EVENTS = 100
 _TITLE_CHARACTERS = 80
+_SEARCHED_AT_ONCE = 50
+"""Conversations, so that a search does not keep other queries waiting."""
 _ID = re.compile(r"[0-9a-f-]{1,64}")
 _SUMMARY = [conversations.c[name] for name in Summary.model_fields]
 
@@ -78,10 +85,13 @@ class Store:
         # SQLite has one writer, and its waiters poll: a queue is quicker and fair.
         self.threads = ThreadPoolExecutor(1 if self.engine.name == "sqlite" else 5, "fleet-rlm-store")
         self._lease_seconds = lease_seconds
+        self._eraser = Eraser(str(self.engine.url.database)) if self.engine.name == "sqlite" else None
 
     def close(self) -> None:
         """Wait for the queries under way, and disconnect."""
         self.threads.shutdown()
+        if self._eraser:
+            self._eraser.close()
         self.engine.dispose()
 
     @_transaction
@@ -99,11 +109,40 @@ class Store:
         return summary
 
     @_transaction
-    def summaries(self, db: sa.Connection, user: Identity, limit: int, offset: int) -> list[Summary]:
+    def summaries(self, db: sa.Connection, user: Identity, limit: int | None, offset: int) -> list[Summary]:
         """The user's conversations, the latest first."""
         query = sa.select(*_SUMMARY).where(conversations.c.owner == _owner(user))
         rows = db.execute(query.order_by(conversations.c.updated_at.desc()).limit(limit).offset(offset))
         return [Summary(**row) for row in rows.mappings()]
+
+    async def search(self, user: Identity, query: str, limit: int, offset: int) -> list[Match]:
+        """The user's conversations that have each word in their title, a message or a reply, the latest first."""
+        summaries, found = await self.summaries(user, None, 0), list[Match]()
+        while summaries and len(found) < offset + limit:
+            some, summaries = summaries[:_SEARCHED_AT_ONCE], summaries[_SEARCHED_AT_ONCE:]
+            texts = await self._texts([summary.id for summary in some])
+            found += await in_thread(functools.partial(matches, query, some, texts))
+        return found[offset : offset + limit]
+
+    @_transaction
+    def _texts(self, db: sa.Connection, ids: Sequence[str]) -> dict[str, list[str]]:
+        """The messages and replies of each conversation. A reply is its turn's last event."""
+        last = sa.select(events.c.body).where(events.c.turn_id == turns.c.id, turns.c.status == "done")
+        reply = last.order_by(events.c.number.desc()).limit(1).scalar_subquery()
+        query = sa.select(turns.c.conversation_id, turns.c.message, reply).where(turns.c.conversation_id.in_(ids))
+        texts: dict[str, list[str]] = {conversation_id: [] for conversation_id in ids}
+        for conversation_id, message, body in db.execute(query.order_by(turns.c.number)):
+            texts[conversation_id].append(message)
+            with suppress(ValidationError):  # One damaged conversation must not hide the others.
+                texts[conversation_id] += [StreamEvent.model_validate_json(body).text] if body else []
+        return texts
+
+    @_transaction
+    def rename(self, db: sa.Connection, user: Identity, conversation_id: str, title: str) -> Summary:
+        """It needs no lease, and the conversation keeps its place in the list."""
+        row = _find(db, user, conversation_id, *_SUMMARY, lock=True)
+        db.execute(conversations.update().where(conversations.c.id == conversation_id).values(title=title))
+        return Summary(**{**row._mapping, "title": title})
 
     @_transaction
     def find(self, db: sa.Connection, user: Identity, conversation_id: str) -> str | None:
@@ -112,16 +151,28 @@ class Store:
 
     @_transaction
     def read(
-        self, db: sa.Connection, user: Identity, conversation_id: str
-    ) -> tuple[Summary, Manifest, list[SavedTurn]]:
-        """All that is stored of a conversation."""
+        self,
+        db: sa.Connection,
+        user: Identity,
+        conversation_id: str,
+        last: int | None = None,
+        before: str | None = None,
+    ) -> tuple[Summary, Manifest, list[SavedTurn], int]:
+        """A conversation with its `last` turns `before` the one of this id, and the number of turns before those."""
         row = _find(db, user, conversation_id, *_SUMMARY, conversations.c.manifest)
+        ids = db.scalars(
+            sa.select(turns.c.id).where(turns.c.conversation_id == conversation_id).order_by(turns.c.number)
+        ).all()
+        if before is not None and before not in ids:
+            raise _no_such_turn()
+        end = len(ids) if before is None else ids.index(before)
+        earlier = max(0, end - last) if last else 0
         saved = []
-        for turn in _turns(db, conversation_id):
+        for turn in _turns(db, conversation_id, turns.c.number.between(earlier + 1, end)):
             found = _events(db, turn, 0, None)
             status = status_after(found[-1]) if found else "running"
             saved.append(SavedTurn(**{**turn._mapping, "status": status}, events=found))
-        return Summary(**row._mapping), Manifest.read(row.manifest, row.revision), saved
+        return Summary(**row._mapping), Manifest.read(row.manifest, row.revision), saved, earlier
 
     @_transaction
     def events_after(
@@ -131,13 +182,18 @@ class Store:
         _find(db, user, conversation_id)
         for turn in _turns(db, conversation_id, turns.c.id == turn_id) if _ID.fullmatch(turn_id) else ():
             return _events(db, turn, after, PAGE_EVENTS) or ([] if turn.is_running else None)
-        raise ApiError(404, "not_found", "This conversation has no such turn.")
+        raise _no_such_turn()
 
     @_transaction
     def delete(self, db: sa.Connection, user: Identity, conversation_id: str, own_token: str | None) -> None:
         """With its turns and events. Refused while another process has the lease."""
         _claim(db, user, conversation_id, own_token)
         db.execute(conversations.delete().where(conversations.c.id == conversation_id))
+
+    async def erase_deleted(self) -> None:
+        """Leave nothing of deleted conversations in SQLite's files. PostgreSQL's are out of reach."""
+        if self._eraser:
+            await asyncio.get_running_loop().run_in_executor(self.threads, self._eraser.erase)
 
     @_transaction
     def acquire(
@@ -167,9 +223,10 @@ class Store:
 
     @_transaction
     def begin_turn(self, db: sa.Connection, lease: Lease, turn_id: str, message: str, manifest: Manifest) -> None:
-        """Add a running turn and replace the manifest. The first turn gives the conversation its title."""
+        """Add a running turn and replace the manifest. A conversation with no title gets one."""
         number = db.execute(sa.select(sa.func.count()).where(turns.c.conversation_id == lease.conversation_id)).one()[0]
-        _touch(db, lease, manifest, **{} if number else {"title": " ".join(message.split())[:_TITLE_CHARACTERS]})
+        title = db.scalar(sa.select(conversations.c.title).where(_held_by(lease)).with_for_update())
+        _touch(db, lease, manifest, title=title or " ".join(message.split())[:_TITLE_CHARACTERS])
         row = {"id": turn_id, "conversation_id": lease.conversation_id, "number": number + 1, "message": message}
         db.execute(turns.insert(), row | {"status": "running", "lease": lease.token, "created_at": datetime.now(UTC)})
 
@@ -193,6 +250,10 @@ def running_elsewhere() -> ApiError:
     """The error for a conversation whose lease another process has."""
     message = "Another server process is working on this conversation. If it has died, try again shortly."
     return ApiError(409, "running_elsewhere", message)
+
+
+def _no_such_turn() -> ApiError:
+    return ApiError(404, "not_found", "This conversation has no such turn.")
 
 
 def _owner(user: Identity) -> str:

@@ -1,20 +1,23 @@
-// The start of an exported run, whose data is in the file itself.
+// The start of an exported run or conversation, whose data is in the file itself.
 import { h } from "./dom.js";
 import { TurnView } from "./turn.js";
 
-const run = JSON.parse(document.getElementById("run").textContent);
-const included = new Map(run.files);
-const view = new TurnView(run.request, {
-  markdown: async () => run.answer,
-  async file(name) {
-    if (!included.has(name)) throw new Error("Not included: it was too large, or is gone.");
-    return new Blob([Uint8Array.from(atob(included.get(name)), (character) => character.charCodeAt(0))]);
-  },
-});
-for (const event of run.events) view.add(event);
-view.cutShort("The log ends here. The run was still going, or its process was stopped.");
+function exportedTurn({ request, events, answer, files }) {
+  const included = new Map(files);
+  const view = new TurnView(request, {
+    markdown: async () => answer, // With none, the start of a reply is shown as plain text.
+    async file(name) {
+      if (!included.has(name)) throw new Error("Not included: it was too large, or is gone.");
+      return new Blob([Uint8Array.from(atob(included.get(name)), (character) => character.charCodeAt(0))]);
+    },
+  });
+  for (const event of events) view.add(event);
+  view.cutShort("The log ends here. The run was still going, or its process was stopped.");
+  return view.element;
+}
 
-const facts = [run.timestamp && new Date(run.timestamp).toLocaleString(), run.model, run.id].filter(Boolean);
+const exported = JSON.parse(document.getElementById("run").textContent);
+const facts = [exported.timestamp && new Date(exported.timestamp).toLocaleString(), ...exported.facts].filter(Boolean);
 document
   .querySelector("main")
-  .append(h("header", h("h1", "fleet-rlm run"), h("p.muted", facts.join(" · "))), view.element);
+  .append(h("header", h("h1", exported.heading), h("p.muted", facts.join(" · "))), ...exported.turns.map(exportedTurn));
