@@ -150,7 +150,7 @@ def test_edits_come_back_in_a_resumed_conversation_and_are_applied_once(make_age
     resumed = make_agent()
     resumed.import_state(json.loads(json.dumps(agent.export_state())))
     assert resumed.changes() == agent.changes() and not resumed.workspace.is_started
-    assert "did not come back" in told(resumed) and "did not come back" not in told(resumed)
+    assert [told(resumed).count("did not come back") for _ in range(2)] == [1, 1]  # Earlier turns stay in the prompt.
     assert printed(resumed, "tail -qn1 a.txt new", where) == "last\n1\n"
     assert resumed.undo_changes().paths == ["new"] and not resumed.undo_changes()
     assert (project / "a.txt").read_text() == LINES
