@@ -20,6 +20,7 @@ _FORBIDDEN_BY_WINDOWS = re.compile(
     r"|(?<![^/])(?:CON|PRN|AUX|NUL|CON(?:IN|OUT)\$|(?:COM|LPT)[1-9¹²³])(?= *(?:[./]|\Z))",
     re.IGNORECASE,
 )
+_ILLEGIBLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _SHARE_OR_DEVICE = re.compile(r"[\\/](?:[\\/]|\?\?)")
 
 
@@ -35,6 +36,14 @@ def real_path_in(folder: Path, name: str) -> Path:
     if is_foreign_share(name, ()) or not (path := (folder / name).resolve()).is_relative_to(folder.resolve()):
         raise PermissionError(f"{name} is outside its folder.")
     return path
+
+
+def is_legible(name: str) -> bool:
+    """Whether it has nothing that controls a terminal, breaks the line or reorders it.
+
+    `isprintable` also refuses what ordinary names have: the narrow space in macOS's times, and the joiners of Persian.
+    """
+    return not _ILLEGIBLE.search(name)
 
 
 def is_forbidden(name: str) -> bool:

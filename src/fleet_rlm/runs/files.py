@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fleet_rlm.errors import ConfigurationError, SandboxError, SandboxLost
-from fleet_rlm.hosts import NewFiles
+from fleet_rlm.hosts import NewFiles, is_legible
 from fleet_rlm.sandbox.artifacts import MAX_FILES, Artifacts
 from fleet_rlm.threads import spawn
 
@@ -127,7 +127,7 @@ class RunFiles:
     def _warn(self, lost: Mapping[str, str], done: str) -> None:
         by_cause = defaultdict(list)
         for name, cause in lost.items():
-            by_cause[cause[:200]].append(name[:300] if name.isprintable() else ascii(name[:300]))
+            by_cause[cause[:200]].append(name[:300] if is_legible(name) else ascii(name[:300]))
         for cause, names in itertools.islice(by_cause.items(), _NAMES_SHOWN):
             more = f" and {len(names) - _NAMES_SHOWN:,} more" * (len(names) > _NAMES_SHOWN)
             text = f"{', '.join(names[:_NAMES_SHOWN])}{more} could not be {done}: {cause}"

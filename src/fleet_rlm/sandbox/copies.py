@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -52,7 +53,11 @@ class CopiesOut:
 
 def plain_name(path: str) -> str:
     """What the copy of a sandbox's path is called on the host."""
-    name = "".join(c if c.isprintable() and c != "\\" else "_" for c in PurePosixPath(path).name)
+
+    def is_plain(character: str) -> bool:  # Not a joiner, with which macOS has more ways to spell ".git".
+        return (character.isprintable() or unicodedata.category(character) == "Zs") and character != "\\"
+
+    name = "".join(c if is_plain(c) else "_" for c in PurePosixPath(path).name)
     return "files" if name.lower() in ("", "..", ".git") else allowed_name(name)
 
 

@@ -10,6 +10,7 @@ import jwt
 from fastapi import WebSocket
 from starlette.requests import HTTPConnection
 
+from fleet_rlm.hosts import is_legible
 from fleet_rlm.server.config import ServerRuntimeConfig
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.jwks import SigningKeys
@@ -63,9 +64,7 @@ class Authenticator:
         except jwt.PyJWTError as error:
             raise _refused(f"The token was refused: {error}") from None
         tenant, user = names = claims.get(config.jwt_tenant_claim, "default"), claims["sub"]
-        if not all(
-            isinstance(name, str) and name.isprintable() and 0 < len(name) <= _NAME_CHARACTERS for name in names
-        ):
+        if not all(isinstance(name, str) and is_legible(name) and 0 < len(name) <= _NAME_CHARACTERS for name in names):
             raise _refused(f"The token's sub and {config.jwt_tenant_claim} must be short text.")
         return Identity(tenant, user, int(claims["exp"]) + _CLOCK_SKEW_SECONDS)
 

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
 
 from fleet_rlm.driver.helpers.copies import ARCHIVES
-from fleet_rlm.hosts import allowed_name, is_forbidden, is_foreign_share, link_or_copy
+from fleet_rlm.hosts import allowed_name, is_forbidden, is_foreign_share, is_legible, link_or_copy
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.workspace.documents import SUFFIXES
 
@@ -58,7 +58,7 @@ def default_alias(source: str) -> str:
 
 def check_alias(alias: str) -> None:
     """Raise `ValueError` unless it can be a file's name."""
-    if not alias.isprintable() or "/" in alias or not alias.strip(". ") or len(alias.encode()) > _ALIAS_BYTES:
+    if not is_legible(alias) or "/" in alias or not alias.strip(". ") or len(alias.encode()) > _ALIAS_BYTES:
         raise ValueError(f"An alias is a short name without '/', not {alias!r:.100}.")
     if is_forbidden(alias):
         raise ValueError(f"Windows has no file called {alias!r}. Give another alias, such as {allowed_name(alias)!r}.")

@@ -16,6 +16,7 @@ from prompt_toolkit.output import create_output
 
 from fleet_rlm.cli.chat import store
 from fleet_rlm.cli.chat.commands import CHOICES, COMMANDS, summary
+from fleet_rlm.hosts import is_legible
 from fleet_rlm.stored import open_private
 
 
@@ -85,7 +86,7 @@ def _paths(typed: str) -> Iterator[Completion]:
     folder, start = os.path.split(typed.removeprefix('"'))
     with suppress(OSError, ValueError):
         for name in sorted(os.listdir(os.path.expanduser(folder) or ".")):
-            if name.startswith(start) and name.isprintable() and (start or not name.startswith(".")):
+            if name.startswith(start) and is_legible(name) and (start or not name.startswith(".")):
                 path = os.path.join(folder, name)
                 slash = "/" if os.path.isdir(os.path.expanduser(path)) else ""
                 word = f'"{path}"' if " " in path else path + slash
