@@ -11,20 +11,19 @@ class Watcher:
     """The conversations that one reader has yet to hear of. Each waits once, however often it changes."""
 
     def __init__(self) -> None:
-        self._waiting: set[str] = set()
+        self._is_deleted: dict[str, bool] = {}
         self._queue = asyncio.Queue[str]()
 
-    def add(self, session_id: str) -> None:
+    def add(self, session_id: str, deleted: bool) -> None:
         """It never waits for the reader."""
-        if session_id not in self._waiting:
-            self._waiting.add(session_id)
+        if session_id not in self._is_deleted:
             self._queue.put_nowait(session_id)
+        self._is_deleted[session_id] = deleted or self._is_deleted.get(session_id, False)
 
-    async def next(self) -> str:
-        """Wait for the id of a conversation that has changed."""
+    async def next(self) -> tuple[str, bool]:
+        """Wait for the id of a conversation that has changed, and whether it was deleted."""
         session_id = await self._queue.get()
-        self._waiting.remove(session_id)
-        return session_id
+        return session_id, self._is_deleted.pop(session_id)
 
 
 class Notices:
@@ -33,11 +32,11 @@ class Notices:
     def __init__(self) -> None:
         self._watchers: dict[Watcher, Identity] = {}
 
-    def send(self, user: Identity, session_id: str) -> None:
+    def send(self, user: Identity, session_id: str, *, deleted: bool = False) -> None:
         """Call it once the change can be read."""
         for watcher, owner in self._watchers.items():
             if owner == user:
-                watcher.add(session_id)
+                watcher.add(session_id, deleted)
 
     @contextmanager
     def watch(self, user: Identity) -> Iterator[Watcher]:

@@ -177,7 +177,7 @@ class Conversations:
         async def delete(live: LiveConversation) -> None:
             others = [task for task, its in self._work.items() if its is live and task is not asyncio.current_task()]
             await live.delete()
-            self.notices.send(user, session_id)
+            self.notices.send(user, session_id, deleted=True)
             if others:
                 await asyncio.wait(others)
             try:

@@ -124,7 +124,8 @@ class _Chat:
         with self._service.notices.watch(self._user) as watcher:
             await self._send("command_result", **ids, command="watch", result=True, warnings=[])
             while True:
-                await self._send("changed", session_id=await watcher.next())
+                session_id, deleted = await watcher.next()
+                await self._send("changed", session_id=session_id, deleted=deleted)
 
     @asynccontextmanager
     async def _telling_errors(self, ids: _Ids) -> AsyncIterator[None]:
