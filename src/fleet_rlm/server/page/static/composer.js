@@ -1,21 +1,28 @@
 // Writing a message, with its mode, repo and uploads. What is typed is kept until the server has taken it.
+import { dropDraft, readDraft, saveDraft } from "./drafts.js";
+import { settle } from "./presses.js";
 import { fill, h, icon, notice } from "./run/dom.js";
 import { Uploads } from "./uploads.js";
 
 const MODES = { auto: "Auto", tools_only: "Tools only", rlm_only: "RLM only" };
 const MODE_HELP = "Auto: tools, and child RLMs for large jobs. Tools only: no child RLMs. RLM only: straight to code.";
+const PLACEHOLDER = "Ask about your files, repo or data";
 const noModel = () => [
-  "No model is set up yet. Your message is kept. ",
+  "No model is set up yet. Your message stays here. ",
   h("a", { href: "#settings" }, "Open Settings"),
 ];
 
 export class Composer {
   #repoEdited = false; // The saved address has lost its credentials, so it is not sent back.
   #sending = false;
+  #running = false;
+  #answer = null; // While the agent waits for one, what is sent goes here.
+  #offered = null; // What `reuse` put in the field.
+  #aside = []; // The drafts that it took the place of.
 
   constructor(conversation) {
     this.conversation = conversation;
-    this.key = `draft:${conversation.id ?? "new"}`;
+    this.key = conversation.id ?? "new";
     const onkeydown = (event) => {
       if (event.key !== "Enter" || event.shiftKey || event.isComposing || !matchMedia("(pointer: fine)").matches)
         return;
@@ -27,7 +34,7 @@ export class Composer {
       h("input", { "aria-label": label, placeholder, oninput, spellcheck: "false" });
     this.text = h("textarea", {
       "aria-label": "Message",
-      placeholder: "Ask about your files, repo or data",
+      placeholder: PLACEHOLDER,
       rows: 2,
       onkeydown,
     });
@@ -46,7 +53,7 @@ export class Composer {
     const onsubmit = (event) => (event.preventDefault(), this.#submit());
     const form = h(
       "form.composer",
-      { onsubmit, oninput: () => this.#saveDraft() },
+      { onsubmit, oninput: () => this.#saveDraft(), autocomplete: "off" },
       this.uploads.element,
       this.text,
       this.repo,
@@ -54,7 +61,8 @@ export class Composer {
     );
     this.element = h("div.column.dock", this.problem, form);
 
-    const draft = JSON.parse(sessionStorage.getItem(this.key)) ?? {};
+    const draft = readDraft(this.key);
+    this.#aside = draft.aside ?? [];
     [this.text.value, this.mode.value, this.#repoEdited] = [
       draft.text ?? "",
       draft.mode ?? "auto",
@@ -65,14 +73,15 @@ export class Composer {
 
   /** From the conversation as the server has it. */
   restore(session) {
-    fill(this.problem);
-    if (!this.#repoEdited) this.#setRepo(session);
+    const shown = this.url.value === (session.repo_url ?? "") && this.ref.value === (session.repo_ref ?? "");
+    if (shown) this.#repoEdited = false;
+    else if (!this.#repoEdited) this.#setRepo(session);
     this.uploads.restore(session.uploads);
   }
 
   moveDraft(id) {
-    sessionStorage.removeItem(this.key);
-    this.key = `draft:${id}`;
+    dropDraft(this.key);
+    this.key = id;
     this.#saveDraft();
   }
 
@@ -80,24 +89,46 @@ export class Composer {
   clear(sent) {
     const typed = this.text.value.trimStart();
     if (typed.startsWith(sent)) this.text.value = typed.slice(sent.length).trimStart();
+    this.text.value ||= this.#aside.pop() ?? "";
+    this.withdraw("aside");
     this.#saveDraft();
   }
 
+  /** Puts a message in the field. A draft that was there comes back once it is sent. */
   reuse(message) {
-    this.text.value = [message, this.text.value].filter(Boolean).join("\n\n");
+    const typed = this.text.value;
+    if (typed.trim() && typed !== message && typed !== this.#offered) {
+      this.#aside.push(typed);
+      this.#tell("warn", "What you were writing comes back when you have sent this.", "aside");
+    }
+    this.text.value = this.#offered = message;
     this.text.focus();
     this.#saveDraft();
   }
 
-  setRunning(running) {
-    const hadFocus = [this.sendButton, this.stopButton].includes(document.activeElement);
-    [this.sendButton.hidden, this.stopButton.hidden] = [running, !running];
-    if (hadFocus) (running ? this.stopButton : this.sendButton).focus();
-    if (!running) this.problem.querySelector(".warn")?.remove();
+  /** `answer(text)`, a promise, is given while the turn waits for the answer to a question. */
+  setRunning(running, answer = null) {
+    const focused = [this.sendButton, this.stopButton].find((button) => button === document.activeElement);
+    const [comes, goes] = running ? [this.stopButton, this.sendButton] : [this.sendButton, this.stopButton];
+    if (running !== this.#running && (running || focused)) settle(comes);
+    [this.#running, this.#answer] = [running, answer];
+    [comes.hidden, goes.hidden] = [false, !answer];
+    this.text.placeholder = answer ? "Answer the agent's question" : PLACEHOLDER;
+    if (focused?.hidden) comes.focus();
+    if (!running || answer) this.withdraw("turn_running", "running_elsewhere");
   }
 
-  complain(message) {
-    fill(this.problem, notice("bad", message));
+  /** One with a `code` can be withdrawn. */
+  complain(message, code) {
+    this.#tell("bad", message, code);
+  }
+
+  withdraw(...codes) {
+    for (const told of [...this.problem.children]) if (codes.includes(told.dataset.code)) told.remove();
+  }
+
+  #tell(tone, message, code = "") {
+    fill(this.problem, notice(tone, message)).firstChild.dataset.code = code;
   }
 
   takeDrops(area) {
@@ -120,33 +151,31 @@ export class Composer {
   }
 
   #saveDraft() {
-    try {
-      sessionStorage.setItem(
-        this.key,
-        JSON.stringify({ text: this.text.value, mode: this.mode.value, repo: this.#repoFields }),
-      );
-    } catch {} // Too large to store; it is still in the field.
+    saveDraft(this.key, { text: this.text.value, aside: this.#aside, mode: this.mode.value, repo: this.#repoFields });
   }
 
   async #submit() {
     const content = this.text.value.trim();
     if (!content || this.#sending) return;
-    if (this.sendButton.hidden)
-      return fill(this.problem, notice("warn", "A turn is running. Wait for it, or stop it."));
+    if (this.#running && !this.#answer)
+      return this.#tell("warn", "A turn is running. Wait for it, or stop it.", "turn_running");
     this.#sending = this.sendButton.ariaBusy = true;
     fill(this.problem);
     try {
-      // A message about a file that did not arrive is held back.
-      if (await this.uploads.arrived()) {
+      if (this.#answer) {
+        await this.#answer(content);
+        this.clear(content);
+      } else if (await this.uploads.arrived()) {
+        // A message about a file that did not arrive is held back.
         await this.conversation.send({ content, execution_mode: this.mode.value, ...this.#repoFields });
       }
     } catch (error) {
-      this.complain(error.code === "not_configured" ? noModel() : error.message);
+      this.complain(error.code === "not_configured" ? noModel() : error.message, error.code);
     }
     this.#sending = this.sendButton.ariaBusy = false;
   }
 
   #stop() {
-    this.conversation.cancel().catch((error) => error.code === "not_running" || this.complain(error.message));
+    this.conversation.cancel().catch((error) => error.code === "not_running" || this.complain(error.message, error.code));
   }
 }

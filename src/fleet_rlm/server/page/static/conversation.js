@@ -1,6 +1,6 @@
-// One conversation: its turns, kept in step with the server through reloads and lost connections.
+// One conversation: its turns, kept in step with the server through reloads, lost connections and other tabs.
 import { escapePath, json, request } from "./api.js";
-import { approval } from "./approval.js";
+import { Card } from "./approval.js";
 import { Composer } from "./composer.js";
 import { offerFeedback } from "./feedback.js";
 import { h } from "./run/dom.js";
@@ -8,12 +8,16 @@ import { TurnView } from "./run/turn.js";
 import { welcome } from "./welcome.js";
 
 const RETRY_MS = 2000;
+const ENDS = ["final", "error", "cancelled"];
 const markdown = async (text) => (await json("POST", "markdown", { text })).html;
 const numberOf = (event) => +event.id.split(".").pop();
 
 export class Conversation {
   #turns = new Map();
-  #creating = null;
+  #cards = new Map(); // Those that wait, by the id of their event.
+  #creating = null; // The request that makes it on the server.
+  #reads = 0;
+  #gone = false;
   #unconfirmed = null; // A message that was sent, and may have arrived though no answer did.
   #follows = true; // Whether the view keeps to the end as it grows.
 
@@ -27,10 +31,12 @@ export class Conversation {
     this.composer.takeDrops(this.element);
     this.#keepToEnd(scroller);
     const { socket, signal } = shell;
-    socket.addEventListener("open", () => this.#sync(), { signal });
-    socket.addEventListener("frame", ({ detail }) => detail.session_id === this.id && this.#receive(detail), {
-      signal,
-    });
+    const listen = (type, listener) => socket.addEventListener(type, ({ detail }) => listener(detail), { signal });
+    listen("open", () => this.#sync());
+    listen("frame", (frame) => frame.session_id === this.id && this.#receive(frame));
+    listen("changed", (changed) => changed === this.id && this.#sync());
+    listen("deleted", (deleted) => deleted === this.id && this.#forget());
+    addEventListener("focus", () => this.#sync(), { signal }); // Other server processes send no notices.
     shell.setTitle(id ? "Conversation" : "New conversation");
     if (id) this.#sync();
     else this.#welcome();
@@ -38,22 +44,27 @@ export class Conversation {
 
   /** Its route, once it exists. */
   async route() {
-    this.id ??= await (this.#creating ??= this.#create().finally(() => (this.#creating = null)));
+    while (this.#creating) await this.#creating.catch(() => {});
+    if (!this.id) await this.#create(json("POST", "sessions").then(({ id }) => id));
     return `sessions/${this.id}`;
   }
 
   async send(fields) {
-    await this.route();
+    while (this.#creating) await this.#creating.catch(() => {});
     this.#unconfirmed = fields.content;
     try {
-      const { turn_id } = await this.shell.socket.ask({ type: "message", session_id: this.id, ...fields });
+      const started = this.shell.socket.ask({ type: "message", session_id: this.id, ...fields });
+      // The message itself makes it, so that one which is refused leaves no empty conversation behind.
+      if (!this.id) await this.#create(started.then(({ session_id }) => session_id));
+      const { turn_id } = await started;
       if (!this.#turns.size) this.shell.setTitle(fields.content.slice(0, 80));
       this.#follows = true;
       this.#turn(turn_id, fields.content, true);
       this.shell.announce("Working.");
-      this.shell.sidebar.refresh();
+      this.#sync(); // Turns from elsewhere may have come before it.
     } catch (error) {
-      if (error.code === "turn_running") this.#sync(); // Another tab started it.
+      if (error.code) this.#unconfirmed = null;
+      if (["turn_running", "running_elsewhere"].includes(error.code)) this.#sync();
       throw error;
     }
   }
@@ -62,12 +73,14 @@ export class Conversation {
     return this.shell.socket.ask({ type: "cancel", session_id: this.id });
   }
 
-  async #create() {
-    const { id } = await json("POST", "sessions");
-    this.composer.moveDraft(id);
-    if (!this.shell.signal.aborted) history.replaceState(null, "", `#c/${id}`);
-    this.shell.sidebar.refresh();
-    return id;
+  /** `id` is a promise. */
+  #create(id) {
+    const adopt = (made) => {
+      this.composer.moveDraft((this.id = made));
+      if (!this.shell.signal.aborted) history.replaceState(null, "", `#c/${made}`);
+      this.shell.sidebar.refresh();
+    };
+    return (this.#creating = id.then(adopt).finally(() => (this.#creating = null)));
   }
 
   #welcome() {
@@ -76,29 +89,53 @@ export class Conversation {
 
   /** Reads what is saved, and asks for the rest of a running turn. Events are numbered, so it can run at any time. */
   async #sync() {
-    if (!this.id || this.shell.signal.aborted) return;
+    if (!this.id || this.#gone || this.shell.signal.aborted) return;
+    const read = ++this.#reads;
     let session;
     try {
       session = await json("GET", `sessions/${this.id}`);
     } catch (error) {
-      return this.#fail(error);
+      return read === this.#reads && this.#fail(error);
     }
+    if (read !== this.#reads) return; // A newer one is under way.
     this.shell.setTitle(session.title || "New conversation");
+    this.composer.withdraw("unread");
     this.composer.restore(session);
-    for (const saved of session.turns) {
-      const turn = this.#turn(saved.id, saved.message, saved === session.turns.at(-1));
+    this.#drawSaved(session.turns);
+    this.#welcome();
+  }
+
+  /** Each goes before the first later one that is drawn already. */
+  #drawSaved(turns) {
+    for (const [index, saved] of turns.entries()) {
+      const later = this.#turns.has(saved.id) ? null : turns.slice(index).find(({ id }) => this.#turns.has(id));
+      const turn = this.#turn(saved.id, saved.message, saved === turns.at(-1), saved.created_at);
+      if (later) this.#turns.get(later.id).view.element.before(turn.view.element);
       for (const event of saved.events) if (numberOf(event) > turn.seen) this.#apply(turn, event);
       // After a crash, the last event may have the number of one that was sent but never saved.
       if (saved.status !== "running") this.#apply(turn, saved.events.at(-1));
       if (!turn.view.ended)
         this.shell.socket.send({ type: "resume", session_id: this.id, after: `${turn.id}.${turn.seen}` });
     }
-    this.#welcome();
   }
 
   #fail({ code, message }) {
+    if (code === "not_found") return this.#forget();
     if (code === "storage_unavailable") setTimeout(() => this.#sync(), RETRY_MS);
-    this.composer.complain(code === "not_found" ? "This conversation is gone. Start a new one." : message);
+    this.composer.complain(message, "unread");
+  }
+
+  /** What is being typed stays in sight, to be copied. */
+  #forget() {
+    this.#gone = true;
+    this.#reads++;
+    this.#turns.clear();
+    this.#cards.clear();
+    this.column.replaceChildren();
+    this.shell.setTitle("Conversation");
+    this.composer.restore({ uploads: [] });
+    this.#showState();
+    this.composer.complain(["This conversation is gone. ", h("a", { href: "#new" }, "Start a new one")]);
   }
 
   #receive(frame) {
@@ -109,20 +146,23 @@ export class Conversation {
       this.#apply(turn, frame.event);
       const { kind, text } = frame.event;
       if (["final", "cancelled", "hitl_request"].includes(kind)) this.shell.announce(text.slice(0, 2000));
+      if (turn.view.ended) this.shell.sidebar.refresh(); // No notice comes if another process ran it.
     }
   }
 
-  #turn(id, message, open) {
+  #turn(id, message, open, started) {
     if (!this.#turns.has(id)) {
       const file = async (name) =>
         (await request("GET", `sessions/${this.id}/artifacts/${id}/${escapePath(name)}`)).blob();
-      const view = new TurnView(message, { markdown, file, open });
-      this.#turns.set(id, { id, message, view, seen: 0, cards: new Map() });
+      const view = new TurnView(message, { markdown, file, open, started });
+      this.#turns.set(id, { id, message, view, seen: 0 });
       this.column.querySelector(".welcome")?.remove();
       this.column.append(view.element);
-      if (message === this.#unconfirmed) this.composer.clear(message);
-      this.#unconfirmed = null;
-      this.composer.setRunning(true);
+      if (message === this.#unconfirmed) {
+        this.composer.clear(message);
+        this.#unconfirmed = null;
+      }
+      this.#showState();
     }
     return this.#turns.get(id);
   }
@@ -130,35 +170,48 @@ export class Conversation {
   #apply(turn, event) {
     if (turn.view.ended) return;
     turn.seen = numberOf(event);
+    if (ENDS.includes(event.kind)) for (const id of this.#cards.keys()) if (id.startsWith(turn.id)) this.#dismiss(id);
     turn.view.add(event);
     if (event.kind === "hitl_request") this.#ask(turn, event);
-    else if (event.kind === "hitl_resolved") this.#dismiss(turn.cards.get(event.payload.request_id));
+    else if (event.kind === "hitl_resolved") this.#dismiss(event.payload.request_id, event.text);
     else if (turn.view.ended) this.#finish(turn, event);
   }
 
   #ask(turn, event) {
-    const card = approval(event, (reply) => {
+    const card = new Card(event, `${this.id}/${event.id}`, (reply) => {
       const args = { request_id: event.id, ...reply };
       this.#follows = true;
       return this.shell.socket.ask({ type: "command", session_id: this.id, command: "resolve_hitl", args });
     });
-    turn.cards.set(event.id, turn.view.ending.appendChild(card));
+    const element = turn.view.ending.appendChild(card.element);
+    this.#cards.set(event.id, card);
+    this.#showState();
     requestAnimationFrame(() => {
-      if (!card.isConnected) return;
-      card.scrollIntoView({ block: "nearest" });
+      if (!element.isConnected) return;
+      element.scrollIntoView({ block: "nearest" });
       // The card and not its button, so that a stray key approves nothing.
-      if (!this.composer.text.value) card.focus({ preventScroll: true });
+      if (!this.composer.text.value && !document.activeElement.matches("input")) element.focus({ preventScroll: true });
     });
   }
 
-  #dismiss(card) {
-    if (card?.contains(document.activeElement)) this.composer.text.focus();
-    card?.remove();
+  #dismiss(id, answer) {
+    const card = this.#cards.get(id);
+    if (!this.#cards.delete(id)) return;
+    if (card.element.contains(document.activeElement)) this.composer.text.focus();
+    const unsent = card.remove(answer);
+    if (unsent) this.composer.reuse(unsent);
+    this.#showState();
+  }
+
+  #showState() {
+    const running = [...this.#turns.values()].some((turn) => !turn.view.ended);
+    const question = [...this.#cards.values()].find((card) => card.asks);
+    this.composer.setRunning(running, question && ((answer) => question.reply({ approved: true, answer })));
   }
 
   /** The controls of a finished turn go in `view.actions`; feedback on it would be added here. */
   #finish({ id, view, message }, { kind }) {
-    this.composer.setRunning([...this.#turns.values()].some((turn) => !turn.view.ended));
+    this.#showState();
     const reuse = h("button", { onclick: () => this.composer.reuse(message) }, "Edit and send again");
     if (kind !== "final") view.actions.append(reuse);
     else offerFeedback(view, id);

@@ -1,11 +1,14 @@
 // The start of the page: signing in, the frame around the screens, and which screen the address means.
 import { json, token, useToken } from "./api.js";
 import { Conversation } from "./conversation.js";
+import { dropDraft } from "./drafts.js";
 import { login, TOKEN } from "./login.js";
+import { guardPresses } from "./presses.js";
 import { fill, h, icon, notice } from "./run/dom.js";
 import { settings } from "./settings.js";
 import { Sidebar } from "./sidebar.js";
 import { Socket } from "./socket.js";
+import { claimTab, offerPasses, usePass } from "./tabs.js";
 import { volume } from "./volume.js";
 
 const REFUSED =
@@ -19,12 +22,14 @@ function takeToken() {
   return true;
 }
 
-function signOut(problem) {
+function askForToken(problem) {
   sessionStorage.removeItem("token");
+  document.title = "fleet-rlm";
   fill(document.body, login(problem));
 }
 
 function workbench(me) {
+  claimTab(me);
   const [socket, sidebar] = [new Socket(), new Sidebar(me)];
   const [title, screen, announcer] = [h("h1", { tabindex: -1 }), h("div.screen"), h("div.unseen", { role: "status" })];
   const connection = h("span", { role: "status" });
@@ -39,6 +44,7 @@ function workbench(me) {
 
   function show() {
     leaving?.abort();
+    if (!token()) return;
     const { signal } = (leaving = new AbortController());
     const shell = { socket, sidebar, signal, announce, setTitle: (text) => signal.aborted || setTitle(text) };
     const other = { "#settings": settings, "#volume": volume }[location.hash];
@@ -49,15 +55,22 @@ function workbench(me) {
 
   socket.addEventListener("open", () => (fill(connection), sidebar.refresh()));
   socket.addEventListener("close", () => fill(connection, h("span.flag.warn", "Reconnecting…")));
+  socket.addEventListener("changed", () => sidebar.refresh());
+  socket.addEventListener("deleted", ({ detail: id }) => (dropDraft(id), sidebar.refresh()));
+  addEventListener("focus", () => token() && sidebar.refresh()); // Other server processes send no notices.
+  addEventListener("signedout", () => leaving.abort());
   addEventListener("hashchange", show);
   socket.connect();
   show();
 }
 
+guardPresses();
+offerPasses();
 takeToken();
+await usePass();
 addEventListener("hashchange", (event) => takeToken() && (event.stopImmediatePropagation(), useToken(token())));
-addEventListener("signedout", () => token() && signOut(REFUSED));
-if (!TOKEN.test(token())) signOut(token() && "A browser can only use a token of letters, digits and . _ ~ + -");
+addEventListener("signedout", () => token() && askForToken(REFUSED));
+if (!TOKEN.test(token())) askForToken(token() && "A browser can only use a token of letters, digits and . _ ~ + -");
 else {
   json("GET", "auth/me").then(workbench, (error) => {
     const again = h("button", { onclick: () => location.reload() }, "Try again");

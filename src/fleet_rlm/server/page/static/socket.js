@@ -1,4 +1,5 @@
-// The WebSocket, which comes back by itself. It raises `open`, `close`, and `frame` for what answers no request.
+// The WebSocket, which comes back by itself. It raises `open` and `close`; `changed` and `deleted` with a
+// conversation's id; and `frame` for whatever else answers no request.
 import { address, request, token } from "./api.js";
 
 const lost = () => new Error("The connection to the server is lost. Try again when it is back.");
@@ -17,7 +18,8 @@ export class Socket extends EventTarget {
   connect() {
     const url = address("ws/chat").href.replace(/^http/, "ws");
     this.#socket = Object.assign(new WebSocket(url, ["fleet-rlm", `bearer.${token()}`]), {
-      onopen: () => this.dispatchEvent(new Event("open")),
+      // What is read after `open` can miss no change.
+      onopen: () => this.ask({ type: "watch" }).then(() => this.dispatchEvent(new Event("open")), () => {}),
       onmessage: ({ data }) => this.#receive(JSON.parse(data)),
       onclose: () => {
         for (const { reject } of this.#waiting.values()) reject(lost());
@@ -50,7 +52,9 @@ export class Socket extends EventTarget {
     this.#failures = 0;
     const waiting = this.#waiting.get(frame.request_id);
     this.#waiting.delete(frame.request_id);
-    if (!waiting) this.dispatchEvent(new CustomEvent("frame", { detail: frame }));
+    if (frame.type === "changed")
+      this.dispatchEvent(new CustomEvent(frame.deleted ? "deleted" : "changed", { detail: frame.session_id }));
+    else if (!waiting) this.dispatchEvent(new CustomEvent("frame", { detail: frame }));
     else if (frame.type === "error") waiting.reject(Object.assign(new Error(frame.message), { code: frame.code }));
     else waiting.resolve(frame);
   }
