@@ -2,7 +2,7 @@
 
 from support import eventually
 
-from fleet_rlm.server.conversations import files
+from fleet_rlm.server.conversations import uploads
 from fleet_rlm.testing import say, use_tool
 
 
@@ -34,7 +34,7 @@ def test_delete_ends_the_turn_and_leaves_nothing(database_url, sql, chat_server)
 
 
 def test_a_refused_upload_leaves_the_earlier_file(chat_server, monkeypatch):
-    monkeypatch.setattr(files, "MAX_UPLOADS", 1)
+    monkeypatch.setattr(uploads, "MAX_UPLOADS", 1)
     server = chat_server(max_upload_bytes=1000)
     chat = server.chat().create()
     assert chat.request("PUT", "/uploads/a ż.txt", content=b"x" * 1000).status_code == 201
@@ -48,13 +48,13 @@ def test_a_refused_upload_leaves_the_earlier_file(chat_server, monkeypatch):
 
 
 def test_an_upload_is_checked_again_when_it_has_arrived(chat_server, monkeypatch):
-    monkeypatch.setattr(files, "MAX_UPLOADS", 1)
+    monkeypatch.setattr(uploads, "MAX_UPLOADS", 1)
     server = chat_server()
     chat, users = server.chat().create(), server.config.home / "users"
 
     def overtaken_by(method, path):
         yield b"slow"
-        eventually(lambda: any(users.glob(f"*/conversations/{chat.session_id}/{'?' * 16}")))
+        eventually(lambda: any(users.glob(f"*/conversations/{chat.session_id}/arriving/*/content")))
         chat.request(method, path).raise_for_status()
 
     assert chat.request("PUT", "/uploads/a", content=overtaken_by("PUT", "/uploads/b")).json()["code"] == "too_large"

@@ -1,6 +1,6 @@
 """The server, and the services that watch runs."""
 
-from pydantic import SecretStr
+from pydantic import ByteSize, SecretStr
 
 from fleet_rlm.config.concern import Concern, Key, Url, variable
 from fleet_rlm.config.providers import DeploymentSettings
@@ -18,6 +18,8 @@ class ServerSettings(StorageSettings, DeploymentSettings):
     jwt_tenant_claim: str = variable("FLEET_RLM_JWT_TENANT_CLAIM", default="tid")
     allowed_origins: str | None = variable("FLEET_RLM_ALLOWED_ORIGINS")
     allowed_hosts: str | None = variable("FLEET_RLM_ALLOWED_HOSTS")
+    max_upload_bytes: ByteSize | None = variable("FLEET_RLM_MAX_UPLOAD")
+    upload_quota_bytes: ByteSize | None = variable("FLEET_RLM_UPLOAD_QUOTA")
 
 
 class MlflowSettings(HomeSettings):

@@ -19,8 +19,13 @@ from fleet_rlm.sandbox.spec import Options, SandboxSpec
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _SECRET_CHARACTERS = 32
 _SECRET_VARIETY = 10
+_GB = 10**9
 
 _RealPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
+
+
+def _is_shared(fields: dict[str, Any]) -> bool:
+    return bool(fields.get("jwt_secret") or fields.get("jwks_url"))
 
 
 class MCPRuntimeConfig(Options):
@@ -91,7 +96,10 @@ class ServerRuntimeConfig(MCPRuntimeConfig):
     allowed_hosts: tuple[str, ...] = ()
     max_body_bytes: PositiveInt = 2**20
     """Of a request or a WebSocket message."""
-    max_upload_bytes: PositiveInt = 100 * 2**20
+    max_upload_bytes: PositiveInt = Field(default_factory=lambda given: (1 if _is_shared(given) else 50) * _GB)
+    """Of one file or folder."""
+    upload_quota_bytes: PositiveInt | None = Field(default_factory=lambda given: 5 * _GB if _is_shared(given) else None)
+    """Of all of one user's uploads."""
     max_sockets_per_user: PositiveInt = 128
 
     def __init__(self, settings: Settings | None = None, **options: Any) -> None:
@@ -100,7 +108,7 @@ class ServerRuntimeConfig(MCPRuntimeConfig):
     @property
     def is_shared(self) -> bool:
         """Whether users log in with a JWT, and not with the owner's token."""
-        return bool(self.jwt_secret or self.jwks_url)
+        return _is_shared(vars(self))
 
     @field_validator("allowed_origins", "allowed_hosts", mode="before")
     @classmethod

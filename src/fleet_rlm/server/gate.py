@@ -1,5 +1,6 @@
 """What every HTTP request passes before any of its body is read. A new route is closed unless it is listed here."""
 
+import math
 import re
 
 from starlette.datastructures import MutableHeaders
@@ -9,9 +10,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from fleet_rlm.server.auth import Authenticator
 from fleet_rlm.server.config import ServerRuntimeConfig
 from fleet_rlm.server.errors import ApiError
+from fleet_rlm.server.units import in_units
 
 _PUBLIC = re.compile(r"/|/health|/ready|/static/.*")
-_UPLOAD = re.compile(r"/api/v1/sessions/[^/]+/uploads/.*")
+_UPLOAD = re.compile(r"/api/v1/sessions/[^/]+/uploads/[^/]+")
+"""These routes stream their bodies, and keep their own limits."""
 
 
 class Gate:
@@ -25,9 +28,9 @@ class Gate:
             return await self._app(scope, receive, send)
         connection, config = HTTPConnection(scope), self._config
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        limit = config.max_upload_bytes if _UPLOAD.fullmatch(path) else config.max_body_bytes
+        limit = math.inf if _UPLOAD.fullmatch(path) else config.max_body_bytes
         received = 0
-        too_large = ApiError(413, "too_large", f"The request's body is over {limit:,} bytes.")
+        too_large = ApiError(413, "too_large", f"The request's body is over {in_units(config.max_body_bytes)}.")
 
         async def bounded_receive() -> Message:
             nonlocal received

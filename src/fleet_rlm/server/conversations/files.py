@@ -1,24 +1,15 @@
 """A conversation's files: what the user uploaded, and what its runs made. Plain methods block."""
 
-import os
-import secrets
 import shutil
-import threading
-from collections.abc import AsyncIterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-
-import anyio
 
 from fleet_rlm.hosts import real_path_in
 from fleet_rlm.runs.runlog import RunLog
 from fleet_rlm.server.access import Access
+from fleet_rlm.server.conversations.quota import sizes_in
 from fleet_rlm.server.errors import ApiError
-from fleet_rlm.server.storage.records import Artifact, Upload
-from fleet_rlm.workspace.sources import check_alias
-
-MAX_UPLOADS = 100
-_counting = threading.Lock()
+from fleet_rlm.server.storage.records import Artifact, Folder, Upload
 
 
 class ConversationFiles:
@@ -27,40 +18,23 @@ class ConversationFiles:
     def __init__(self, access: Access, conversation_id: str) -> None:
         """Only for an id that the store has found to be this user's."""
         self._folder = access.folder / "conversations" / conversation_id
+        self.uploads_folder = self._folder / "uploads"
         self._runs_folder = access.runs_folder
 
     def upload_paths(self) -> list[str]:
         """Where the uploads are on this machine."""
-        return sorted(map(str, self._folder.glob("uploads/*")))
+        return sorted(map(str, self.uploads_folder.glob("*")))
 
     def uploads(self) -> list[Upload]:
         """The uploads' names and sizes."""
-        found = []
+        found: list[Upload] = []
         for path in map(Path, self.upload_paths()):
-            with suppress(FileNotFoundError):
-                found.append(Upload(name=path.name, size_bytes=path.stat().st_size))
+            sizes = [size for size in sizes_in(path) if size is not None]
+            if path.is_dir():
+                found.append(Folder(name=path.name, size_bytes=sum(sizes), file_count=len(sizes)))
+            elif sizes:
+                found.append(Upload(name=path.name, size_bytes=sizes[0]))
         return found
-
-    async def receive(self, name: str, body: AsyncIterable[bytes]) -> Upload:
-        """The file appears whole or not at all."""
-        target, partial, size = self._upload(name), anyio.Path(self._folder / secrets.token_hex(8)), 0
-        with _disk_errors():
-            await anyio.to_thread.run_sync(self._make_room, target)
-            try:
-                async with await partial.open("wb") as file:
-                    async for chunk in body:
-                        size += await file.write(chunk)
-                await anyio.to_thread.run_sync(self._keep, Path(partial), target)
-            finally:
-                await partial.unlink(missing_ok=True)
-        return Upload(name=name, size_bytes=size)
-
-    def remove_upload(self, name: str) -> None:
-        """Delete one upload."""
-        try:
-            self._upload(name).unlink()
-        except FileNotFoundError:
-            raise ApiError(404, "not_found", "This conversation has no such upload.") from None
 
     def note_run(self, run_id: str) -> None:
         """A user's runs share a folder, so an empty file says which are this conversation's."""
@@ -96,22 +70,6 @@ class ConversationFiles:
     def _run_ids(self) -> list[str]:
         return [path.name for path in self._folder.glob("runs/*")]
 
-    def _upload(self, name: str) -> Path:
-        try:
-            check_alias(name)
-        except ValueError:
-            raise ApiError(422, "invalid_request", "A file's name must be short, printable and without '/'.") from None
-        return self._folder / "uploads" / name
-
-    def _make_room(self, target: Path) -> None:
-        if len(os.listdir(self._made("uploads"))) >= MAX_UPLOADS and not target.exists():
-            raise ApiError(413, "too_large", f"A conversation may have {MAX_UPLOADS} uploads.")
-
-    def _keep(self, partial: Path, target: Path) -> None:
-        with _counting:  # Others may have arrived while this one did.
-            self._make_room(target)
-            partial.replace(target)
-
     def _made(self, name: str) -> Path:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         (folder := self._folder / name).mkdir(exist_ok=True)
@@ -120,11 +78,3 @@ class ConversationFiles:
 
 def _printable(path: Path) -> str:
     return path.as_posix().encode(errors="replace").decode()
-
-
-@contextmanager
-def _disk_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ApiError(507, "save_failed", f"The file could not be saved: {error.strerror}.") from error

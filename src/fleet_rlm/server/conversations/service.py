@@ -4,8 +4,8 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from contextlib import asynccontextmanager, suppress
 from typing import Any, Self, TypeVar
 
 from fleet_rlm.runs.events import StreamEvent
@@ -17,7 +17,7 @@ from fleet_rlm.server.conversations.files import ConversationFiles
 from fleet_rlm.server.conversations.live import LiveConversation, LiveTurn
 from fleet_rlm.server.conversations.notices import Notices
 from fleet_rlm.server.errors import ApiError
-from fleet_rlm.server.storage.records import Artifact, SavedTurn, Summary, Upload
+from fleet_rlm.server.storage.records import Artifact, Folder, SavedTurn, Summary, Upload
 from fleet_rlm.server.storage.store import Store, running_elsewhere
 from fleet_rlm.threads import in_thread
 from fleet_rlm.workspace.changes import Changes
@@ -36,7 +36,7 @@ class Conversation(Summary):
 
     repo_url: str | None
     repo_ref: str | None
-    uploads: list[Upload]
+    uploads: list[Folder | Upload]
     artifacts: list[Artifact]
     turns: list[SavedTurn]
 
@@ -140,13 +140,13 @@ class Conversations:
         await self.store.find(user, session_id)
         return ConversationFiles(Access(self._config, user), session_id)
 
-    async def upload(self, user: Identity, session_id: str, name: str, body: AsyncIterable[bytes]) -> Upload:
-        """Save a file, which the next turn or command gives to the agent."""
+    @asynccontextmanager
+    async def changing_files(self, user: Identity, session_id: str) -> AsyncIterator[ConversationFiles]:
+        """For adding or removing uploads, which the next turn or command gives to the agent."""
         files = await self.files(user, session_id)
         try:
-            upload = await files.receive(name, body)
+            yield files
             self.notices.send(user, session_id)
-            return upload
         finally:
             try:
                 await self.store.find(user, session_id)

@@ -1,16 +1,14 @@
-"""Conversations, their uploads and their artifacts."""
+"""Conversations and their artifacts."""
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, Query
 from fastapi.responses import FileResponse
 from pydantic import BaseModel
-from starlette.requests import ClientDisconnect
 
 from fleet_rlm.server.conversations.service import Conversation, ConversationPage
-from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.routes import CurrentCaller
-from fleet_rlm.server.storage.records import Match, Summary, Upload
+from fleet_rlm.server.storage.records import Match, Summary
 from fleet_rlm.threads import in_thread
 
 router = APIRouter(prefix="/sessions", tags=["sessions"])
@@ -63,26 +61,6 @@ async def read_session(
 async def delete_session(caller: CurrentCaller, session_id: str) -> None:
     """Delete a conversation with its sandbox, files and run logs."""
     await caller.services.conversations.delete(caller.identity, session_id)
-
-
-@router.put("/{session_id}/uploads/{name}", status_code=201, openapi_extra={"requestBody": _FILE})
-async def upload(caller: CurrentCaller, request: Request, session_id: str, name: str) -> Upload:
-    """The body is the file. It replaces an upload of the same name."""
-    if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        raise ApiError(415, "invalid_request", "Send the file itself as the body, not a form: curl -T, not -F.")
-    try:
-        # `Gate` limits its size.
-        return await caller.services.conversations.upload(caller.identity, session_id, name, request.stream())
-    except ClientDisconnect:
-        raise ApiError(400, "invalid_request", "The upload was cut short.") from None
-
-
-@router.delete("/{session_id}/uploads/{name}", status_code=204)
-async def delete_upload(caller: CurrentCaller, session_id: str, name: str) -> None:
-    """Delete an upload."""
-    files = await caller.services.conversations.files(caller.identity, session_id)
-    await in_thread(lambda: files.remove_upload(name))
-    caller.services.conversations.notices.send(caller.identity, session_id)
 
 
 @router.get("/{session_id}/artifacts/{turn_id}/{name:path}", response_class=FileResponse, responses={200: _FILE})

@@ -31,6 +31,12 @@ class Upload(BaseModel):
     size_bytes: int
 
 
+class Folder(Upload):
+    """A folder that the user sent."""
+
+    file_count: int
+
+
 class Artifact(Upload):
     """A file that a run made."""
 
