@@ -84,7 +84,7 @@ def check(
     quoted: list[list[tuple[dict[str, Any], Quote]]] = []
     for mention, (name, files), quote in _with_files(text, names):
         quoted.append([])
-        for line, end in _spans(mention):
+        for line, end in _spans(mention).values():
             citation: dict[str, Any] = {"path": name, "line": line, "end_line": end, "verified": False}
             known = found.setdefault((files[0] if len(files) == 1 else name, line, end), citation)
             if quote:
@@ -116,6 +116,20 @@ def check(
         if citation.get("quote_found") is False and (places := _whereabouts(citation, names, opener, deadline)):
             citation["problem"] += f". The words are at {', '.join(places)}"
     return list(found.values())
+
+
+def mentions(
+    text: str, paths: Iterable[str], roots: Sequence[str], origins: Mapping[str, str]
+) -> Iterator[tuple[int, int, tuple[str, list[str]], tuple[int, int]]]:
+    """Where `check` finds each citation in a text in NFC: start, end, the name with its files, and the lines.
+
+    The first of a list takes in the name before it, or the word "lines".
+    """
+    names, done = _Names(paths, roots, origins), 0
+    for mention, cited, _ in _with_files(text, names):
+        start = names.start_before(text, mention.start(), done) if mention["marked"] else mention.start()
+        for index, ((first, done), lines) in enumerate(_spans(mention).items()):
+            yield first if index else start, done, cited, lines
 
 
 def _judge(listed: list[tuple[dict[str, Any], Quote]]) -> None:
@@ -178,15 +192,20 @@ def quote_after(mention: re.Match[str]) -> Quote | None:
     return None if not quote or _ONLY_A_CITATION.fullmatch(quote.words) else quote
 
 
-def _spans(mention: re.Match[str]) -> list[tuple[int, int]]:
-    listed = re.sub(r"C\d+", "", mention["marked"] or mention["many"] or mention["one"])
+def _spans(mention: re.Match[str]) -> dict[tuple[int, int], tuple[int, int]]:
+    """The first and last line of each range, by where it stands. What is no digit of a number is blanked with "_"."""
+    group = next(filter(mention.group, ("marked", "many", "one")))
+    listed = re.sub(r"C\d+", lambda column: "_" * len(column[0]), mention[group])
     numbers = [int(number) for number in re.findall(r"\d+", listed)]
     # "1,204" is two lines where a list may stand, unless that list would go backwards or have a leading zero.
     if mention["one"] or numbers != sorted(numbers) or ",0" in listed:
         grouped = r"\d{1,3}(?:,\d{3}){1,3}" if mention["one"] else r"\d\d?,\d{3}"
-        listed = re.sub(rf"(?<![\d,]){grouped}(?!,?\d)", lambda number: number[0].replace(",", ""), listed)
-    spans = re.findall(rf"(\d+)(?:(?:{_DASH}|{_LOOSE_DASH})L?(\d+))?", listed)
-    return [(int(first), int(last or first)) for first, last in spans]
+        listed = re.sub(rf"(?<![\d,]){grouped}(?!,?\d)", lambda number: number[0].replace(",", "_"), listed)
+    spans, offset = {}, mention.start(group)
+    for span in re.finditer(rf"L?(\d[\d_]*)(?:(?:{_DASH}|{_LOOSE_DASH})L?(\d[\d_]*))?", listed):
+        first, last = (int(number.rstrip("_")) for number in span.groups(span[1]))
+        spans[offset + span.start(), offset + span.end()] = first, last
+    return spans
 
 
 def _cited_file(mention: re.Match[str], names: _Names) -> tuple[str, list[str]] | None:
@@ -226,6 +245,15 @@ class _Names:
             if known := self._known(head[start.start() :]):
                 return known
         return self._unknown(re.split(r"[^\w./\\@~+-]", head)[-1])
+
+    def start_before(self, text: str, end: int, earliest: int) -> int:
+        """Where the name that `ending` finds before `end` starts."""
+        head = text[max(earliest, end - _PATH_CHARACTERS) : end].rpartition("\n")[2]
+        head = " ".join(head.split(" ")[-self._most_words :])
+        for start in _STARTS.finditer(head):
+            if self._known(head[start.start() :]):
+                return end - len(head) + start.start()
+        return end - len(re.split(r"[^\w./\\@~+-]", head)[-1].lstrip("_"))
 
     def starting(self, tail: str) -> tuple[str, list[str]] | None:
         """The same, for the name that `tail` starts with."""

@@ -15,6 +15,7 @@ from fleet_rlm.runs.events import StreamEvent
 from fleet_rlm.runs.runlog import SavedRun
 from fleet_rlm.server.page import POLICY, STATIC
 from fleet_rlm.server.page.markdown import to_html
+from fleet_rlm.server.page.places import Cited
 
 FILE_BYTES = 20 * 2**20
 """Of all the files in one export."""
@@ -70,8 +71,10 @@ def turns_as_html(
 
 def _turn(turn: ExportedTurn) -> dict[str, Any]:
     answer = "".join(event.text for event in turn.events if event.kind == "final")
+    listed = (each for event in turn.events if event.kind == "final" for each in event.payload.get("citations") or ())
+    citations = [Cited(**each) for each in listed if "end_line" in each]  # A list that was cut ends in a note.
     events = [event.model_dump(mode="json") for event in turn.events]
-    return {"request": turn.request, "events": events, "answer": to_html(answer) if answer else None}
+    return {"request": turn.request, "events": events, "answer": to_html(answer, citations) if answer else None}
 
 
 def _files(turns: Sequence[ExportedTurn]) -> Iterator[list[tuple[str, str]]]:

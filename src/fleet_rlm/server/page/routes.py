@@ -2,11 +2,12 @@
 
 from fastapi import APIRouter
 from fastapi.responses import FileResponse
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.page import POLICY, STATIC
 from fleet_rlm.server.page.markdown import to_html
+from fleet_rlm.server.page.places import Cited
 from fleet_rlm.server.routes import CurrentCaller
 
 # Not `mimetypes`, whose answer for .js depends on the machine.
@@ -23,9 +24,10 @@ router = APIRouter()
 
 
 class Markdown(BaseModel):
-    """The text to draw."""
+    """The text to draw, and the citations of its `final` event."""
 
     text: str
+    citations: list[Cited] = Field([], max_length=2000)
 
 
 class Html(BaseModel):
@@ -51,4 +53,4 @@ async def static(name: str) -> FileResponse:
 @router.post("/api/v1/markdown")
 def markdown(caller: CurrentCaller, body: Markdown) -> Html:
     """A reply as HTML, without raw HTML, images, or links that are not to the web."""
-    return Html(html=to_html(body.text))
+    return Html(html=to_html(body.text, body.citations))

@@ -9,7 +9,8 @@ import { welcome } from "./welcome.js";
 
 const RETRY_MS = 2000;
 const ENDS = ["final", "error", "cancelled"];
-const markdown = async (text) => (await json("POST", "markdown", { text })).html;
+const whereCited = ({ path, line, end_line, host_path }) => ({ path, line, end_line, host_path });
+const markdown = async (text, all) => (await json("POST", "markdown", { text, citations: all.map(whereCited) })).html;
 const numberOf = (event) => +event.id.split(".").pop();
 
 export class Conversation {

@@ -2,8 +2,6 @@
 import { h, icon } from "./dom.js";
 import { visible } from "./format.js";
 
-const PLACE = /((?:[\p{L}\p{N}_.@+~/-]){1,300}):L?(\d+)(?:[-\u2013]L?(\d+))?/gu;
-
 function excerpt({ line, text, before = [], after = [] }) {
   const cited = text.split("\n");
   const row = (tag, first) => (content, index) => h(`${tag}.line`, { "data-number": first + index }, visible(content));
@@ -25,14 +23,16 @@ function state({ verified, changed, quote_found }) {
   return quote_found ? ["found", "Quote found"] : ["plain", "Line exists"];
 }
 
+const place = ({ path, line, end_line }) => `${path}:${line}${end_line === line ? "" : `-${end_line}`}`;
+
 function source(citation) {
-  const { path, line, end_line, text, verified, changed, problem, quote } = citation;
+  const { text, verified, changed, problem, quote } = citation;
   const [tone, verdict] = state(citation);
-  const place = h("span.tag.tool", `${path}:${line}${end_line === line ? "" : `-${end_line}`}`);
+  const name = h("span.tag.tool", place(citation));
   const hint = [h(`span.flag.${tone}`, verdict), verified && h("span.title.mono", text.trim().split("\n")[0])];
   const fault = tone === "bad" && h("p.note", quote ? `\u201c${visible(quote)}\u201d: ${problem}` : problem);
   const body = [fault, (verified || changed) && excerpt(citation)];
-  return h("details.node.source", h("summary", icon("chevron"), place, hint), h("div.inside", body));
+  return h("details.node.source", h("summary", icon("chevron"), name, hint), h("div.inside", body));
 }
 
 function reference(label, citation, target) {
@@ -43,34 +43,21 @@ function reference(label, citation, target) {
   };
   // Not a <button>, which a line may break before, leaving its bracket behind.
   const onkeydown = (event) => ["Enter", " "].includes(event.key) && (event.preventDefault(), onclick());
-  const button = { role: "button", tabindex: 0, onclick, onkeydown };
   const [tone, verdict] = state(citation);
-  const sign = { bad: "alert", found: "check" }[tone];
-  if (!sign) return h("span.cite", { ...button, title: verdict }, label);
-  const named = { title: verdict, "aria-label": `${label}, ${verdict.toLowerCase()}` };
+  const button = { role: "button", tabindex: 0, onclick, onkeydown, title: `${place(citation)}: ${verdict}` };
+  const sign = { bad: "alert", found: "check", warn: "pencil" }[tone];
+  if (!sign) return h("span.cite", button, label);
+  const named = { "aria-label": `${label}, ${verdict.toLowerCase()}` };
   return h(`span.cite.${tone}`, { ...button, ...named }, label, icon(sign));
 }
 
-/** The list, and a function that links the mentions in an element to it. */
-export function sources(all) {
-  const citations = all.filter((citation) => citation?.path); // A list that was too long ends in a note.
+/** The list, and what makes buttons of the mentions that the server has marked in an element. */
+export function sources(citations) {
   const rows = citations.map(source);
   const link = (prose) => {
-    const walker = document.createTreeWalker(prose, NodeFilter.SHOW_TEXT);
-    const texts = [];
-    while (walker.nextNode())
-      if (!walker.currentNode.parentElement.closest("pre, a[href]")) texts.push(walker.currentNode);
-    for (const text of texts) {
-      for (const { 0: label, 1: name, 2: first, 3: last, index } of [...text.data.matchAll(PLACE)].reverse()) {
-        const here = (each) => each.line === +first && each.end_line === +(last ?? first);
-        const exact = citations.findIndex((each) => here(each) && [each.path, each.host_path].includes(name));
-        const ending = name.replace(/^\.\//, "");
-        const found = exact >= 0 ? exact : citations.findIndex((each) => here(each) && each.path.endsWith(ending));
-        if (found < 0) continue;
-        const mention = text.splitText(index);
-        mention.splitText(label.length);
-        mention.replaceWith(reference(label, citations[found], rows[found]));
-      }
+    for (const mention of prose.querySelectorAll("[data-citation]")) {
+      const index = mention.dataset.citation;
+      mention.replaceWith(reference(mention.textContent, citations[index], rows[index]));
     }
   };
   return [

@@ -13,10 +13,11 @@ export class TurnView {
   #reply = "";
   #stale = false; // The next token starts the reply again.
   #drawing = false;
+  #citations = [];
   #link = null;
   #files = new Map();
 
-  /** `markdown(text)` promises HTML, and `file(name)` a blob. */
+  /** `markdown(text, citations)` promises HTML, and `file(name)` a blob. */
   constructor(request, { markdown, file, open = true }) {
     Object.assign(this, { markdown, file, tree: new RunTree(open) });
     for (const part of ["notices", "prose", "files", "ending", "actions"]) this[part] = h(`div.${part}`);
@@ -31,7 +32,8 @@ export class TurnView {
       this.#show((this.#stale ? "" : this.#reply) + text);
       this.#stale = false;
     } else if (kind === "final") {
-      const [list, link] = sources(payload.citations ?? []);
+      this.#citations = (payload.citations ?? []).filter((each) => each?.end_line >= 0); // A cut list ends in a note.
+      const [list, link] = sources(this.#citations);
       this.#link = link;
       this.#show(text);
       this.#end(payload, list);
@@ -87,7 +89,7 @@ export class TurnView {
     await null; // A saved turn's events come all at once.
     for (let text, link; text !== this.#reply || link !== this.#link;) {
       [text, link] = [this.#reply, this.#link];
-      const html = await this.markdown(text).catch(() => null);
+      const html = await this.markdown(text, this.#citations).catch(() => null);
       if (html === null) fill(this.prose, h("p.verbatim", text));
       else setMarkdown(this.prose, html);
       link?.(this.prose);
