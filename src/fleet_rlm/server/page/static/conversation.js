@@ -3,6 +3,7 @@ import { escapePath, json, request } from "./api.js";
 import { Card } from "./approval.js";
 import { Composer } from "./composer.js";
 import { offerFeedback } from "./feedback.js";
+import { Paging } from "./paging.js";
 import { h } from "./run/dom.js";
 import { TurnView } from "./run/turn.js";
 import { welcome } from "./welcome.js";
@@ -17,6 +18,7 @@ export class Conversation {
   #turns = new Map();
   #cards = new Map(); // Those that wait, by the id of their event.
   #creating = null; // The request that makes it on the server.
+  #paging = new Paging(() => this.#showEarlier());
   #reads = 0;
   #gone = false;
   #unconfirmed = null; // A message that was sent, and may have arrived though no answer did.
@@ -27,7 +29,7 @@ export class Conversation {
     Object.assign(this, { id, shell });
     this.composer = new Composer(this);
     this.column = h("div.column.turns");
-    const scroller = h("div.scroller", this.column);
+    const scroller = h("div.scroller", this.#paging.button, this.column);
     this.element = h("div.conversation", scroller, this.composer.element);
     this.composer.takeDrops(this.element);
     this.#keepToEnd(scroller);
@@ -94,7 +96,7 @@ export class Conversation {
     const read = ++this.#reads;
     let session;
     try {
-      session = await json("GET", `sessions/${this.id}`);
+      session = await this.#paging.latest(this.id);
     } catch (error) {
       return read === this.#reads && this.#fail(error);
     }
@@ -102,15 +104,41 @@ export class Conversation {
     this.shell.setTitle(session.title || "New conversation");
     this.composer.withdraw("unread");
     this.composer.restore(session);
+    if (!this.#paging.joins(session) && session.earlier_turns) this.#keepOnly(session.turns);
     this.#drawSaved(session.turns);
     this.#welcome();
   }
 
-  /** Each goes before the first later one that is drawn already. */
-  #drawSaved(turns) {
+  /** So that there is no gap between what is drawn. */
+  #keepOnly(turns) {
+    for (const { id, view } of this.#turns.values()) {
+      if (turns.some((kept) => kept.id === id)) continue;
+      for (const card of this.#cards.keys()) if (card.startsWith(id)) this.#dismiss(card);
+      view.element.remove();
+      this.#turns.delete(id);
+    }
+  }
+
+  /** What the reader is looking at stays in its place, also while the replies above it are drawn. */
+  async #showEarlier() {
+    const next = this.#turns.get(this.#paging.first);
+    const turns = await this.#paging.earlier(this.id).catch((error) => this.#fail(error));
+    if (!turns?.length || this.#gone) return;
+    const { element } = next.view;
+    const top = element.getBoundingClientRect().top;
+    this.#follows = false;
+    this.#drawSaved(turns, next);
+    for (const { id } of turns) this.#turns.get(id).view.element.classList.add("added-above");
+    this.column.parentElement.scrollBy(0, element.getBoundingClientRect().top - top);
+    Object.assign(element, { tabIndex: -1 }).focus({ preventScroll: true });
+  }
+
+  /** Each goes before the first later one that is drawn already, or else before the turn `next`. */
+  #drawSaved(turns, next) {
     for (const [index, saved] of turns.entries()) {
-      const later = this.#turns.has(saved.id) ? null : turns.slice(index).find(({ id }) => this.#turns.has(id));
-      const turn = this.#turn(saved.id, saved.message, saved === turns.at(-1), saved.created_at);
+      const isDrawn = ({ id }) => this.#turns.has(id);
+      const later = !isDrawn(saved) && (turns.slice(index).find(isDrawn) ?? next);
+      const turn = this.#turn(saved.id, saved.message, !next && saved === turns.at(-1), saved.created_at);
       if (later) this.#turns.get(later.id).view.element.before(turn.view.element);
       for (const event of saved.events) if (numberOf(event) > turn.seen) this.#apply(turn, event);
       // After a crash, the last event may have the number of one that was sent but never saved.
@@ -133,6 +161,7 @@ export class Conversation {
     this.#turns.clear();
     this.#cards.clear();
     this.column.replaceChildren();
+    this.#paging.button.hidden = true;
     this.shell.setTitle("Conversation");
     this.composer.restore({ uploads: [] });
     this.#showState();
