@@ -20,6 +20,8 @@ _MODEL = "scripted"
 def _part_text(part: Any) -> str:
     if part.type == "tool_result":
         return "".join(map(_part_text, part.content))
+    if part.type == "tool_call" and part.name == "submit":  # This is how a prompt holds the chat's earlier replies.
+        return " ".join(["[tool_call]", *map(str, part.input.values())])
     return part.text if isinstance(part, lm15.TextPart) else f"[{part.type}]"
 
 
