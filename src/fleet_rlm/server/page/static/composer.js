@@ -131,10 +131,6 @@ export class Composer {
     fill(this.problem, notice(tone, message)).firstChild.dataset.code = code;
   }
 
-  takeDrops(area) {
-    this.uploads.takeDrops(area);
-  }
-
   get #repoFields() {
     return this.#repoEdited ? { repo_url: this.url.value.trim(), repo_ref: this.ref.value.trim() } : null;
   }

@@ -31,7 +31,6 @@ export class Conversation {
     this.column = h("div.column.turns");
     const scroller = h("div.scroller", this.#paging.button, this.column);
     this.element = h("div.conversation", scroller, this.composer.element);
-    this.composer.takeDrops(this.element);
     this.#keepToEnd(scroller);
     const { socket, signal } = shell;
     const listen = (type, listener) => socket.addEventListener(type, ({ detail }) => listener(detail), { signal });
