@@ -77,7 +77,9 @@ class Run(BaseRun):
         try:
             self.wait(waiting, self._reply_seconds)
         finally:
-            timed_out = self.resolve(request_id, False, "The user did not reply.") and not self.scope.cancelled
+            is_stopped = self._scope_here().cancelled
+            silence = "The turn was stopped first." if is_stopped else "The user did not reply."
+            timed_out = self.resolve(request_id, False, silence) and not is_stopped
             reply = waiting.result()
             self.emit(
                 "hitl_resolved", reply.answer, request_id=request_id, approved=reply.approved, timed_out=timed_out

@@ -105,6 +105,8 @@ class Workspace:
         self.runtime = DaytonaSandboxRuntime(provider=provider, timeout=timeout)
         self.timeout, self._spec, self._start_code = timeout, sandbox_spec, start_code
         self._lender = lender
+        self.tells_when_ready = False
+        """Whether an event also says that the sandbox has started, for a reader that shows what is awaited."""
         self.pending = Pending()
         self._forget_sandbox()
         self._lock = threading.RLock()
@@ -157,7 +159,10 @@ class Workspace:
     def session(self) -> DaytonaSandboxSession:
         """The sandbox, which this starts if need be, with the documents up to date."""
         with self._lock:
-            self._session = self._session or self._start()
+            if not self._session:
+                self._session = self._start()
+                if self.tells_when_ready:
+                    _tell("The sandbox is ready", code="sandbox_ready")
             if self._synced != self.documents:
                 self._sync(self._session)
             return self._session

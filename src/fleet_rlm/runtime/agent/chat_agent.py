@@ -308,6 +308,9 @@ class RLMReActChatAgent(dspy.Module):
         self._runs[running.id] = running
         return running
 
+    def _why_cancelled(self) -> str:
+        return "The user cancelled this turn."
+
     def _leave_to_parent(self) -> None:
         self._busy, self._runs = threading.Lock(), weakref.WeakValueDictionary()
 
@@ -346,7 +349,7 @@ class RLMReActChatAgent(dspy.Module):
                 return result
             except Cancelled:
                 self.workspace.pending.report(run)
-                remember("(The user cancelled this turn. What it had done stays done.)", turn)
+                remember(f"({self._why_cancelled()} What it had done stays done.)", turn)
                 raise
             except Exception as error:
                 if isinstance(error, SandboxLost):

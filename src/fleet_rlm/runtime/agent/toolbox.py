@@ -20,13 +20,16 @@ Policy = Callable[[str, Mapping[str, Any]], bool]
 def ask_user(question: str) -> str:
     """Ask the user something that only they can know, and wait for the answer."""
     reply = this_run().ask_user(question, type="question")
-    return reply.answer if reply.approved else f"The question was not answered. {reply.answer}".strip()
+    return (
+        reply.answer if reply.approved else f"The question was not answered. {reply.answer or 'The user skipped it.'}"
+    )
 
 
 def _get_approval(run: Run, name: str, args: Mapping[str, Any]) -> None:
     reply = run.ask_user(f"Run {name}?", type="approval", tool=name, args=args)
     if not reply.approved:
-        raise PermissionError(f"This call was not approved, so it was not run. Do not work around that. {reply.answer}")
+        why = reply.answer or "The user denied it."
+        raise PermissionError(f"This call was not approved, so it was not run. Do not work around that. {why}")
 
 
 def _may_change(traits: Traits) -> bool:

@@ -61,9 +61,14 @@ class LiveTurn:
 class _Agent(DaytonaWorkbenchChatAgent):
     """It calls `on_run` with each run, before that does anything else."""
 
-    def __init__(self, on_run: Callable[[Run], None], **options: Any) -> None:
+    def __init__(self, on_run: Callable[[Run], None], is_stopping: Callable[[], bool], **options: Any) -> None:
         super().__init__(**options)
-        self._on_run = on_run
+        self._on_run, self._is_stopping = on_run, is_stopping
+        self.workspace.tells_when_ready = True
+
+    @override
+    def _why_cancelled(self) -> str:
+        return "The server stopped before this turn ended." if self._is_stopping() else super()._why_cancelled()
 
     @override
     def _start(self, work: Callable[[Run], T], **options: Any) -> Running[T]:
@@ -198,7 +203,7 @@ class LiveConversation:
         access = self.access
         own = {"roots": access.config.roots, "volume_name": access.volume_name, "skills": access.skills}
         with access.hiding_folders():
-            self.agent = self.agent or _Agent(self._on_run, **own, **access.run_options())
+            self.agent = self.agent or _Agent(self._on_run, lambda: bool(self._stopped), **own, **access.run_options())
         if manifest.state and manifest.revision != self._manifest.revision:  # It was saved by another.
             self.agent.import_state(manifest.state)
         self._manifest = manifest

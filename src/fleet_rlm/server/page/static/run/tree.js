@@ -2,10 +2,14 @@
 import { block, fields } from "./blocks.js";
 import { fill, h, icon } from "./dom.js";
 import { count, oneLine, outline, spent, withoutColours } from "./format.js";
+import { Waiting } from "./waiting.js";
 
 const ROWS = 100;
 const NODE_KINDS = ["rlm_executing", "reasoning_step", "tool_call"];
-const PREPARING = ["fetching", "starting", "sandbox_starting"];
+// The heading shows these while they last.
+const PASSED = ["fetching", "starting", "sandbox_starting", "sandbox_ready", "model_waiting"];
+// What stands for the answer if the turn is stopped first. Older logs have the second.
+const UNASKED = ["The turn was stopped first.", "The user did not reply."];
 const STOPS = ["Cancelled", "Stopped"];
 
 class Branch {
@@ -14,6 +18,8 @@ class Branch {
   end = null; // The payload that closed it.
   running = 0; // How many of its children are open.
   waits = false; // For the user, who is shown the action in a card.
+  asked = null; // The `type` of its last request to the user.
+  refusal = null; // The flag for a no to that.
   chosen = null; // Whether the reader opened it; null leaves that to `opensItself`.
   #drawn = 0;
   #room = ROWS;
@@ -28,6 +34,11 @@ class Branch {
     const { kind, payload } = this.event;
     const onlyGroups = kind === "reasoning_step" ? !payload.source : payload.depth === 0;
     return onlyGroups || (!this.end && this.leads && !this.waits);
+  }
+
+  /** If so, what it gave was only meant for the model. */
+  get wasRefused() {
+    return this.refusal && (this.event.text === "ask_user" || String(this.end?.error).includes("was not approved"));
   }
 
   heading() {
@@ -54,6 +65,7 @@ class Branch {
     if (!this.end && this.waits) return h("span.flag.warn", "Waiting for you");
     if (!this.end) return h("span.spinner", { role: "img", "aria-label": "Running" });
     const { error, result, stopped_by, cut } = this.end;
+    if (this.wasRefused) return [h("span.flag.warn", this.refusal), spent(this.end)];
     const exit = result?.exit_code && `Exit ${result.exit_code}`;
     const flag = cut || STOPS.includes(error) || stopped_by ? "Stopped" : error ? "Failed" : exit;
     return [flag && h(`span.flag.${flag === "Stopped" ? "warn" : "bad"}`, flag), spent(this.end)];
@@ -81,7 +93,7 @@ class Branch {
   }
 
   drawOutcome() {
-    const { result, error } = this.end ?? {};
+    const { result, error } = (!this.wasRefused && this.end) || {};
     // A tool that runs code returns what it printed. Its exit code is in the heading, and its files are in the turn.
     const ranCode = typeof result?.output === "string" && "exit_code" in result;
     const { output, exit_code, artifacts, ...rest } = ranCode ? result : {};
@@ -106,16 +118,19 @@ export class RunTree extends Branch {
   #changed = new Set();
   #steps = 0;
   #children = 0;
-  #doing = "Working";
+  #waiting;
+  #tick;
 
-  constructor(open) {
+  constructor(open, started) {
     super({ payload: {} });
+    this.#waiting = new Waiting(started);
     this.chosen = open;
     this.create().classList.add("tree");
+    this.#touch(this);
   }
 
   heading() {
-    return (this.title = h("span.title", "Working"));
+    return (this.title = h("span.title"));
   }
 
   parentOf(event) {
@@ -126,7 +141,8 @@ export class RunTree extends Branch {
     const { kind, text, payload } = event;
     const parent = this.parentOf(event);
     parent.waits = kind === "hitl_request";
-    this.#doing = PREPARING.includes(payload.code) ? text : "Working";
+    if (parent.waits) parent.asked = payload.type;
+    this.#waiting.add(event);
     if (NODE_KINDS.includes(kind)) {
       const branch = new Branch(event, parent);
       this.#branches.set(event.id, branch);
@@ -139,9 +155,12 @@ export class RunTree extends Branch {
       parent.end = payload;
       parent.parent.running--;
     } else if (kind === "cell_output") parent.output += text;
-    else if (kind === "hitl_resolved") parent.items.push(decision(event));
-    else if (kind === "memory_update") parent.items.push(`Updated its ${payload.block} notes.`);
-    else if (text && !PREPARING.includes(payload.code)) parent.items.push(text);
+    else if (kind === "hitl_resolved") {
+      const [note, refusal] = decision(event, parent.asked === "question");
+      parent.items.push(note);
+      parent.refusal = refusal;
+    } else if (kind === "memory_update") parent.items.push(`Updated its ${payload.block} notes.`);
+    else if (text && !PASSED.includes(payload.code)) parent.items.push(text);
     this.#touch(parent);
   }
 
@@ -162,14 +181,20 @@ export class RunTree extends Branch {
   #flush() {
     const counts = [count(this.#steps, "step"), this.#children && count(this.#children, "child RLM")];
     this.title.textContent =
-      [!this.end && this.#doing, ...(this.#steps ? counts : [])].filter(Boolean).join(" · ") || "Run";
+      [!this.end && `${this.#waiting}`, ...(this.#steps ? counts : [])].filter(Boolean).join(" · ") || "Run";
     this.element.hidden = this.end && !this.items.length;
     for (const branch of this.#changed) branch.draw();
     this.#changed.clear();
+    clearTimeout(this.#tick);
+    if (!this.end && this.element.isConnected) this.#tick = setTimeout(() => this.#touch(this), 1000);
   }
 }
 
-function decision({ text, payload }) {
-  if (payload.timed_out) return "No reply came in time, which is a no.";
-  return payload.approved ? (text ? `Answered: ${text}` : "Approved.") : `Declined. ${text}`;
+/** A note, and a flag if it was a no. */
+function decision({ text, payload }, isQuestion) {
+  if (payload.approved) return [isQuestion ? `Answered: ${text}` : `Approved. ${text}`];
+  const notRun = isQuestion ? "" : ", so it was not run";
+  if (payload.timed_out) return [`No reply came in time${notRun}.`, "No reply"];
+  if (UNASKED.includes(text)) return [`The turn was stopped before you replied${notRun}.`];
+  return isQuestion ? [`You skipped it. ${text}`, "Skipped"] : [`You denied it${notRun}. ${text}`, "Denied"];
 }

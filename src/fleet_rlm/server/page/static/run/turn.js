@@ -18,8 +18,8 @@ export class TurnView {
   #files = new Map();
 
   /** `markdown(text, citations)` promises HTML, and `file(name)` a blob. */
-  constructor(request, { markdown, file, open = true }) {
-    Object.assign(this, { markdown, file, tree: new RunTree(open) });
+  constructor(request, { markdown, file, open = true, started }) {
+    Object.assign(this, { markdown, file, tree: new RunTree(open, started) });
     for (const part of ["notices", "prose", "files", "ending", "actions"]) this[part] = h(`div.${part}`);
     this.request = h("div.request", h("h2.unseen", "Request"), request);
     const parts = [this.request, this.tree.element, this.notices, this.prose, this.files, this.ending, this.actions];
