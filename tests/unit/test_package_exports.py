@@ -60,6 +60,7 @@ def test_every_public_name_and_method_has_a_docstring():
     named = {name: getattr(module, name) for module in (fleet_rlm, server, testing) for name in module.__all__}
     for name, kind in list(named.items()):
         for member, value in vars(kind).items() if inspect.isclass(kind) else ():
-            if not member.startswith(("_", "model_")) and (inspect.isroutine(value) or isinstance(value, property)):
+            is_method = inspect.isroutine(value) or isinstance(value, property)
+            if is_method and not member.startswith(("_", "model_", "test_")):  # A test's name describes it.
                 named[f"{name}.{member}"] = value
     assert [name for name, value in named.items() if not value.__doc__] == []

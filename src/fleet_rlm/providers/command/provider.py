@@ -38,6 +38,7 @@ class CommandProvider(Provider):
             )
 
     def create(self, request: SandboxRequest) -> Sandbox:
+        """Start the command. A spec that asks for more than `supports` is refused."""
         asked = request.spec.model_dump(exclude_defaults=True).keys()
         if refused := sorted(asked - _NEED_NO_SUPPORT - set(self.supports)):
             raise ConfigurationError(f"The {self.name} provider cannot apply {', '.join(refused)}.")
@@ -55,4 +56,5 @@ class CommandProvider(Provider):
         """None is listed, so there is none to delete."""
 
     def check(self) -> str:
+        """Override it to try the service itself."""
         return "it is installed"
