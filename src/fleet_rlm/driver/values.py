@@ -22,6 +22,7 @@ _LEAF_CHARS = 512
 _PIECE = 2**20
 _ITEM_BYTES = 8
 _LEAF = {"$": "leaf", "v": 0}
+_LEAF_TYPES = (str, bytes, memoryview)
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 # `json.dumps` would build this anew for every message, which costs more than encoding a small one.
@@ -128,7 +129,7 @@ def pack(value: object, max_bytes: int, max_depth: int, place: Callable[[Any], s
     def walk(value: Any, depth: int) -> Any:
         nonlocal room
         kind = type(value)
-        room -= len(value) + _ITEM_BYTES if kind in (str, bytes, memoryview) else _ITEM_BYTES
+        room -= len(value) + _ITEM_BYTES if kind in _LEAF_TYPES else _ITEM_BYTES
         if room < 0:
             raise _too_large(max_bytes)
         if kind is str:
@@ -139,7 +140,7 @@ def pack(value: object, max_bytes: int, max_depth: int, place: Callable[[Any], s
             return value if value.bit_length() < 64 else {"$": "int", "v": hex(value)}
         elif value is None or kind is float or kind is bool:
             return value
-        if kind in (str, bytes, memoryview):
+        if kind in _LEAF_TYPES:
             if kind is memoryview:
                 value = value.cast("B") if value.c_contiguous and value.nbytes else value.tobytes()
             leaves.append(value)
@@ -271,7 +272,7 @@ def _revive(tag: str, content: Any) -> Any:
 
 def _check_nesting(text: str, limit: int) -> None:
     """Refuse deep JSON before the parser sees it, as that can overflow the C stack."""
-    if text.count("[") + text.count("{") <= limit:
+    if len(text) <= limit or text.count("[") + text.count("{") <= limit:
         return
     unescaped = text.encode("utf-8", "surrogatepass").replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = unescaped.translate(bytes.maketrans(b"[{]}", b"\1\1\xff\xff"), bytes(set(range(256)) - set(b'"[]{}')))
