@@ -281,10 +281,10 @@ class Workspace:
                 edits.save()
         return self.pending.of(self._loaded())
 
-    def apply_changes(self, prefer: Side | None = None) -> Changes:
-        """Merge them into the user's files, all or none. Returns them."""
+    def apply_changes(self, prefer: Side | None = None, choose: Callable[[Changes], Changes] = Changes) -> Changes:
+        """Merge them into the user's files, all or none, and return them. `choose` may leave whole trees out."""
         with self._lock:
-            changes = self.changes()
+            changes = choose(self.changes())
             apply(changes, prefer)
             if to_checkout := Changes(change for change in changes if not change.tree.name):
                 origin = repo_origin(self.repo_url or "", self.repo_ref)
@@ -395,6 +395,8 @@ class Workspace:
     def _drop(self, changes: Changes, what_happened: str) -> None:
         if not changes:
             return
+        trees = {change.tree for change in changes}
+        origins = [origin for origin in self._loaded() if all(each.tree in trees for each in self.pending.of([origin]))]
         self.pending.tell(f"{what_happened} your earlier edits ({changes.summary(NAMES_FOR_MODEL)}).")
         try:
             if session := self._session:
@@ -402,7 +404,7 @@ class Workspace:
                 self._sync(session)
         except SandboxError:  # The next one starts from the user's files.
             self.release()
-        self.pending.forget(self._loaded())
+        self.pending.forget(origins)
 
     @contextmanager
     def _telling_what_is_set_aside(self) -> Iterator[None]:

@@ -154,6 +154,22 @@ class LiveConversation:
             raise ApiError(400, "command_failed", last.text)
         return last.payload.get("result"), [event.text for event in events if event.kind == "warning"]
 
+    async def between_turns(self, work: Callable[[DaytonaWorkbenchChatAgent], T]) -> T:
+        """Call a blocking function with the agent while nothing else runs, and save the agent's state."""
+        busy = ApiError(409, "turn_running", "The agent is still working. Wait for it, or stop it.")
+        if self.is_working:
+            raise busy
+        async with self._leased() as lease:
+            assert self.agent
+            try:
+                async with self._lock:  # A turn that comes now waits here.
+                    if self._holders > 1:
+                        raise busy
+                    return await in_thread(partial(work, self.agent), to_the_end=True)
+            finally:
+                async with self._revised() as manifest:
+                    await self._store.save(lease, [], manifest)
+
     def cancel(self) -> None:
         """Also what has been asked for and has not started yet."""
         self._cancels += 1

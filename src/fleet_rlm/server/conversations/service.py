@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, Self, TypeVar
 
 from fleet_rlm.runs.events import StreamEvent
+from fleet_rlm.runtime.agent.chat_agent import DaytonaWorkbenchChatAgent
 from fleet_rlm.runtime.agent.state import AgentState, Mode
 from fleet_rlm.server.access import Access
 from fleet_rlm.server.auth import Identity
@@ -134,6 +135,13 @@ class Conversations:
         """The unapplied edits of a conversation that has just had a turn in this process."""
         live = self._live.get((user, session_id))
         return await live.agent.achanges() if live and live.agent else Changes()
+
+    async def between_turns(self, user: Identity, session_id: str, work: Callable[[DaytonaWorkbenchChatAgent], T]) -> T:
+        """Call a blocking function with the conversation's agent, unless a turn or a command runs."""
+        self._check_room(user)
+        task = self._begin(user, session_id, lambda live: live.between_turns(work))
+        task.add_done_callback(lambda _: self.notices.send(user, session_id))
+        return await asyncio.shield(task)
 
     async def files(self, user: Identity, session_id: str) -> ConversationFiles:
         """The conversation's files, once it is known to be this user's."""

@@ -175,6 +175,12 @@ class Store:
         return Summary(**row._mapping), Manifest.read(row.manifest, row.revision), saved, earlier
 
     @_transaction
+    def manifest(self, db: sa.Connection, user: Identity, conversation_id: str) -> Manifest:
+        """As it was last saved."""
+        row = _find(db, user, conversation_id, conversations.c.manifest)
+        return Manifest.read(row.manifest, row.revision)
+
+    @_transaction
     def events_after(
         self, db: sa.Connection, user: Identity, conversation_id: str, turn_id: str, after: int
     ) -> list[StreamEvent] | None:

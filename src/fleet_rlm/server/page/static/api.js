@@ -14,7 +14,7 @@ export const address = (route) => new URL(`api/v1/${route}`, location.href);
 
 export const escapePath = (path) => path.split("/").map(encodeURIComponent).join("/");
 
-/** A failure has the server's `code` and `message`. A refused token also raises `signedout` on the window. */
+/** A failure has the server's `code`, `message` and other fields. A refused token also raises `signedout` on the window. */
 export async function request(method, route, body) {
   const headers = { Authorization: `Bearer ${token()}` };
   if (body && !(body instanceof Blob)) [headers["Content-Type"], body] = ["application/json", JSON.stringify(body)];
@@ -23,8 +23,8 @@ export async function request(method, route, body) {
   });
   if (response.ok) return response;
   if (response.status === 401) dispatchEvent(new Event("signedout"));
-  const { code, message } = await response.json().catch(() => ({}));
-  throw Object.assign(new Error(message ?? `The server answered ${response.status}. Try again.`), { code });
+  const { message, ...details } = await response.json().catch(() => ({}));
+  throw Object.assign(new Error(message ?? `The server answered ${response.status}. Try again.`), details);
 }
 
 export const json = async (method, route, body) => (await request(method, route, body)).json();

@@ -1,6 +1,7 @@
 // One conversation: its turns, kept in step with the server through reloads, lost connections and other tabs.
 import { escapePath, json, request } from "./api.js";
 import { Card } from "./approval.js";
+import { ChangesView } from "./changes.js";
 import { Composer } from "./composer.js";
 import { offerFeedback } from "./feedback.js";
 import { Paging } from "./paging.js";
@@ -28,9 +29,10 @@ export class Conversation {
   constructor(id, shell) {
     Object.assign(this, { id, shell });
     this.composer = new Composer(this);
+    this.changes = new ChangesView(this);
     this.column = h("div.column.turns");
     const scroller = h("div.scroller", this.#paging.button, this.column);
-    this.element = h("div.conversation", scroller, this.composer.element);
+    this.element = h("div.conversation", scroller, this.changes.element, this.composer.element);
     this.#keepToEnd(scroller);
     const { socket, signal } = shell;
     const listen = (type, listener) => socket.addEventListener(type, ({ detail }) => listener(detail), { signal });
@@ -103,6 +105,7 @@ export class Conversation {
     this.shell.setTitle(session.title || "New conversation");
     this.composer.withdraw("unread");
     this.composer.restore(session);
+    this.changes.refresh();
     if (!this.#paging.joins(session) && session.earlier_turns) this.#keepOnly(session.turns);
     this.#drawSaved(session.turns);
     this.#welcome();
@@ -159,6 +162,7 @@ export class Conversation {
     this.#reads++;
     this.#turns.clear();
     this.#cards.clear();
+    this.changes.forget();
     this.column.replaceChildren();
     this.#paging.button.hidden = true;
     this.shell.setTitle("Conversation");
@@ -175,6 +179,7 @@ export class Conversation {
       this.#apply(turn, frame.event);
       const { kind, text } = frame.event;
       if (["final", "cancelled", "hitl_request"].includes(kind)) this.shell.announce(text.slice(0, 2000));
+      if (turn.view.ended || frame.event.payload.code === "edited") this.changes.refresh();
       if (turn.view.ended) this.shell.sidebar.refresh(); // No notice comes if another process ran it.
     }
   }
@@ -201,6 +206,7 @@ export class Conversation {
     turn.seen = numberOf(event);
     if (ENDS.includes(event.kind)) for (const id of this.#cards.keys()) if (id.startsWith(turn.id)) this.#dismiss(id);
     turn.view.add(event);
+    this.changes.hear(event);
     if (event.kind === "hitl_request") this.#ask(turn, event);
     else if (event.kind === "hitl_resolved") this.#dismiss(event.payload.request_id, event.text);
     else if (turn.view.ended) this.#finish(turn, event);
