@@ -151,6 +151,11 @@ class Workspace:
         return self._session is not None
 
     @property
+    def commit(self) -> str | None:
+        """That of the repo, once it has been fetched."""
+        return self._checkout.commit if self._checkout else None
+
+    @property
     def tree(self) -> Path | None:
         """The user's folder that the working directory is a copy of."""
         return tree_at(self.repo_url) if self.repo_url and self.uncommitted else None
@@ -261,6 +266,11 @@ class Workspace:
         """Send these to a sandbox, within the run's time. Returns where they are there."""
         run.call(lambda: self.configure(repo_url, repo_ref, paths, uncommitted), grace=None)
         return run.call(self.paths, grace=None)
+
+    def refresh_repo(self) -> None:
+        """Fetch the repo again. Variables and unapplied edits stay."""
+        with self._lock:
+            self._change_repo(self.repo_url, self.repo_ref, self.uncommitted)
 
     def load(self, source: str, alias: str = "") -> str:
         """Put a file, folder or URL in the sandbox, in place of whatever had this alias. Returns the alias."""

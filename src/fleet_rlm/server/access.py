@@ -78,7 +78,10 @@ class Access:
         except FileNotFoundError:
             raise ApiError(404, "not_found", f"There is no {path} in the folders that the server offers.") from None
         except (OSError, ValueError):
-            message = f"{path} is not offered. The server offers its --root folders, without .env files and .git."
+            roots = ", ".join(map(str, self.config.roots))
+            offered = f"only {roots}, without .env files and .git" if roots else "no folder"
+            start = "ask whoever runs it to start it" if self.config.is_shared else "start it"
+            message = f"{path} is not offered. The server offers {offered}. To add one, {start} with --root DIR."
             raise ApiError(403, "forbidden_path", message) from None
 
     def repo(self, url: str) -> str:

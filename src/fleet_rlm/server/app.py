@@ -17,7 +17,19 @@ from fleet_rlm.server.errors import ErrorBody, handle_errors
 from fleet_rlm.server.gate import Gate
 from fleet_rlm.server.page import routes as page
 from fleet_rlm.server.public_git import public_repos_only
-from fleet_rlm.server.routes import changes, chat, health, history, identity, runtime, sessions, traces, uploads, volume
+from fleet_rlm.server.routes import (
+    changes,
+    chat,
+    health,
+    history,
+    identity,
+    repo,
+    runtime,
+    sessions,
+    traces,
+    uploads,
+    volume,
+)
 from fleet_rlm.server.services import open_services
 from fleet_rlm.threads import in_thread
 
@@ -59,7 +71,7 @@ def create_app(config: ServerRuntimeConfig | None = None) -> FastAPI:
     app.add_middleware(Gate, config, app.state.authenticator)
     app.add_middleware(CORSMiddleware, config.allowed_origins, allow_methods=["*"], allow_headers=["*"])
 
-    for routes in sessions, uploads, history, changes, chat, identity, runtime, volume, traces:
+    for routes in sessions, uploads, history, changes, repo, chat, identity, runtime, volume, traces:
         app.include_router(routes.router, prefix="/api/v1")
     if mcp:
         app.router.routes.append(Route("/mcp", mcp))

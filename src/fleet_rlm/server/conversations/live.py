@@ -301,6 +301,7 @@ class LiveConversation:
             # None is tried twice: a commit can succeed and its answer be lost.
             self._revision = max(self._revision, self._manifest.revision) + 1
             fields |= {"revision": self._revision, "state": self.agent.export_state()}
+            fields["repo_commit"] = self.agent.workspace.commit or self._manifest.repo_commit
             manifest = self._manifest.model_copy(update=fields)
             yield manifest
             self._manifest = manifest

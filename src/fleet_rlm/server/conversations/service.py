@@ -37,6 +37,7 @@ class Conversation(Summary):
 
     repo_url: str | None
     repo_ref: str | None
+    repo_commit: str | None
     uploads: list[Folder | Upload]
     artifacts: list[Artifact]
     turns: list[SavedTurn]
@@ -173,6 +174,7 @@ class Conversations:
             **dict(summary),
             repo_url=state.repo_url if state else None,
             repo_ref=state.repo_ref if state else None,
+            repo_commit=manifest.repo_commit if state and state.repo_url else None,
             uploads=await in_thread(ConversationFiles(Access(self._config, user), session_id).uploads),
             artifacts=manifest.artifacts,
             turns=turns,

@@ -1,6 +1,6 @@
 """Conversations and their artifacts."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Query
 from fastapi.responses import FileResponse
@@ -8,15 +8,11 @@ from pydantic import BaseModel
 
 from fleet_rlm.server.conversations.service import Conversation, ConversationPage
 from fleet_rlm.server.routes import CurrentCaller
+from fleet_rlm.server.routes.inert import FILE, inert_file
 from fleet_rlm.server.storage.records import Match, Summary
 from fleet_rlm.threads import in_thread
 
 router = APIRouter(prefix="/sessions", tags=["sessions"])
-
-_BYTES = "application/octet-stream"
-_FILE: dict[str, Any] = {"content": {_BYTES: {"schema": {"type": "string", "format": "binary"}}}}
-# A sandbox wrote the file, so no browser may run it as a page of this site.
-_INERT = {"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandbox; default-src 'none'"}
 
 
 class Sessions(BaseModel):
@@ -63,9 +59,9 @@ async def delete_session(caller: CurrentCaller, session_id: str) -> None:
     await caller.services.conversations.delete(caller.identity, session_id)
 
 
-@router.get("/{session_id}/artifacts/{turn_id}/{name:path}", response_class=FileResponse, responses={200: _FILE})
+@router.get("/{session_id}/artifacts/{turn_id}/{name:path}", response_class=FileResponse, responses={200: FILE})
 async def download(caller: CurrentCaller, session_id: str, turn_id: str, name: str) -> FileResponse:
     """A file that a turn made."""
     files = await caller.services.conversations.files(caller.identity, session_id)
     path = await in_thread(lambda: files.artifact(turn_id, name))
-    return FileResponse(path, headers=_INERT, media_type=_BYTES, filename=path.name)
+    return inert_file(path, path.name)

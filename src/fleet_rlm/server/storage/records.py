@@ -52,6 +52,8 @@ class Manifest(BaseModel):
     """The agent's. `None` only at revision 0."""
     artifacts: list[Artifact]
     had_sandbox: bool
+    repo_commit: str | None = None
+    """The one that was last fetched."""
 
     @classmethod
     def empty(cls) -> Self:

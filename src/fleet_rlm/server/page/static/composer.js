@@ -1,7 +1,9 @@
 // Writing a message, with its mode, repo and uploads. What is typed is kept until the server has taken it.
 import { dropDraft, readDraft, saveDraft } from "./drafts.js";
 import { settle } from "./presses.js";
+import { Repo } from "./repo.js";
 import { fill, h, icon, notice } from "./run/dom.js";
+import { inPlainWords } from "./run/words.js";
 import { Uploads } from "./uploads.js";
 
 const MODES = { auto: "Auto", tools_only: "Tools only", rlm_only: "RLM only" };
@@ -13,7 +15,6 @@ const noModel = () => [
 ];
 
 export class Composer {
-  #repoEdited = false; // The saved address has lost its credentials, so it is not sent back.
   #sending = false;
   #running = false;
   #answer = null; // While the agent waits for one, what is sent goes here.
@@ -29,9 +30,6 @@ export class Composer {
       event.preventDefault();
       this.#submit();
     };
-    const oninput = () => (this.#repoEdited = true);
-    const input = (label, placeholder) =>
-      h("input", { "aria-label": label, placeholder, oninput, spellcheck: "false" });
     this.text = h("textarea", {
       "aria-label": "Message",
       placeholder: PLACEHOLDER,
@@ -43,39 +41,30 @@ export class Composer {
       { "aria-label": "Mode", title: MODE_HELP },
       Object.entries(MODES).map(([value, label]) => h("option", { value }, label)),
     );
-    [this.url, this.ref] = [input("Repo URL or path", "Repo URL or path"), input("Branch, tag or commit", "Branch")];
-    this.repo = h("div.repo", this.url, this.ref);
-    this.repoButton = h("button.quiet", { type: "button", onclick: () => this.#toggleRepo() }, icon("repo"), "Repo");
+    const draft = readDraft(this.key);
+    this.repo = new Repo(conversation, draft.repo);
     this.sendButton = h("button.primary.square", { "aria-label": "Send", title: "Send" }, icon("send"));
     this.stopButton = h("button", { type: "button", hidden: true, onclick: () => this.#stop() }, icon("stop"), "Stop");
     [this.problem, this.uploads] = [h("div.problem"), new Uploads(this)];
-    const tools = h("div.tools", this.uploads.buttons, this.repoButton, this.mode, this.stopButton, this.sendButton);
+    const tools = h("div.tools", this.uploads.buttons, this.repo.button, this.mode, this.stopButton, this.sendButton);
     const onsubmit = (event) => (event.preventDefault(), this.#submit());
     const form = h(
       "form.composer",
       { onsubmit, oninput: () => this.#saveDraft(), autocomplete: "off" },
       this.uploads.element,
       this.text,
-      this.repo,
+      this.repo.element,
       tools,
     );
     this.element = h("div.column.dock", this.problem, form);
 
-    const draft = readDraft(this.key);
     this.#aside = draft.aside ?? [];
-    [this.text.value, this.mode.value, this.#repoEdited] = [
-      draft.text ?? "",
-      draft.mode ?? "auto",
-      Boolean(draft.repo),
-    ];
-    this.#setRepo(draft.repo ?? {});
+    [this.text.value, this.mode.value] = [draft.text ?? "", draft.mode ?? "auto"];
   }
 
   /** From the conversation as the server has it. */
   restore(session) {
-    const shown = this.url.value === (session.repo_url ?? "") && this.ref.value === (session.repo_ref ?? "");
-    if (shown) this.#repoEdited = false;
-    else if (!this.#repoEdited) this.#setRepo(session);
+    this.repo.restore(session);
     this.uploads.restore(session.uploads);
   }
 
@@ -131,23 +120,8 @@ export class Composer {
     fill(this.problem, notice(tone, message)).firstChild.dataset.code = code;
   }
 
-  get #repoFields() {
-    return this.#repoEdited ? { repo_url: this.url.value.trim(), repo_ref: this.ref.value.trim() } : null;
-  }
-
-  #setRepo({ repo_url, repo_ref }) {
-    [this.url.value, this.ref.value] = [repo_url ?? "", repo_ref ?? ""];
-    this.repoButton.ariaExpanded = !(this.repo.hidden = !repo_url);
-  }
-
-  /** A repo that will be used stays in sight. */
-  #toggleRepo() {
-    this.repoButton.ariaExpanded = !(this.repo.hidden = !this.repo.hidden && !this.url.value);
-    this.url.focus();
-  }
-
   #saveDraft() {
-    saveDraft(this.key, { text: this.text.value, aside: this.#aside, mode: this.mode.value, repo: this.#repoFields });
+    saveDraft(this.key, { text: this.text.value, aside: this.#aside, mode: this.mode.value, repo: this.repo.fields });
   }
 
   async #submit() {
@@ -163,10 +137,10 @@ export class Composer {
         this.clear(content);
       } else if (await this.uploads.arrived()) {
         // A message about a file that did not arrive is held back.
-        await this.conversation.send({ content, execution_mode: this.mode.value, ...this.#repoFields });
+        await this.conversation.send({ content, execution_mode: this.mode.value, ...this.repo.fields });
       }
     } catch (error) {
-      this.complain(error.code === "not_configured" ? noModel() : error.message, error.code);
+      this.complain(error.code === "not_configured" ? noModel() : inPlainWords(error.message), error.code);
     }
     this.#sending = this.sendButton.ariaBusy = false;
   }

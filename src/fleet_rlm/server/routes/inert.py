@@ -1,0 +1,17 @@
+"""Sending a file that a sandbox wrote, which no browser may run as a page of this site."""
+
+from pathlib import Path
+from typing import Any
+
+from fastapi.responses import FileResponse
+
+_BYTES = "application/octet-stream"
+_HEADERS = {"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandbox; default-src 'none'"}
+
+FILE: dict[str, Any] = {"content": {_BYTES: {"schema": {"type": "string", "format": "binary"}}}}
+"""Such a response, for the OpenAPI document."""
+
+
+def inert_file(path: Path, name: str) -> FileResponse:
+    """An attachment of no type."""
+    return FileResponse(path, headers=_HEADERS, media_type=_BYTES, filename=name)
