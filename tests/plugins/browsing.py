@@ -76,4 +76,6 @@ def upload(page, name, content):
 
 
 def unfold(page, text):
-    page.locator(".tree summary", has_text=text).last.click()
+    """The last node with this text, or of the tool with this name."""
+    of_tool = page.locator(".tree summary", has=page.get_by_title(text, exact=True))
+    page.locator(".tree summary", has_text=text).or_(of_tool).last.click()

@@ -19,7 +19,7 @@ from fleet_rlm.server.page.places import Cited
 
 FILE_BYTES = 20 * 2**20
 """Of all the files in one export."""
-_MODULES = "dom", "format", "blocks", "waiting", "tree", "citations", "files", "turn", "export"
+_MODULES = "dom", "format", "words", "blocks", "waiting", "tree", "citations", "files", "turn", "export"
 
 
 class ExportedTurn(NamedTuple):

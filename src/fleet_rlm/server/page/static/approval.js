@@ -4,6 +4,7 @@ import { settle } from "./presses.js";
 import { fields } from "./run/blocks.js";
 import { fill, h, notice } from "./run/dom.js";
 import { asText, visible } from "./run/format.js";
+import { toolAction } from "./run/words.js";
 
 export class Card {
   #sending = false;
@@ -21,7 +22,7 @@ export class Card {
     this.element = h(
       "form.approval.stack",
       { onsubmit, tabindex: -1, "aria-label": heading },
-      h("div", h("div.label", heading), h("h3.verbatim", visible(text))),
+      h("div", h("div.label", heading), h("h3.verbatim", visible(payload.tool ? `${toolAction(payload.tool)}?` : text))),
       fields(payload.args, asText),
       h("label.field", asks ? "Your answer" : "If you deny it, say why (optional)", this.answer),
       this.problem,

@@ -1,6 +1,7 @@
 // Code, output and named values.
 import { h } from "./dom.js";
 import { outline, visible } from "./format.js";
+import { spaced } from "./words.js";
 
 const KEYWORDS =
   "and|as|assert|async|await|break|class|continue|def|del|elif|else|except|finally|for|from|global|if|import|in|is|" +
@@ -27,7 +28,8 @@ export function block(label, text, kind = "plain") {
 
 /** A block for each field. A cell's positional arguments are named "0", "1" and so on. */
 export function fields(values, asText = outline) {
+  const label = (name) => (/^\d+$/.test(name) ? `argument ${+name + 1}` : spaced(name));
   return Object.entries(values ?? {}).map(([name, value]) =>
-    block(/^\d+$/.test(name) ? `argument ${+name + 1}` : name, asText(value), name === "code" ? "python" : "plain"),
+    block(label(name), asText(value), name === "code" ? "python" : "plain"),
   );
 }

@@ -3,6 +3,7 @@ import { block, fields } from "./blocks.js";
 import { fill, h, icon } from "./dom.js";
 import { count, oneLine, outline, spent, withoutColours } from "./format.js";
 import { Waiting } from "./waiting.js";
+import { inPlainWords, toolAction, withStopsInWords } from "./words.js";
 
 const ROWS = 100;
 const NODE_KINDS = ["rlm_executing", "reasoning_step", "tool_call"];
@@ -46,7 +47,8 @@ class Branch {
     if (kind === "reasoning_step") return [h("span.tag", `Step ${payload.step}`), h("span.title", text.trim())];
     if (kind === "rlm_executing")
       return [h("span.tag.rlm", payload.depth ? "Child RLM" : "RLM"), h("span.title", text)];
-    return [h("span.tag.tool", text), h("span.title.mono", oneLine(Object.values(payload.args ?? {})[0] ?? ""))];
+    const first = oneLine(Object.values(payload.args ?? {})[0] ?? "");
+    return [h("span.tag.tool", { title: text }, toolAction(text)), h("span.title.mono", first)];
   }
 
   create() {
@@ -160,7 +162,7 @@ export class RunTree extends Branch {
       parent.items.push(note);
       parent.refusal = refusal;
     } else if (kind === "memory_update") parent.items.push(`Updated its ${payload.block} notes.`);
-    else if (text && !PASSED.includes(payload.code)) parent.items.push(text);
+    else if (text && !PASSED.includes(payload.code)) parent.items.push(inPlainWords(text));
     this.#touch(parent);
   }
 

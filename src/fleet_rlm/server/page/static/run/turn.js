@@ -3,6 +3,7 @@ import { sources } from "./citations.js";
 import { fill, h, icon, iconButton, notice, setMarkdown } from "./dom.js";
 import { fileView } from "./files.js";
 import { RunTree } from "./tree.js";
+import { inPlainWords } from "./words.js";
 
 // The run got over these, so they stay in the tree.
 const PASSING = ["unreadable_reply", "delegate_fallback", "context_window", "finalize_evidence_gate_recovery"];
@@ -42,9 +43,10 @@ export class TurnView {
     else if (payload.code === "save_failed" && payload.reply) {
       this.#show(payload.reply);
       this.#end(payload, notice("bad", h("strong", "Not saved. "), text));
-    } else if (kind === "error") this.#end(payload, notice("bad", h("strong", "This turn failed. "), text));
+    } else if (kind === "error")
+      this.#end(payload, notice("bad", h("strong", "This turn failed. "), inPlainWords(text)));
     else if (kind === "cancelled") this.#end(payload, notice("warn", "Cancelled. What it had done stays done."));
-    else if (kind === "warning" && this.#concernsReply(event)) this.notices.append(notice("warn", text));
+    else if (kind === "warning" && this.#concernsReply(event)) this.notices.append(notice("warn", inPlainWords(text)));
     else if (payload.code === "artifact") this.#addFile(payload);
     else {
       this.#stale ||= kind === "reasoning_step" || kind === "warning";

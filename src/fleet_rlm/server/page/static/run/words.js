@@ -69,7 +69,15 @@ export const spaced = (name) => name.replaceAll("_", " ");
 
 export const toolAction = (name) => wordsFor(TOOL_ACTIONS, name) ?? spaced(name).replace(/^./, (a) => a.toUpperCase());
 
-export const stopReason = (name) => wordsFor(STOP_REASONS, name) ?? `It stopped early (${spaced(name)}).`;
+const stopReason = (name) => wordsFor(STOP_REASONS, name) ?? `It stopped early (${spaced(name)}).`;
+
+/** What a tool returned: one result, or a list of them. */
+export function withStopsInWords(result) {
+  if (Array.isArray(result)) return result.map(withStopsInWords);
+  if (result?.stopped_by === undefined) return result;
+  const { stopped_by, ...rest } = result;
+  return stopped_by ? { ...rest, stopped: stopReason(String(stopped_by)) } : rest;
+}
 
 const REWORDINGS = [
   [/Stopped by (\w+)\./g, (_, name) => stopReason(name)],
