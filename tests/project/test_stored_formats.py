@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shutil
-import sqlite3
 import sys
 from contextlib import closing
 from decimal import Decimal
@@ -167,11 +166,14 @@ def test_a_volume_even_with_a_damaged_stamp(make_agent):
         assert "Count the errors." in str(note)
 
 
-def test_the_servers_database_and_files(chat_server):
-    with closing(sqlite3.connect("conversations.db")) as database:
-        database.executescript(text("conversations.sql").replace("/home/ann/data", os.getcwd()))
-    server = chat_server(say("You are Ann."))
+def test_the_servers_database_and_files(database_url, sql, chat_server):
+    dump = text("conversations.sql" if database_url.startswith("sqlite") else "conversations-postgresql.sql")
+    for statement in dump.replace("/home/ann/data", os.getcwd()).split(";\n"):
+        if statement.startswith(("CREATE", "INSERT", "ALTER")):
+            sql(statement.replace(":", r"\:"))  # Or it would name a parameter.
+    server = chat_server(say("You are Ann."), database_url=database_url)
     [summary] = server.chat().http.get("/sessions").json()["sessions"]
+    assert server.chat().http.get("/sessions?q=HELLO").json()["sessions"] == [summary | {"excerpt": "Hello, Ann."}]
     chat = server.chat(summary["id"])
     [turn] = chat.read()["turns"]
     assert (turn["message"], turn["status"], turn["events"][-1]["text"]) == ("I am Ann.", "done", "Hello, Ann.")
@@ -179,6 +181,9 @@ def test_the_servers_database_and_files(chat_server):
     assert chat.turn("Who am I?")[-1]["text"] == "You are Ann."
     assert "Hello, Ann." in server.lm.requests[0]
     assert "notes.txt" in server.lm.requests[0]
+    assert "Hello, Ann." in chat.request("GET", "/export").text
+    assert chat.request("DELETE").status_code == 204
+    assert not [*Path("users").rglob(f"{turn['id']}*"), *Path("users").rglob(summary["id"])]
 
 
 READERS = {

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from fastapi import APIRouter
 from fastapi.responses import HTMLResponse
-from pydantic import BaseModel, StringConstraints
+from pydantic import AfterValidator, BaseModel, Field
 
 from fleet_rlm.config.concern import known_secrets
 from fleet_rlm.runs.redaction import Redactor
@@ -19,17 +19,23 @@ from fleet_rlm.server.storage.records import Summary
 router = APIRouter(prefix="/sessions", tags=["sessions"])
 
 
+def _one_line(title: str) -> str:
+    if not title.split():
+        raise ValueError("A title cannot be blank.")
+    return " ".join(title.split())
+
+
 class Renaming(BaseModel):
     """Each run of white space becomes one space."""
 
-    title: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
+    title: Annotated[str, Field(max_length=200), AfterValidator(_one_line)]
 
 
 @router.patch("/{session_id}")
 async def rename_session(caller: CurrentCaller, session_id: str, body: Renaming) -> Summary:
     """Give a conversation another title."""
     conversations = caller.services.conversations
-    summary = await conversations.store.rename(caller.identity, session_id, " ".join(body.title.split()))
+    summary = await conversations.store.rename(caller.identity, session_id, body.title)
     conversations.notices.send(caller.identity, session_id)
     return summary
 
