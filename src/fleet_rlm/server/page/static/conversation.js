@@ -124,13 +124,15 @@ export class Conversation {
   /** What the reader is looking at stays in its place, also while the replies above it are drawn. */
   async #showEarlier() {
     const next = this.#turns.get(this.#paging.first);
-    const turns = await this.#paging.earlier(this.id).catch((error) => this.#fail(error));
-    if (!turns?.length || this.#gone) return;
+    const page = await this.#paging.earlier(this.id).catch((error) => this.#fail(error));
+    if (!page || this.#gone) return;
     const { element } = next.view;
     const top = element.getBoundingClientRect().top;
     this.#follows = false;
-    this.#drawSaved(turns, next);
-    for (const { id } of turns) this.#turns.get(id).view.element.classList.add("added-above");
+    this.#paging.startAt(page);
+    this.#drawSaved(page.turns, next);
+    const added = new Set(page.turns.map(({ id }) => id));
+    for (const { id, view } of this.#turns.values()) view.element.classList.toggle("added-above", added.has(id));
     this.column.parentElement.scrollBy(0, element.getBoundingClientRect().top - top);
     Object.assign(element, { tabIndex: -1 }).focus({ preventScroll: true });
   }

@@ -1,11 +1,15 @@
 // A conversation in the sidebar, and renaming, exporting and deleting it.
 import { request } from "./api.js";
 import { fullDate, shortDate } from "./dates.js";
+import { dropDraft, readDraft } from "./drafts.js";
 import { h, iconButton } from "./run/dom.js";
 import { save } from "./run/files.js";
 
+/** One with only uploads so far goes by what is being typed in it. */
+export const titleOf = ({ id, title }) => title || readDraft(id).text?.trim().slice(0, 80) || "Untitled";
+
 export function entry(session, sidebar) {
-  const [{ id, excerpt }, title, date] = [session, session.title || "Untitled", new Date(session.updated_at)];
+  const [{ id, excerpt }, title, date] = [session, titleOf(session), new Date(session.updated_at)];
   const route = `sessions/${id}`;
   const action = (name, verb, act) => {
     const button = iconButton(name, `${verb} ${title}`, () => act().catch((error) => sidebar.complain(error)));
@@ -23,14 +27,15 @@ export function entry(session, sidebar) {
 
   async function download() {
     const html = await (await request("GET", `${route}/export`)).blob();
-    save(html, `${title.replace(/[^\p{L}\p{M}\p{N}]+/gu, " ").slice(0, 60).trim() || "conversation"}.html`);
+    const name = title.match(/[\p{L}\p{M}\p{N}]+/gu)?.join("-") ?? "conversation";
+    save(html, `${[...name].slice(0, 60).join("")}.html`);
   }
 
   async function remove() {
     if (!confirm(`Delete "${title}", with its uploads and files? This cannot be undone.`)) return;
-    await request("DELETE", route).catch((error) => error.code === "not_found" || Promise.reject(error));
-    sessionStorage.removeItem(`draft:${id}`);
     if (location.hash === `#c/${id}`) location.replace("#new");
+    await request("DELETE", route).catch((error) => error.code === "not_found" || Promise.reject(error));
+    dropDraft(id);
     await sidebar.refresh();
   }
 

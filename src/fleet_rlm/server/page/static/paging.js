@@ -20,21 +20,19 @@ export class Paging {
   /** Whether this latest page goes on from those before. If too much has happened since, the reading starts again. */
   joins(page) {
     const joins = page.earlier_turns < this.#read;
-    if (!joins) this.#startAt(page);
+    if (!joins) this.startAt(page);
     this.#read = page.earlier_turns + page.turns.length;
     return joins;
   }
 
-  /** The turns before `first`. None, if another call has got them or the reading has started again. */
+  /** The page before `first`. Nothing, if another call has got it or the reading has started again. */
   async earlier(id) {
     const before = this.first;
     const page = await json("GET", `sessions/${id}?last=${TURNS}&before=${before}`);
-    if (before !== this.first) return [];
-    this.#startAt(page);
-    return page.turns;
+    return before === this.first ? page : null;
   }
 
-  #startAt({ turns, earlier_turns }) {
+  startAt({ turns, earlier_turns }) {
     this.first = turns[0]?.id;
     this.button.hidden = !earlier_turns;
     fill(this.button, "Show earlier", h("span.muted", count(earlier_turns, "turn")));

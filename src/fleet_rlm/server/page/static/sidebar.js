@@ -1,8 +1,9 @@
 // The list of conversations with its search, and the way to the other screens.
 import { json } from "./api.js";
 import { period } from "./dates.js";
-import { entry } from "./entry.js";
+import { entry, titleOf } from "./entry.js";
 import { fill, h, icon, notice } from "./run/dom.js";
+import { signOut } from "./tabs.js";
 
 const PAGE = 100;
 const TYPING_MS = 200;
@@ -30,7 +31,6 @@ export class Sidebar {
       onkeydown: (event) => event.key === "ArrowDown" && (event.preventDefault(), this.#focus(0)),
     });
     const link = (href, name, label) => h("a.row", { href }, icon(name), label);
-    const signOut = () => (sessionStorage.clear(), location.reload());
     // A popover at phone width, and a column otherwise.
     this.element = h(
       "nav",
@@ -49,8 +49,6 @@ export class Sidebar {
       link("#settings", "settings", "Settings"),
       mode === "shared" && h("div.who", h("span.title", user), h("button.quiet", { onclick: signOut }, "Sign out")),
     );
-    // "Today" may have become yesterday.
-    document.addEventListener("visibilitychange", () => !document.hidden && this.element.isConnected && this.refresh());
   }
 
   async refresh() {
@@ -72,11 +70,12 @@ export class Sidebar {
   draw() {
     for (const link of this.element.querySelectorAll("a"))
       link.ariaCurrent = link.hash === (location.hash || "#new") ? "page" : null;
-    const inUse = this.list.querySelector(".entry:focus-within") ?? this.list.querySelector(".entry:has([aria-current])");
-    this.#setTabStop(inUse ?? this.#entries[0]);
+    const find = (state) => this.list.querySelector(`.entry${state}`);
+    this.#setTabStop(find(":focus-within") ?? find(":has([aria-current])") ?? this.#entries[0]);
   }
 
   complain(error) {
+    this.#reads++; // A read that is under way would take the message away.
     fill(this.problem, notice("bad", error.message));
   }
 
@@ -94,7 +93,7 @@ export class Sidebar {
   }
 
   #show(sessions, hasMore, query) {
-    const state = JSON.stringify([sessions, hasMore, query, new Date().toDateString()]);
+    const state = JSON.stringify([sessions, sessions.map(titleOf), hasMore, query, new Date().toDateString()]);
     if (state === this.#drawn || this.list.querySelector("input")) return; // The end of a rename refreshes.
     this.#drawn = state;
     const rows = [];
