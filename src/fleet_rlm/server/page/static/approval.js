@@ -6,6 +6,8 @@ import { fill, h, notice } from "./run/dom.js";
 import { asText, visible } from "./run/format.js";
 import { toolAction } from "./run/words.js";
 
+export const asked = ({ text, payload }) => (payload.tool ? `${toolAction(payload.tool)}?` : text);
+
 export class Card {
   #sending = false;
 
@@ -22,7 +24,7 @@ export class Card {
     this.element = h(
       "form.approval.stack",
       { onsubmit, tabindex: -1, "aria-label": heading },
-      h("div", h("div.label", heading), h("h3.verbatim", visible(payload.tool ? `${toolAction(payload.tool)}?` : text))),
+      h("div", h("div.label", heading), h("h3.verbatim", visible(asked({ text, payload })))),
       fields(payload.args, asText),
       h("label.field", asks ? "Your answer" : "If you deny it, say why (optional)", this.answer),
       this.problem,

@@ -1,6 +1,6 @@
 // One conversation: its turns, kept in step with the server through reloads, lost connections and other tabs.
 import { escapePath, json, request } from "./api.js";
-import { Card } from "./approval.js";
+import { asked, Card } from "./approval.js";
 import { ChangesView } from "./changes.js";
 import { Composer } from "./composer.js";
 import { offerFeedback } from "./feedback.js";
@@ -180,7 +180,8 @@ export class Conversation {
     else if (turn && numberOf(frame.event) === turn.seen + 1) {
       this.#apply(turn, frame.event);
       const { kind, text } = frame.event;
-      if (["final", "cancelled", "hitl_request"].includes(kind)) this.shell.announce(text.slice(0, 2000));
+      const said = kind === "hitl_request" ? asked(frame.event) : text;
+      if (["final", "cancelled", "hitl_request"].includes(kind)) this.shell.announce(said.slice(0, 2000));
       if (turn.view.ended || frame.event.payload.code === "edited") this.changes.refresh();
       if (turn.view.ended) this.shell.sidebar.refresh(); // No notice comes if another process ran it.
     }

@@ -95,7 +95,8 @@ class Branch {
   }
 
   drawOutcome() {
-    const { result, error } = (!this.wasRefused && this.end) || {};
+    const { result: raw, error } = (!this.wasRefused && this.end) || {};
+    const result = withStopsInWords(raw);
     // A tool that runs code returns what it printed. Its exit code is in the heading, and its files are in the turn.
     const ranCode = typeof result?.output === "string" && "exit_code" in result;
     const { output, exit_code, artifacts, ...rest } = ranCode ? result : {};

@@ -1,4 +1,5 @@
 // What a running turn waits for, and since when.
+import { toolAction } from "./words.js";
 
 const ON_ITS_WAY = ["fetching", "starting", "sandbox_starting", "building"];
 // These come while the same wait goes on.
@@ -35,7 +36,7 @@ export class Waiting {
 
   #innermost() {
     const { kind, text, payload } = [...this.#open.values()].at(-1) ?? {};
-    if (kind === "tool_call") return `Running ${text}`;
+    if (kind === "tool_call") return `Running “${toolAction(text)}”`;
     return payload?.source ? "Running its code" : "Waiting for the model";
   }
 }
