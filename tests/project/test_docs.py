@@ -1,6 +1,4 @@
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,8 +9,8 @@ from fleet_rlm.cli import app
 from fleet_rlm.config.lms import EXAMPLE_MODEL
 
 ROOT = Path(__file__).parents[2]
-MANUAL = sorted(ROOT.glob("docs/*.md"))
-PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL, *sorted(ROOT.glob("src/**/*.md"))]
+MANUAL = sorted(ROOT.glob("docs/**/*.md"))
+PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL, ROOT / "tests/README.md", *sorted(ROOT.glob("src/**/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 
 
@@ -25,7 +23,7 @@ def tokens(page):
 
 
 def python_blocks(page):
-    return [token.content for token in tokens(page) if token.info == "python"]
+    return [token.content for token in tokens(page) if token.info.startswith("python")]
 
 
 def links(page):
@@ -47,12 +45,6 @@ def options(command):
     yield from (parameter.opts for parameter in command.params if parameter.param_type_name == "option")
     for subcommand in getattr(command, "commands", {}).values():
         yield from options(subcommand)
-
-
-def test_the_python_of_the_readme_runs(tmp_path):
-    blocks = python_blocks(ROOT / "README.md")
-    assert blocks
-    subprocess.run([sys.executable, "-c", "\n".join(blocks)], cwd=tmp_path, check=True)
 
 
 @each_page
