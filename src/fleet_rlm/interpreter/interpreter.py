@@ -62,7 +62,7 @@ class DaytonaInterpreter:
         provider: Where it runs: a name such as `daytona` or `offline`, or a `Provider`. `auto` follows the settings.
         timeout: Seconds for the start, and for each file that is moved.
         execute_timeout: Seconds for a cell, tool calls included. By default, `timeout`.
-        tools: Host functions, sync or async, that code can call by these names.
+        tools: Host functions, sync or async, that code can call by these names. They are copied to `self.tools`.
         output_fields: The fields that `SUBMIT` takes, each a dict with a `name`. `dspy.RLM` sets them.
         callbacks: DSPy callbacks, which are told of the start, each cell and tool call, and the shutdown.
         repo_url: A git repo, by URL or path, to check out as the workspace.

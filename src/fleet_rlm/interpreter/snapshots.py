@@ -37,7 +37,8 @@ def build_snapshot(
 ) -> SnapshotInfo:
     """Build a snapshot with these pip packages, or the default ones, unless one of that name is ready.
 
-    With no name it is named by its content. `on_log` gets each line of the build, on the calling thread.
+    With no name it is named by its content. `on_log` gets each line of the build, on the calling thread. One that
+    failed is built afresh. A failed build raises `ImageError`.
     """
     if isinstance(packages, str):
         raise ConfigurationError("packages must be a list of requirements.")

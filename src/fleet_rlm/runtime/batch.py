@@ -37,6 +37,10 @@ def run_batch(
 
     Runs that are in the `journal` file, or that another batch on it is running, are not repeated. A run that meets a
     quota or a rate limit is tried again, until refusals have gone on for `quota_seconds` with no run ending.
+
+    Resumed results are rebuilt without running constructors or validators, and a field added since takes its default.
+    A part that cannot be rebuilt, such as a model that holds a lock, comes back as plain data, with a warning. Runs in
+    progress hold locks in the folder `<journal>.locks`. `progress` shows a bar if stderr is a terminal.
     """
     if not isinstance(concurrency, int) or concurrency < 1:
         raise ConfigurationError(f"concurrency must be a positive whole number, not {concurrency!r}.")

@@ -37,6 +37,10 @@ class RLM(FileFieldsRLM):
 
     Args:
         budget: The limits of one call, with its sub-queries and children. At one, the best answer so far is returned.
+            By default 100 model calls, or as many as `max_iters` and `max_llm_calls` need.
+        max_llm_calls: DSPy's limit on sub-queries. By default 50, or the `max_calls` of a `budget` that is given.
+        sub_lm: The model of sub-queries and child RLMs.
+        interpreter_factory: A `SandboxPool`, or any factory that DSPy takes. By default `dspy.configure`'s, else ours.
         on_event: Called with each `StreamEvent` of a call. Its errors are logged.
         lm: The model that plans. By default DSPy's, else the environment's.
         runs_folder: Where to keep a log of each call. By default none is kept.
