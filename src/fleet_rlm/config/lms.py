@@ -10,6 +10,7 @@ from pydantic import SecretStr
 from fleet_rlm.config.concern import ModelType
 from fleet_rlm.config.endpoints import TwoEndpointLM, endpoints, vendor_address
 from fleet_rlm.config.env_file import file_variables, find_env_file, read_env_file
+from fleet_rlm.config.saved import SavedKey
 from fleet_rlm.errors import ConfigurationError
 
 EXAMPLE_MODEL = "openai/gpt-6.1-terra"
@@ -33,6 +34,18 @@ def find_route(model: str, variables: Mapping[str, str]) -> Any:
         return LM15Engine(RouterConfig(env=variables), model_type="auto").resolve(model)
     except UnknownModelError:
         return None
+
+
+def _is_same_vendor(model: str, other: str, variables: Mapping[str, str]) -> bool:
+    """LiteLLM may take an address from a model's name, so for its vendors the whole name has to match."""
+    route, other_route = find_route(model, variables), find_route(other, variables)
+    return bool(route.provider == other_route.provider) if route and other_route else model == other
+
+
+def _may_go(key: SavedKey, model: str, base: str | None, variables: Mapping[str, str]) -> bool:
+    if base:
+        return key.is_for(base)
+    return key.model is not None and _is_same_vendor(model, key.model, variables)
 
 
 def build_lm(
@@ -60,6 +73,8 @@ def build_lm(
         )
     vendor = (vendor_of(model) or provider).upper()
     base = base or vendor_address(vendor, provider, variables)
+    if isinstance(key, SavedKey) and not _may_go(key, model, base, variables):
+        key = None
     api_key = key.get_secret_value() if key else variables.get(route.env_key if route else f"{vendor}_API_KEY")
     if base and not api_key and route and route.credential_policy == "key":
         api_key = PLACEHOLDER_KEY

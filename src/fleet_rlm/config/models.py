@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field, PositiveInt
 
-from fleet_rlm.config.concern import Concern, Key, ModelType, Url, variable
+from fleet_rlm.config.concern import Concern, Grouped, Key, ModelType, Url, variable
 
 if TYPE_CHECKING:
     import dspy
@@ -17,9 +17,9 @@ class PlannerSettings(Concern):
     lm_model: str | None = variable("DSPY_LM_MODEL")
     lm_api_key: Key | None = variable("DSPY_LLM_API_KEY", "DSPY_LM_API_KEY")
     lm_api_base: Url | None = variable("DSPY_LM_API_BASE")
-    lm_max_tokens: PositiveInt | None = variable("DSPY_LM_MAX_TOKENS")
+    lm_max_tokens: Annotated[PositiveInt, Grouped] | None = variable("DSPY_LM_MAX_TOKENS")
     lm_model_type: ModelType | None = variable("DSPY_LM_MODEL_TYPE")
-    lm_timeout: Annotated[float, Field(gt=0, le=86_400)] = variable("DSPY_LM_TIMEOUT", default=300.0)
+    lm_timeout: Annotated[float, Field(gt=0, le=86_400), Grouped] = variable("DSPY_LM_TIMEOUT", default=300.0)
     lm_cache: bool = variable("DSPY_LM_CACHE", default=False)
 
     def planner_lm(self, variables: Mapping[str, str] | None = None) -> "dspy.LM | None":
@@ -41,7 +41,7 @@ class ModelSettings(PlannerSettings):
     delegate_lm_model: str | None = variable("DSPY_DELEGATE_LM_MODEL")
     delegate_lm_api_key: Key | None = variable("DSPY_DELEGATE_LM_API_KEY")
     delegate_lm_api_base: Url | None = variable("DSPY_DELEGATE_LM_API_BASE")
-    delegate_lm_max_tokens: PositiveInt | None = variable("DSPY_DELEGATE_LM_MAX_TOKENS")
+    delegate_lm_max_tokens: Annotated[PositiveInt, Grouped] | None = variable("DSPY_DELEGATE_LM_MAX_TOKENS")
     delegate_lm_model_type: ModelType | None = variable("DSPY_DELEGATE_LM_MODEL_TYPE")
 
     def with_planner(self, model: str) -> Self:

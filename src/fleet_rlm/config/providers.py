@@ -1,11 +1,13 @@
 """Which provider runs the code, and what each one needs."""
 
+import os
 from typing import Annotated
 
 from pydantic import AfterValidator, StringConstraints
 
 from fleet_rlm.config.concern import Concern, Key, Url, variable
 from fleet_rlm.config.refusal import refusal
+from fleet_rlm.config.saved import SavedKey
 from fleet_rlm.config.storage import HomeSettings
 from fleet_rlm.providers.registry import is_provider_name, provider_choices
 
@@ -49,7 +51,18 @@ class DaytonaSettings(DeploymentSettings, ProviderSettings):
         """The API key, for a provider that cannot do without it."""
         if not self.daytona_api_key:
             raise refusal(f"The provider {self.provider} needs DAYTONA_API_KEY, in the environment or .env.")
+        address = self._address()
+        if address and isinstance(self.daytona_api_key, SavedKey) and not self.daytona_api_key.is_for(address):
+            raise refusal(
+                "The saved Daytona key is not sent to the Daytona address that the environment or .env sets. "
+                "Remove that address, or set a key beside it."
+            )
         return self.daytona_api_key.get_secret_value()
+
+    def _address(self) -> str | None:
+        if self.provider == "daytona-v0" or (self.provider == "auto" and self.daytona_api_url):
+            return self.daytona_api_url or os.environ.get("DAYTONA_V0_API_URL")
+        return self.daytona_v2_api_url
 
     def resolve_provider(self) -> str:
         """The provider to use, with `auto` decided."""

@@ -11,6 +11,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 
+from fleet_rlm.config.reasons import reason
 from fleet_rlm.errors import ConfigurationError, ModelError
 
 M = TypeVar("M", bound=BaseModel)
@@ -50,7 +51,7 @@ def as_api_error(error: BaseException) -> ApiError:
         case HTTPException():
             return ApiError(error.status_code, HTTPStatus(error.status_code).name.lower(), error.detail, error.headers)
         case RequestValidationError():  # Not its own text, which quotes the input, and that may be a key.
-            problems = (f"{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in error.errors())
+            problems = (f"{'.'.join(map(str, item['loc']))}: {reason(item)}" for item in error.errors())
             return ApiError(422, "invalid_request", "; ".join(problems))
         case ConfigurationError():
             return ApiError(400, "bad_configuration", str(error))

@@ -4,17 +4,16 @@ It compares what the settings resolve to, not the names that changed, so inherit
 """
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 from fleet_rlm.config.lms import PLACEHOLDER_KEY, find_route
 from fleet_rlm.config.models import ModelSettings
 from fleet_rlm.config.providers import DaytonaSettings
+from fleet_rlm.config.saved import SavedKey, Variables
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.server.errors import ApiError
-
-Variables = Mapping[str, str]
 
 
 class Flow(NamedTuple):
@@ -26,20 +25,25 @@ class Flow(NamedTuple):
     address: str | None
 
 
-def refuse_new_flows(old_file: Variables, new_file: Variables, changes: Variables) -> None:
+class Files(NamedTuple):
+    """The variables of `.env`, and those that are saved with the user's data."""
+
+    env: Variables
+    saved: Variables
+
+
+def refuse_new_flows(old: Files, new: Files, changes: Variables) -> None:
     """Raise `ApiError` if `changes` would send a key that is not among them to a new address."""
-    # What the environment overrides now takes effect on the day that it no longer does.
-    environments = [dict(os.environ), {name: value for name, value in os.environ.items() if name not in changes}]
     # A bad limit hides no address, so mending it needs no key.
     limits = ("_MAX_TOKENS", "_MODEL_TYPE", "_TIMEOUT", "_CACHE")
-    old_file = {name: value for name, value in old_file.items() if not name.endswith(limits)}
+    old = Files(*({name: value for name, value in file.items() if not name.endswith(limits)} for file in old))
     known: set[Flow] = set()
-    for environment in environments:
+    for environment, files in _situations(old, changes):
         with suppress(ConfigurationError):
-            known.update(flow for _, flow in _flows(environment, old_file))
+            known.update(flow for _, flow in _flows(environment, files))
     typed = {value for name, value in changes.items() if name.endswith("_KEY")} | {PLACEHOLDER_KEY}
-    for environment in environments:
-        for variable, flow in _flows(environment, new_file):
+    for environment, files in _situations(new, changes):
+        for variable, flow in _flows(environment, files):
             if flow in known or flow.key in typed:
                 continue
             if flow.key is None:
@@ -52,11 +56,18 @@ def refuse_new_flows(old_file: Variables, new_file: Variables, changes: Variable
             raise ApiError(409, "key_would_move", message)
 
 
-def _flows(environment: Variables, file: Variables) -> Iterator[tuple[str, Flow]]:
+def _situations(files: Files, changes: Variables) -> list[tuple[Variables, Files]]:
+    """What is overridden now takes effect on the day that it no longer is, or in a folder with no `.env`."""
+    without_changes = {name: value for name, value in os.environ.items() if name not in changes}
+    elsewhere = files._replace(env={})
+    return [(os.environ, files), (without_changes, files), (without_changes, elsewhere), ({}, elsewhere)]
+
+
+def _flows(environment: Variables, files: Files) -> Iterator[tuple[str, Flow]]:
     """Each flow, and the variable that would give it a key of its own."""
-    settings = ModelSettings.given(environment, file)
-    yield from (("DAYTONA_API_KEY", flow) for flow in _daytona_flows(DaytonaSettings.given(environment, file)))
-    variables = {name: value for name, value in (*file.items(), *environment.items()) if value}
+    settings = ModelSettings.given(environment, *files)
+    yield from (("DAYTONA_API_KEY", flow) for flow in _daytona_flows(DaytonaSettings.given(environment, *files)))
+    variables = {name: value for name, value in (*files.env.items(), *environment.items()) if value}
     keys = {key.get_secret_value() for key in (settings.lm_api_key, settings.delegate_lm_api_key) if key}
     for variable, build in (
         ("DSPY_LLM_API_KEY", settings.planner_lm),
@@ -79,4 +90,7 @@ def _daytona_flows(settings: DaytonaSettings) -> Iterator[Flow]:
         urls = {"daytona": settings.daytona_v2_api_url, "daytona-v0": settings.daytona_api_url}
         automatic = settings.model_copy(update={"provider": "auto"}).resolve_provider()
         for provider in urls.keys() & {settings.provider, automatic}:
-            yield Flow(key.get_secret_value(), provider, urls[provider])
+            url = urls[provider]
+            is_withheld = url and isinstance(key, SavedKey) and not key.is_for(url)
+            if not is_withheld:
+                yield Flow(key.get_secret_value(), provider, url)

@@ -9,6 +9,7 @@ from fleet_rlm.server.access import Access
 from fleet_rlm.server.config import MCPRuntimeConfig
 from fleet_rlm.server.conversations.service import Conversations
 from fleet_rlm.server.sandboxes import Sandboxes
+from fleet_rlm.server.trials import Trials
 from fleet_rlm.server.work import Work
 from fleet_rlm.threads import in_thread
 
@@ -21,6 +22,7 @@ class Services(NamedTuple):
     conversations: Conversations
     sandboxes: Sandboxes
     work: Work
+    trials: Trials
 
 
 @asynccontextmanager
@@ -31,7 +33,7 @@ async def open_services(config: MCPRuntimeConfig) -> AsyncIterator[Services]:
         aclosing(Sandboxes(config)) as sandboxes,
         aclosing(Work(config)) as work,
     ):
-        yield Services(conversations, sandboxes, work)
+        yield Services(conversations, sandboxes, work, Trials())
 
 
 @dataclass(frozen=True)

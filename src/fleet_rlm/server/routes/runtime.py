@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from time import monotonic
 from typing import Annotated, Literal
 
@@ -9,16 +10,21 @@ from dspy.primitives.code_interpreter import CodeInterpreterError
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict, Field
 
+from fleet_rlm.config.concern import Concern
 from fleet_rlm.config.lms import EXAMPLE_MODEL
+from fleet_rlm.config.models import ModelSettings
+from fleet_rlm.config.providers import DaytonaSettings
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.interpreter.diagnostics import Finding, diagnose, try_models, try_sandbox
 from fleet_rlm.providers.automatic import provider_name
 from fleet_rlm.runs.models import choose_models
+from fleet_rlm.sandbox.spec import SandboxSpec
 from fleet_rlm.server import settings_file
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.routes import CurrentCaller
 from fleet_rlm.server.services import Caller
 from fleet_rlm.threads import in_thread
+from fleet_rlm.workspace.repos import without_credentials
 
 router = APIRouter(prefix="/runtime", tags=["runtime"])
 
@@ -33,6 +39,8 @@ class Status(BaseModel):
     model: str | None
     roots: list[str]
     findings: list[Finding]
+    failed_tests: list[str]
+    """What the last test of the model or the sandbox said, if it failed and the settings are as they were."""
 
 
 class Settings(BaseModel):
@@ -41,6 +49,8 @@ class Settings(BaseModel):
     editable: bool
     settings: list[settings_file.Setting]
     example_model: str = EXAMPLE_MODEL
+    files: dict[settings_file.Place, Path | None] = {}
+    """Where each file is. A shared server does not say."""
 
 
 class SettingsChange(BaseModel):
@@ -49,12 +59,23 @@ class SettingsChange(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     updates: dict[str, Annotated[str, Field(max_length=4096)] | None] = Field(examples=[{"DSPY_LM_MAX_TOKENS": "8000"}])
+    save_to: settings_file.Place = "env"
 
 
 class ChangedSettings(Settings):
-    """`overridden` has the changed names for which the environment still decides."""
+    """`overridden` has the changed names for which something of higher precedence still decides."""
 
     overridden: list[str]
+
+
+class Equipment(BaseModel):
+    """What a sandbox is. `added` is what the server asks for, and `packages` the names of those installed."""
+
+    provider: str
+    isolation: str
+    python: str
+    added: list[str]
+    packages: list[str]
 
 
 class Trial(BaseModel):
@@ -84,6 +105,7 @@ async def status(caller: CurrentCaller, request: Request) -> Status:
             model=model,
             roots=list(map(str, config.roots)),
             findings=findings,
+            failed_tests=caller.services.trials.failures(),
         )
 
     return await caller.in_thread(look)
@@ -92,36 +114,69 @@ async def status(caller: CurrentCaller, request: Request) -> Status:
 @router.get("/settings")
 async def read_settings(caller: CurrentCaller) -> Settings:
     """The settings, with keys masked."""
-    return Settings(editable=not caller.config.is_shared, settings=await in_thread(settings_file.show))
+    return await in_thread(lambda: _settings(editable=not caller.config.is_shared))
 
 
 @router.patch("/settings")
 async def change_settings(caller: CurrentCaller, body: SettingsChange) -> ChangedSettings:
-    """Save to `.env`, in local mode only. `null` removes a setting."""
+    """Save to `.env` or with the user's data, in local mode only. `null` removes a setting."""
     if caller.config.is_shared:
         raise ApiError(403, "read_only", "A shared server's settings are changed only where it runs.")
-    overridden = await in_thread(lambda: settings_file.change(body.updates))
+    overridden = await in_thread(lambda: settings_file.change(body.updates, body.save_to))
     if any(not name.startswith("DSPY_") for name in body.updates.keys() - overridden):
         caller.services.sandboxes.release(caller.identity)  # It would go on showing the old provider's volume.
-    return ChangedSettings(editable=True, settings=await in_thread(settings_file.show), overridden=overridden)
+    return ChangedSettings(**dict(await in_thread(lambda: _settings(editable=True))), overridden=overridden)
+
+
+@router.get("/sandbox")
+async def read_sandbox(caller: CurrentCaller) -> Equipment:
+    """From the caller's own sandbox, which is started if need be."""
+
+    async def ask() -> Equipment:
+        async with caller.services.sandboxes.use(caller.identity) as sandbox:
+            session = await in_thread(lambda: sandbox.interpreter.session)
+            greeting = session.driver.greeting
+            return Equipment(
+                provider=session.provider,
+                isolation=session.isolation,
+                python=greeting.python[:20].encode(errors="replace").decode(),
+                added=_packages(caller.config.sandbox_spec),
+                packages=sorted(greeting.packages or ()),
+            )
+
+    return await caller.services.work.run(caller.identity, ask)
 
 
 @router.post("/tests/lm")
 async def try_lm(caller: CurrentCaller) -> Trial:
     """One short call of the planner, made as a turn makes it, and one of the delegate if it is another model."""
-    return await _trial(caller, lambda: try_models(caller.config.lm, caller.config.sub_lm))
+    return await _trial(caller, ModelSettings, lambda: try_models(caller.config.lm, caller.config.sub_lm))
 
 
 @router.post("/tests/daytona")
 async def try_daytona(caller: CurrentCaller) -> Trial:
     """Start a sandbox on the provider in use, run a cell and delete it."""
-    return await _trial(caller, lambda: try_sandbox(caller.config.provider, caller.config.sandbox_spec))
+    return await _trial(
+        caller, DaytonaSettings, lambda: try_sandbox(caller.config.provider, caller.config.sandbox_spec)
+    )
 
 
-async def _trial(caller: Caller, attempt: Callable[[], str]) -> Trial:
+def _settings(*, editable: bool) -> Settings:
+    return Settings(editable=editable, settings=settings_file.show(), files=settings_file.paths() if editable else {})
+
+
+def _packages(spec: SandboxSpec | None) -> list[str]:
+    """A requirement may be a URL with a password, or a folder, whose place a shared server keeps to itself."""
+    packages = spec.packages if spec else ()
+    return [Path(name).name if Path(name).is_absolute() else without_credentials(name) for name in packages]
+
+
+async def _trial(caller: Caller, concern: type[Concern], attempt: Callable[[], str]) -> Trial:
+    note_outcome = await in_thread(lambda: caller.services.trials.begin(concern))
     started = monotonic()
     try:
         ok, detail = True, await caller.in_thread(attempt)
     except CodeInterpreterError as error:
         ok, detail = False, str(error)
+    note_outcome(None if ok else detail)
     return Trial(ok=ok, detail=detail, seconds=round(monotonic() - started, 3))

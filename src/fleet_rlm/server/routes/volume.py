@@ -1,17 +1,22 @@
-"""Reading the caller's own volume."""
+"""Reading the caller's own volume, and deleting from it."""
 
 import codecs
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
 from typing import Annotated, Literal, TypeVar
 
 from fastapi import APIRouter, Query
+from fastapi.responses import FileResponse
 from pydantic import BaseModel
+from starlette.background import BackgroundTask
 
 from fleet_rlm.errors import SandboxLost
 from fleet_rlm.sandbox.files import Files
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.routes import CurrentCaller
+from fleet_rlm.server.routes.inert import FILE, inert_file
 from fleet_rlm.server.services import Caller
 from fleet_rlm.threads import in_thread
 
@@ -51,7 +56,7 @@ async def read_tree(
     caller: CurrentCaller, path: VolumePath = ".", depth: Annotated[int, Query(ge=1, le=32)] = 4
 ) -> Tree:
     """`truncated` says that there are too many entries, not that there are deeper ones."""
-    tree = await _read(caller, lambda volume: volume.tree(path, depth, MAX_ENTRIES))
+    tree = await _use(caller, lambda volume: volume.tree(path, depth, MAX_ENTRIES))
     entries = [  # A file's name need not be UTF-8.
         Entry(path=entry.path.encode(errors="replace").decode(), kind=entry.kind, size=entry.size_bytes)
         for entry in tree.entries
@@ -62,17 +67,45 @@ async def read_tree(
 @router.get("/file")
 async def read_file(caller: CurrentCaller, path: VolumePath) -> File:
     """Its first MiB. `text` is null if that is not UTF-8 text."""
-    head, text = await _read(caller, lambda volume: volume.read_head(path)), None
+    head, text = await _use(caller, lambda volume: volume.read_head(path)), None
     if b"\0" not in head.content:
         with suppress(UnicodeDecodeError):  # The cut may fall inside a character.
             text = codecs.getincrementaldecoder("utf-8-sig")().decode(head.content, final=not head.truncated)
     return File(path=path, size=head.size_bytes, text=text, truncated=head.truncated)
 
 
-async def _read(caller: Caller, read: Callable[[Files], T]) -> T:
+@router.get("/download", response_class=FileResponse, responses={200: FILE})
+async def download_file(caller: CurrentCaller, path: VolumePath) -> FileResponse:
+    """A whole file, as bytes."""
+    folder = TemporaryDirectory(prefix="fleet-rlm-")
+    copy = Path(folder.name, "file")
+
+    def fetch(volume: Files) -> None:
+        volume.read_head(path, 0)  # This refuses a folder, which would be fetched whole.
+        volume.download(path, copy)
+        if not copy.is_file():
+            raise OSError(f"{path} is not a plain file.")
+
+    try:
+        await _use(caller, fetch)
+    except BaseException:
+        folder.cleanup()
+        raise
+    response = inert_file(copy, PurePosixPath(path).name)
+    response.background = BackgroundTask(folder.cleanup)
+    return response
+
+
+@router.delete("/file", status_code=204)
+async def delete_file(caller: CurrentCaller, path: VolumePath, recursive: bool = False) -> None:
+    """Delete a file; with `recursive`, a folder and all that it holds."""
+    await _use(caller, lambda volume: volume.remove(path, recursive=recursive))
+
+
+async def _use(caller: Caller, use: Callable[[Files], T]) -> T:
     async def attempt() -> T:
         async with caller.services.sandboxes.use(caller.identity) as sandbox:
-            return await in_thread(lambda: read(sandbox.interpreter.session.volume))
+            return await in_thread(lambda: use(sandbox.interpreter.session.volume))
 
     try:
         with suppress(SandboxLost):  # The volume has outlived it.

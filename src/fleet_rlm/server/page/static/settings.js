@@ -1,97 +1,126 @@
 // The server's settings, with tests of the model and the sandbox.
 import { json } from "./api.js";
+import { sandboxFacts } from "./equipment.js";
 import { fill, h, notice } from "./run/dom.js";
 import { duration } from "./run/format.js";
+import { inPlainWords, SETTING_NAMES } from "./run/words.js";
+import { unsaved } from "./unsaved.js";
 import { essential, finding } from "./welcome.js";
 
-const MODEL = {
-  DSPY_LM_MODEL: ["Model"],
-  DSPY_LLM_API_KEY: ["API key"],
-  DSPY_LM_API_BASE: ["Address", "Only for a local or compatible server"],
-  DSPY_DELEGATE_LM_MODEL: ["Model for sub-queries", "The same model"],
+const MODEL = ["DSPY_LM_MODEL", "DSPY_LLM_API_KEY", "DSPY_LM_API_BASE", "DSPY_DELEGATE_LM_MODEL"];
+const SANDBOX = ["FLEET_RLM_PROVIDER", "DAYTONA_API_KEY"];
+const HINTS = {
+  DSPY_LM_API_BASE: "Only for a local or compatible server",
+  DSPY_DELEGATE_LM_MODEL: "The same model",
+  DSPY_LM_MODEL_TYPE: "chat or responses",
+  DSPY_DELEGATE_LM_MODEL_TYPE: "chat or responses",
+  DAYTONA_API_URL: "For daytona-v0",
+  DAYTONA_V2_API_URL: "For daytona",
 };
-const SANDBOX = { FLEET_RLM_PROVIDER: ["Provider"], DAYTONA_API_KEY: ["Daytona API key"] };
-const MORE = {
-  DSPY_LM_MAX_TOKENS: ["Longest reply, in tokens"],
-  DSPY_LM_MODEL_TYPE: ["OpenAI API", "chat or responses"],
-  DSPY_LM_TIMEOUT: ["Longest silence of a model, in seconds"],
-  DSPY_LM_CACHE: ["Keep replies on disk and reuse them"],
-  DSPY_DELEGATE_LM_API_KEY: ["Key for sub-queries"],
-  DSPY_DELEGATE_LM_API_BASE: ["Address for sub-queries"],
-  DSPY_DELEGATE_LM_MAX_TOKENS: ["Longest reply to a sub-query"],
-  DSPY_DELEGATE_LM_MODEL_TYPE: ["OpenAI API for sub-queries", "chat or responses"],
-  DAYTONA_TARGET: ["Daytona region"],
-  DAYTONA_API_URL: ["Self-hosted Daytona", "For daytona-v0"],
-  DAYTONA_V2_API_URL: ["Other Daytona address", "For daytona"],
-};
+
+const fail = (where) => (error) => fill(where, notice("bad", inPlainWords(error.message)));
+
+function origin({ source, unused }, files) {
+  if (source === "environment") return "Set in the server's environment, which comes first. Change it there.";
+  if (source === "file" && files.env) return `Set in ${files.env}, which overrides your own settings.`;
+  return unused && "What you saved is not used here: the environment or .env names another model, address or key.";
+}
+
+function field(setting, { editable, files, example_model }) {
+  const { name, value, secret, source, choices } = setting;
+  const fixed = !editable || source === "environment";
+  const oninput = () => unsaved.set(name, input.value.trim() || null);
+  const shared = { id: name, disabled: fixed, oninput };
+  const hint = name === "DSPY_LM_MODEL" ? `Such as ${example_model}` : HINTS[name];
+  const input = choices
+    ? h(
+        "select",
+        shared,
+        choices.map((provider) => h("option", provider)),
+      )
+    : h("input", {
+        ...shared,
+        type: secret ? "password" : "text",
+        placeholder: secret ? (value ? "Set. Type to replace it." : "Not set") : hint,
+        autocomplete: secret ? "new-password" : "off",
+        spellcheck: "false",
+      });
+  const showRemoved = () => Object.assign(input, { value: "", placeholder: "Removed when you save" });
+  if (unsaved.updates[name] === null) showRemoved();
+  else input.value = unsaved.updates[name] ?? (secret ? "" : (value ?? ""));
+  const onclick = () => showRemoved().dispatchEvent(new Event("input", { bubbles: true }));
+  const removable = secret && !fixed && (value || setting.unused);
+  const remove = h("button", { type: "button", onclick, "aria-label": `Remove ${SETTING_NAMES[name]}` }, "Remove");
+  const note = origin(setting, files);
+  return h(
+    "div.setting",
+    h("label", { for: name }, SETTING_NAMES[name], " ", h("code", name)),
+    h("div", h("div.buttons", input, removable && remove), note && h("p.note", note)),
+  );
+}
+
+/** A result is of the saved settings, so it goes as soon as one that it `dependsOn` is edited. */
+function tester(form, route, label, dependsOn) {
+  const holder = h("div.outcome", { role: "status" });
+  form.addEventListener("input", ({ target }) => dependsOn.test(target.id) && fill(holder));
+  function onclick() {
+    if (unsaved.any) return fill(holder, notice("warn", "Save first: the test uses the saved settings."));
+    const result = fill(holder, h("div", h("span.spinner", { role: "img", "aria-label": "Testing" }))).firstChild;
+    const show = ({ ok, detail, seconds }) =>
+      ok ? fill(result, h("p.good", `Works, in ${duration(seconds)}. ${detail}`)) : fail(result)({ message: detail });
+    json("POST", `runtime/tests/${route}`).then(show, fail(result));
+  }
+  return h("div.buttons", h("button", { type: "button", onclick }, label), holder);
+}
+
+function destination({ user, env }) {
+  const where = h("p.note");
+  const tell = () =>
+    fill(
+      where,
+      h("code", unsaved.place === "env" ? env : user),
+      unsaved.place === "env"
+        ? " It comes before your own settings."
+        : " Only you can read it. It applies in every folder, and to the command line, unless the environment or a .env file says otherwise.",
+    );
+  if (!env) unsaved.place = "user";
+  const onchange = () => ((unsaved.place = place.value), tell());
+  const options = [h("option", { value: "user" }, "Your own settings"), h("option", { value: "env" }, "The .env file")];
+  const place = h("select", { "aria-label": "Save to", onchange }, options);
+  place.value = unsaved.place;
+  tell();
+  return h("section.card.stack.destination", h("h2", "Where they are saved"), env && place, where);
+}
 
 export function settings({ setTitle }) {
   setTitle("Settings");
-  const [form, checks, outcome] = [h("form.stack.wide"), h("div"), h("div.outcome", { role: "status" })];
-  const updates = {};
-  const fail = (where) => (error) => fill(where, notice("bad", error.message));
+  const [page, checks, outcome] = [h("div"), h("div"), h("div.outcome", { role: "status" })];
 
-  function field({ name, value, secret, source, choices }, editable, [label, hint] = []) {
-    const fixed = !editable || source === "environment";
-    const shared = { id: name, disabled: fixed, oninput: () => (updates[name] = input.value.trim() || null) };
-    const placeholder = secret ? (value ? "Set. Type to replace it." : "Not set") : hint;
-    const input = choices
-      ? h(
-          "select",
-          shared,
-          choices.map((provider) => h("option", provider)),
-        )
-      : h("input", {
-          ...shared,
-          type: secret ? "password" : "text",
-          placeholder,
-          autocomplete: secret ? "new-password" : "off",
-          spellcheck: "false",
-        });
-    if (!secret) input.value = value ?? "";
-    const forget = () =>
-      Object.assign(input, { value: "", placeholder: "Removed when you save" }).dispatchEvent(new Event("input"));
-    const remove =
-      secret &&
-      value &&
-      !fixed &&
-      h("button", { type: "button", onclick: forget, "aria-label": `Remove ${name}` }, "Remove");
-    const note = source === "environment" && h("p.note", "Set in the server's environment; change it there.");
-    return h(
-      "div.setting",
-      h("label", { for: name }, label, " ", h("code", name)),
-      h("div", h("div.buttons", input, remove), note),
-    );
-  }
-
-  function tester(route, label) {
-    const result = h("div.outcome", { role: "status" });
-    async function onclick() {
-      if (Object.keys(updates).length)
-        return fill(result, notice("warn", "Save first: the test uses the saved settings."));
-      fill(result, h("span.spinner", { role: "img", "aria-label": "Testing" }));
-      const show = ({ ok, detail, seconds }) =>
-        fill(result, ok ? h("p.good", `Works, in ${duration(seconds)}. ${detail}`) : notice("bad", detail));
-      json("POST", `runtime/tests/${route}`).then(show, fail(result));
+  function draw(current) {
+    const form = h("form.stack.wide", { onsubmit, oninput: showUnsaved });
+    const group = (belongs) => current.settings.filter(({ name }) => belongs(name)).map((each) => field(each, current));
+    const isMore = (name) => !MODEL.includes(name) && !SANDBOX.includes(name);
+    const open = page.querySelector(".more-settings")?.open || Object.keys(unsaved.updates).some(isMore);
+    function showUnsaved() {
+      const onclick = () => (unsaved.clear(), draw(current), page.querySelector(".save button").focus());
+      const discard = h("button.quiet", { type: "button", onclick }, "Discard");
+      fill(outcome, unsaved.any && h("div.buttons", h("p.note", "Not saved yet."), discard));
     }
-    return h("div.buttons", h("button", { type: "button", onclick }, label), result);
-  }
-
-  function draw({ editable, settings: all, example_model }) {
-    const model = { ...MODEL, DSPY_LM_MODEL: [...MODEL.DSPY_LM_MODEL, `Such as ${example_model}`] };
-    const group = (labels) =>
-      all.filter(({ name }) => name in labels).map((each) => field(each, editable, labels[each.name]));
-    const rest = all
-      .filter(({ name }) => !(name in MODEL || name in SANDBOX))
-      .map((each) => field(each, editable, MORE[each.name]));
+    const model = [group((name) => MODEL.includes(name)), tester(form, "lm", "Test the model", /^DSPY_/)];
+    const sandbox = [
+      group((name) => SANDBOX.includes(name)),
+      tester(form, "daytona", "Test the sandbox", /^(DAYTONA|FLEET)_/),
+    ];
     fill(
       form,
-      !editable && h("p.muted", "This server is shared, so only whoever runs it can change its settings."),
-      h("section.card.stack", h("h2", "Model"), group(model), tester("lm", "Test the model")),
-      h("section.card.stack", h("h2", "Sandbox"), group(SANDBOX), tester("daytona", "Test the sandbox")),
-      rest.length > 0 && h("details.card", h("summary", "More settings"), h("div.stack", rest)),
-      editable && h("div.buttons.save", h("button.primary", "Save"), outcome),
+      !current.editable && h("p.muted", "This server is shared, so only whoever runs it can change its settings."),
+      h("section.card.stack", h("h2", "Model"), model),
+      h("section.card.stack", h("h2", "Sandbox"), sandbox, sandboxFacts()),
+      h("details.card.more-settings", { open }, h("summary", "More settings"), h("div.stack", group(isMore))),
+      current.editable && [destination(current.files), h("div.buttons.save", h("button.primary", "Save"), outcome)],
     );
+    fill(page, form);
+    showUnsaved();
     const list = ({ findings, version }) => [
       h("h2", "Checks"),
       h("ul", essential(findings).map(finding)),
@@ -100,21 +129,21 @@ export function settings({ setTitle }) {
     json("GET", "runtime/status").then((status) => fill(checks, h("section.card.stack", list(status))), fail(checks));
   }
 
-  form.oninput = () => fill(outcome, h("p.note", "Not saved yet."));
-  form.onsubmit = (event) => {
+  function onsubmit(event) {
     event.preventDefault();
-    if (!Object.keys(updates).length) return fill(outcome, h("p.note", "Nothing has changed."));
-    json("PATCH", "runtime/settings", { updates }).then((saved) => {
-      for (const name in updates) delete updates[name];
+    if (!unsaved.any) return fill(outcome, h("p.note", "Nothing has changed."));
+    const [updates, save_to] = [{ ...unsaved.updates }, unsaved.place];
+    json("PATCH", "runtime/settings", { updates, save_to }).then((saved) => {
+      unsaved.clear(updates);
       draw(saved);
-      form.querySelector(".save button").focus();
-      const overridden = saved.overridden.join(", ");
-      fill(
-        outcome,
-        overridden ? notice("warn", `Saved, but the environment overrides ${overridden}.`) : h("p.good", "Saved."),
-      );
+      page.querySelector(".save button").focus();
+      const said = `Saved in ${saved.files[save_to]}.`;
+      const overridden = inPlainWords(saved.overridden.join(", "));
+      if (overridden) fill(outcome, notice("warn", `${said} But the environment or .env overrides ${overridden}.`));
+      else if (!unsaved.any) fill(outcome, h("p.good", said));
     }, fail(outcome));
-  };
-  json("GET", "runtime/settings").then(draw, fail(form));
-  return h("div.scroller", h("div.column.stack.wide", form, checks));
+  }
+
+  json("GET", "runtime/settings").then(draw, fail(page));
+  return h("div.scroller", h("div.column.stack.wide", page, checks));
 }
