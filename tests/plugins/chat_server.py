@@ -4,6 +4,8 @@ import json
 import os
 import secrets
 import socket
+import subprocess
+import sys
 import threading
 import time
 from contextlib import ExitStack, contextmanager
@@ -21,6 +23,15 @@ POSTGRESQL = os.environ.get("FLEET_RLM_TEST_DATABASE_URL")
 
 SECRET = secrets.token_hex(32)
 PATIENCE = 60
+SERVER = """
+import json, socket, sys, uvicorn
+from fleet_rlm.server.app import create_app
+from fleet_rlm.server.config import ServerRuntimeConfig
+from fleet_rlm.testing import ScriptedLM
+options, replies, listener = json.loads(sys.argv[1])
+app = create_app(ServerRuntimeConfig(lm=ScriptedLM(replies), **options))
+uvicorn.Server(uvicorn.Config(app)).run([socket.socket(fileno=listener)])
+"""
 
 
 class Chat:
@@ -115,11 +126,26 @@ def serving(config, port=0):
             thread.join()
 
         address = Address(listener.getsockname()[1], clients)
+        if not config.is_shared:
+            address.token = lambda *_: config.token.get_secret_value()
         address.app, address.config, address.lm, address.stop = app, config, config.lm, stop
         clients.callback(stop)
         thread.start()
         eventually(lambda: server.started or not thread.is_alive())
         assert server.started
+        yield address
+
+
+@contextmanager
+def killable(replies, **options):
+    """A shared server in a process of its own, which `kill()` ends with no warning."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as stack:
+        arguments = json.dumps([options | {"jwt_secret": SECRET}, replies, listener.fileno()])
+        process = subprocess.Popen([sys.executable, "-c", SERVER, arguments], pass_fds=[listener.fileno()])
+        stack.enter_context(process)
+        stack.callback(process.kill)
+        address = Address(listener.getsockname()[1], stack)
+        address.kill = process.kill
         yield address
 
 
@@ -133,7 +159,8 @@ def chat_server():
 
         def start(*replies, **options):
             options.setdefault("lm", ScriptedLM(replies[0] if replies and callable(replies[0]) else replies))
-            config = ServerRuntimeConfig(jwt_secret=SECRET, provider="offline", **options)
+            options.setdefault("provider", "offline")
+            config = ServerRuntimeConfig(jwt_secret=SECRET, **options)
             return servers.enter_context(serving(config))
 
         yield start

@@ -1,30 +1,18 @@
 """What outlasts a process, on each database."""
 
-import json
-import socket
 import subprocess
 import sys
-from contextlib import ExitStack
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from chat_server import SECRET, Address
+from chat_server import killable
 
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.server.storage.database import open_database
 from fleet_rlm.server.storage.tables import metadata
 from fleet_rlm.testing import say, use_tool
 
-SERVER = """
-import json, socket, sys, uvicorn
-from fleet_rlm.server.app import create_app
-from fleet_rlm.server.config import ServerRuntimeConfig
-from fleet_rlm.testing import ScriptedLM
-options, replies, listener = json.loads(sys.argv[1])
-app = create_app(ServerRuntimeConfig(lm=ScriptedLM(replies), **options))
-uvicorn.Server(uvicorn.Config(app)).run([socket.socket(fileno=listener)])
-"""
 MIGRATIONS = """
 import multiprocessing, sys
 from fleet_rlm.server.storage.database import open_database
@@ -44,20 +32,17 @@ sys.exit(any([process.join() or process.exitcode for process in processes]))
 def test_after_sigkill_a_finished_turn_is_there_and_a_cut_one_says_so(database_url, chat_server, tmp_path):
     (root := tmp_path / "root").mkdir()
     (root / "notes.txt").write_text("old words")
-    options = {"database_url": database_url, "jwt_secret": SECRET, "lease_seconds": 1, "roots": [str(root)]}
+    options = {"database_url": database_url, "lease_seconds": 1, "roots": [str(root)]}
     load, edit = (
         use_tool("load_document", source="notes.txt"),
         use_tool("edit_file", path="notes.txt", old="old", new="new"),
     )
     replies = [say("Saved"), load, edit, use_tool("ask_user", question="Well?")]
-    with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as stack:
-        command = [sys.executable, "-c", SERVER, json.dumps([options, replies, listener.fileno()])]
-        process = stack.enter_context(subprocess.Popen(command, pass_fds=[listener.fileno()]))
-        stack.callback(process.kill)
-        chat = Address(listener.getsockname()[1], stack).chat(open_timeout=100)
+    with killable(replies, **options) as first:
+        chat = first.chat(open_timeout=100)
         finished = chat.turn("The first message")
         cut = chat.turn("The second", until="hitl_request")
-        process.kill()
+        first.kill()
     server = chat_server(say("Again"), database_url=database_url, roots=[root])
     chat = server.chat(chat.session_id)
     chat.send("resume", after=cut[-1]["id"])

@@ -5,7 +5,7 @@ import subprocess
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, TemporaryFile
 
 from fleet_rlm.errors import WorkspaceError
 from fleet_rlm.forks import hold_forks
@@ -28,17 +28,19 @@ def call_git(
     """Every git on the host starts here. A command that reads a working tree's content also runs the repo's filters."""
     command, pipe = ["git", *_NO_PROGRAMS, *arguments], subprocess.PIPE
     environment = {**environment, **_DEFAULTS, "GIT_ALLOW_PROTOCOL": protocols}
-    try:
-        with hold_forks():
-            git = subprocess.Popen(command, cwd=folder, env=environment, stdin=pipe, stdout=pipe, stderr=pipe)
-    except FileNotFoundError:
-        raise WorkspaceError("A repo, patch or merge needs git on this machine, and it is not installed.") from None
-    with git, cancellable(git.terminate) if timeout else nullcontext():
+    with TemporaryFile() as errors:  # Git's helpers for HTTP and SSH outlive it, and would hold a pipe open.
         try:
-            stdout, stderr = git.communicate(stdin, timeout)
-        finally:
-            git.kill()
-    return subprocess.CompletedProcess(command, git.returncode, stdout, stderr)
+            with hold_forks():
+                git = subprocess.Popen(command, cwd=folder, env=environment, stdin=pipe, stdout=pipe, stderr=errors)
+        except FileNotFoundError:
+            raise WorkspaceError("A repo, patch or merge needs git on this machine, and it is not installed.") from None
+        with git, cancellable(git.terminate) if timeout else nullcontext():
+            try:
+                stdout, _ = git.communicate(stdin, timeout)
+            finally:
+                git.kill()
+        errors.seek(0)
+        return subprocess.CompletedProcess(command, git.returncode, stdout, errors.read())
 
 
 def run_git(

@@ -16,8 +16,9 @@ from fleet_rlm.workspace.local_git import call_git
 
 HISTORY_DEPTH = 100
 
+_SSH_USER = r"(?<=ssh://)[\w.-]+@[^@\s]*(?!\S)"  # It is no secret, and the address is wrong without it.
 # A pasted password may hold "/" or "@", and the scheme may have been forgotten. Some servers take a token in the query.
-_CREDENTIALS = re.compile(r"(?<=://)\S*@|^(?![A-Za-z]:[\\/])[^/\s:]+:(?!//)\S*@")
+_CREDENTIALS = re.compile(rf"(?<=://)(?!{_SSH_USER})\S*@|^(?![A-Za-z]:[\\/])[^/\s:]+:(?!//)\S*@")
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s']*")
 _REMOTE = re.compile(r"[a-z][a-z0-9+.-]*://|(?![a-z]:[\\/])[^/\\]+:", re.IGNORECASE)  # Not C:\repo.
 # Set when we are run from a git hook; they would aim our commands at the hook's repo.
@@ -109,6 +110,11 @@ class Git:
         stderr = git.stderr.decode(errors="replace")
         if "couldn't find remote ref" in stderr:
             raise WorkspaceError(f"The repo {self.shown} has no branch, tag or commit {arguments[-1]!r}.")
+        if re.search("could not read (Username|Password)", stderr):
+            raise WorkspaceError(
+                f"The repo {self.shown} could not be fetched: it needs a login, or does not exist. Give its address "
+                "with your password or token, as in https://NAME:TOKEN@host/repo. That part is never saved."
+            )
         if git.returncode:
             cause = without_credentials(stderr.strip().split("\n")[0]).removeprefix("fatal: ")
             raise WorkspaceError(f"The repo {self.shown} could not be fetched: {cause}")

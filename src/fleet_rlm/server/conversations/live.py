@@ -24,6 +24,7 @@ from fleet_rlm.server.errors import ApiError, as_api_error
 from fleet_rlm.server.storage.records import Manifest, interruption
 from fleet_rlm.server.storage.store import PAGE_EVENTS, Lease, Store
 from fleet_rlm.threads import in_thread
+from fleet_rlm.workspace.repos import without_credentials
 
 logger = logging.getLogger(__name__)
 
@@ -82,8 +83,9 @@ class _Agent(DaytonaWorkbenchChatAgent):
 class LiveConversation:
     """Its agent is made by the first turn or command, and lasts until `close`."""
 
-    def __init__(self, store: Store, access: Access, conversation_id: str) -> None:
-        self.id, self.access = conversation_id, access
+    def __init__(self, store: Store, access: Access, conversation_id: str, private_urls: dict[str, str]) -> None:
+        """`private_urls` has each conversation's repo with its password, which is never stored. It outlasts this."""
+        self.id, self.access, self._private_urls = conversation_id, access, private_urls
         self.files = ConversationFiles(access, conversation_id)
         self.agent: _Agent | None = None
         self.lease: Lease | None = None
@@ -120,7 +122,7 @@ class LiveConversation:
             except ConfigurationError as error:
                 raise ApiError(400, "not_configured", str(error)) from None
             url = agent.workspace.repo_url if repo_url is None else repo_url  # What is offered may have changed.
-            url, paths = url and self.access.repo(url), self.files.upload_paths()
+            url, paths = url and self.access.repo(self._with_login(url)), self.files.upload_paths()
             return agent.start_turn(content, mode=mode, repo_url=url, repo_ref=repo_ref, context_paths=paths)
 
         if self.is_in_turn:
@@ -186,6 +188,7 @@ class LiveConversation:
         async with self._lock:
             await self._store.delete(self.access.identity, self.id, self.token)
             self.stop(ApiError(404, "not_found", "The conversation was deleted."))
+            self._private_urls.pop(self.id, None)
 
     async def close(self) -> None:
         """Give the sandbox back."""
@@ -222,7 +225,20 @@ class LiveConversation:
             self.agent = self.agent or _Agent(self._on_run, lambda: bool(self._stopped), **own, **access.run_options())
         if manifest.state and manifest.revision != self._manifest.revision:  # It was saved by another.
             self.agent.import_state(manifest.state)
+            if url := self.agent.workspace.repo_url:
+                self.agent.workspace.repo_url = self._with_login(url)
         self._manifest = manifest
+
+    def _note_login(self, url: str) -> None:
+        if url != without_credentials(url) and not self._stopped:
+            self._private_urls[self.id] = url
+        else:
+            self._private_urls.pop(self.id, None)
+
+    def _with_login(self, url: str) -> str:
+        """The store and the page know a repo only without its password."""
+        known = self._private_urls.get(self.id, "")
+        return known if without_credentials(known) == url else url
 
     def _on_run(self, run: Run) -> None:
         self.files.note_run(run.id)
@@ -302,6 +318,7 @@ class LiveConversation:
             self._revision = max(self._revision, self._manifest.revision) + 1
             fields |= {"revision": self._revision, "state": self.agent.export_state()}
             fields["repo_commit"] = self.agent.workspace.commit or self._manifest.repo_commit
+            self._note_login(self.agent.workspace.repo_url or "")
             manifest = self._manifest.model_copy(update=fields)
             yield manifest
             self._manifest = manifest

@@ -58,6 +58,7 @@ class Conversations:
         self._config = config
         self._live: dict[tuple[Identity, str], LiveConversation] = {}
         self._work: dict[asyncio.Task[Any], LiveConversation] = {}
+        self._private_urls: dict[str, str] = {}
         self._clean_ups: set[asyncio.Task[None]] = set()
         self._next_round = asyncio.Semaphore(_EVENTS_A_ROUND)
         self._chores = [asyncio.create_task(chore) for chore in (self._renew_leases(), self._release_idle())]
@@ -222,7 +223,8 @@ class Conversations:
     ) -> asyncio.Task[T]:
         """On a task of its own, which no lost connection cancels. The store checks whose conversation it is."""
         key = user, session_id
-        live = self._live.get(key) or LiveConversation(self.store, Access(self._config, user), session_id)
+        access = Access(self._config, user)
+        live = self._live.get(key) or LiveConversation(self.store, access, session_id, self._private_urls)
 
         def ended(task: asyncio.Task[T]) -> None:
             del self._work[task]
