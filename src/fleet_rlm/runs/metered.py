@@ -150,9 +150,13 @@ class MeteredLM(BuildsRequests, dspy.BaseLM):
                 reraise=True,
             ):
                 with attempt:
-                    # A second stream would run on from where the first broke off.
-                    is_first = attempt.retry_state.attempt_number == 1
-                    reply, record = self._once(lm, prompt, options, sink if is_first else None)
+                    try:
+                        reply, record = self._once(lm, prompt, options, sink)
+                    except dspy.LMError as error:
+                        # A second stream would run on from where the first broke off, or break as it did.
+                        if sink and (sink.has_begun or not isinstance(error, dspy.LMRateLimitError)):
+                            sink = None
+                        raise
             used = _usage(record, call)
             return self._amend(prompt, self._checked(reply, record))
         finally:
@@ -227,10 +231,12 @@ class _Sink:
     on_text: Callable[[str], None]
     run: BaseRun
     is_writing: threading.Event
+    has_begun: bool = False
 
     async def send(self, chunk: Any) -> None:
         self.run.check("wrap_up")  # Raising closes the stream, so the service stops writing.
         self.is_writing.set()
+        self.has_begun = True
         for choice in getattr(chunk, "choices", ())[:1]:
             calls = getattr(choice.delta, "tool_calls", None) or ()
             self.on_text((choice.delta.content or "") + "".join(call.function.arguments or "" for call in calls))
