@@ -244,16 +244,16 @@ def test_the_repo_and_the_mode_reach_the_turn(page, visit, tmp_path):
 
 def test_the_first_screen_leads_to_settings_that_make_it_work(page, visit):
     visit()
-    expect(page.locator(".welcome")).to_contain_text("DSPY_LM_MODEL")
+    expect(page.locator(".welcome")).to_contain_text("Set “Model”")
     send(page, "Hello")
     page.get_by_role("alert").get_by_role("link", name="Open Settings").click()
     with ScriptedServer(lambda prompt: say("Hi.")) as model:
         for name, value in (model.environment | {"DSPY_LLM_API_KEY": "hidden-key"}).items():
             page.locator(f"#{name}").fill(value)
         button(page, "Save").click()
-        expect(page.get_by_text("Saved.", exact=True)).to_be_visible()
+        expect(page.get_by_text("Saved in")).to_be_visible()
         expect(page.locator("#DSPY_LLM_API_KEY")).to_be_empty()
-        assert "hidden-key" in Path(os.environ["FLEET_RLM_ENV_PATH"]).read_text()
+        assert "hidden-key" in Path(os.environ["FLEET_RLM_HOME"], ".env.settings").read_text()
         button(page, "Test the model").click()
         expect(page.get_by_text("Works, in")).to_be_visible()
         page.go_back()

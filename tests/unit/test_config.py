@@ -116,7 +116,7 @@ def test_utf16_is_named(dotenv, encoding):
 @pytest.mark.parametrize(
     ("variable", "value"),
     [
-        ("FLEET_RLM_PROVIDER", "docker"),
+        ("FLEET_RLM_PROVIDER", "nowhere"),
         ("FLEET_RLM_ALLOW_UNCONFINED", "maybe"),
         ("DSPY_LM_MAX_TOKENS", "16k"),
         ("DSPY_DELEGATE_LM_MAX_TOKENS", "0"),
@@ -139,7 +139,7 @@ def test_a_bad_value_names_its_key_and_where_it_is(dotenv, variable, value):
 
 def test_a_bad_argument_is_named():
     with pytest.raises(ConfigurationError, match=r"Bad provider: .*'offline'"):
-        load_settings(provider="docker")
+        load_settings(provider="nowhere")
     with pytest.raises(ConfigurationError, match="Unknown setting: provder"):
         load_settings(provder="offline")
 
