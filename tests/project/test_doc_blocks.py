@@ -27,7 +27,15 @@ LOG = (
 )
 SALES = "region,month,revenue\nnorth,2026-01,120\nsouth,2026-01,80\nnorth,2026-02,150\n"
 ANSWER = "The disk filled up."
-OUTPUTS = {"count": "1", "total": "350", "chart": "'made.png'", "report": "'made.csv'", "totals": "'made.csv'"}
+OUTPUTS = {
+    "best": "{'name': 'north', 'revenue': 270}",
+    "by_region": "sales.groupby('region', as_index=False)['revenue'].sum()",
+    "count": "1",
+    "total": "350",
+    "chart": "'made.png'",
+    "report": "'made.csv'",
+    "totals": "'made.csv'",
+}
 """Code for the value of an output field, by its name. Any other field gets `ANSWER`."""
 
 
