@@ -5,9 +5,12 @@ from contextlib import ExitStack
 
 import pytest
 from chat_server import Address, serving
+from support import eventually
 
 from fleet_rlm.server import ServerRuntimeConfig
 from fleet_rlm.testing.scripted import ScriptedLM, say, use_tool
+
+pytestmark = pytest.mark.slow
 
 EDIT = """
 import os
@@ -69,7 +72,7 @@ def test_after_a_restart_the_patch_and_apply_give_the_same_files_and_leave_an_up
     assert apply(chat, edits).json()["code"] == "changes_outdated"
     assert sets(chat) == [upload] and apply(chat, upload).json()["code"] == "cannot_apply"
     assert chat.request("GET", f"/changes/{upload['id']}/files/0").content == b"notes\nmore\n"
-    chat.turn()
+    assert "changes_left_out" not in [event["payload"].get("code") for event in chat.turn()]
     assert r"three notes\nmore" in server.lm.requests[-1].replace("\n", r"\n") and sets(chat) == [upload]
 
 
@@ -98,3 +101,17 @@ def test_a_shared_server_gives_the_patch_to_its_owner_and_never_applies(chat_ser
     patch = f"/changes/{edits['id']}/patch"
     assert b"+three" in chat.request("GET", patch).content
     assert server.chat(chat.session_id, user="bob").request("GET", patch).status_code == 404
+
+
+def test_apply_waits_for_the_turn_and_no_preference_overrides_a_rule(local, repo):
+    lm = ScriptedLM([use_tool("run_command", command="ln -s .. up"), use_tool("ask_user", question="Go?"), say("Ok.")])
+    with serving(ServerRuntimeConfig(token="token", lm=lm, roots=[repo])) as server:
+        chat = server.chat()
+        question = chat.turn(repo_url=str(repo), until="hitl_request")[-1]
+        [edits] = eventually(lambda: sets(chat))
+        assert apply(chat, edits).json()["code"] == "turn_running"
+        chat.reply(question, answer="Yes")
+        chat.events()
+        [conflict] = apply(chat, edits, prefer="agent").json()["conflicts"]
+    assert (conflict["why"], conflict["is_clash"]) == ("it is a link that leaves the folder", False)
+    assert not (repo / "up").is_symlink()

@@ -1,13 +1,17 @@
 """A reply as HTML: where its citations stand, and Markdown that would cost far more than its length."""
 
 import io
+import json
 import re
 import unicodedata
+from pathlib import Path
 
 import pytest
 
 from fleet_rlm.driver.citations import check
+from fleet_rlm.runs.events import StreamEvent
 from fleet_rlm.server.page import markdown
+from fleet_rlm.server.page.export import ExportedTurn, turns_as_html
 from fleet_rlm.server.page.places import Cited
 
 
@@ -57,3 +61,10 @@ def test_each_mention_names_its_citation_and_the_text_stays(text, pressed):
     if "__init__" not in text:  # Unless it is a citation, Markdown takes that for stress.
         bare = re.sub(r'<span data-citation="\d+">([^<]*)</span>| data-citation="\d+"', r"\1", html)
         assert bare == markdown.to_html(unicodedata.normalize("NFC", text))
+
+
+def test_a_run_that_was_stored_with_no_positions_has_its_citation_marked(tmp_path):
+    log = Path(__file__).parents[1] / "formats/runs/20261225-214943-80e62d5c.jsonl"
+    events = [StreamEvent(**json.loads(line)) for line in log.read_text().splitlines() if '"kind"' in line]
+    html = turns_as_html([ExportedTurn("", events, tmp_path)], title="", heading="", timestamp="")
+    assert r"2 errors (\u003cspan data-citation=\"0\">app.log:6\u003c/span>)" in html

@@ -96,9 +96,13 @@ class Pending:
 
     def note_applied(self, origin: str, changes: Changes, checkout: Path | None) -> None:
         """A checkout is of a commit, so it does not get what is applied by itself."""
-        self._applied = self._applied | {origin: self._applied.get(origin, Changes()).then(changes)}
+        self._applied = self._applied | {origin: self.applied_to(origin).then(changes)}
         if checkout:
             self._apply_in(checkout, changes)
+
+    def applied_to(self, origin: str) -> Changes:
+        """What a checkout of this repo has beyond its commit."""
+        return self._applied.get(origin, Changes())
 
     def catch_up(self, origin: str, checkout: Path) -> None:
         """Give a new checkout what was applied earlier, unless the user has committed it."""

@@ -267,6 +267,10 @@ class Workspace:
         run.call(lambda: self.configure(repo_url, repo_ref, paths, uncommitted), grace=None)
         return run.call(self.paths, grace=None)
 
+    def left_behind(self, url: str, ref: str | None) -> str:
+        """What to tell the user if the checkout lacks edits of theirs."""
+        return "" if ref else left_behind(url, self.pending.applied_to(repo_origin(url, ref)))
+
     def refresh_repo(self) -> None:
         """Fetch the repo again. Variables and unapplied edits stay."""
         with self._lock:
@@ -471,7 +475,7 @@ class Workspace:
         folder = self._new_folder()
         checkout = _Checkout(folder, check_out(url, ref, folder, self.timeout), checkout_source(folder, url, ref))
         self.pending.catch_up(repo_origin(url, ref), folder)
-        if not ref and (note := left_behind(url)):
+        if note := self.left_behind(url, ref):
             _warn(note, "changes_left_out")
         return checkout
 

@@ -17,6 +17,7 @@ from fleet_rlm.errors import ConfigurationError, WorkspaceError
 from fleet_rlm.hosts import is_junction
 from fleet_rlm.sandbox.archives import Entry
 from fleet_rlm.sandbox.files import StrPath
+from fleet_rlm.workspace.changes import Change, Version
 from fleet_rlm.workspace.documents import SUFFIXES
 from fleet_rlm.workspace.repos import HISTORY_DEPTH, Git
 from fleet_rlm.workspace.selection import LeftOut, is_private, leads_out, select
@@ -60,12 +61,13 @@ def select_tree(root: Path, name: str, left_out: LeftOut = lambda path, why: Non
     yield from ((root / path, f"{name}/{path}") for path in _listed(root, root, left_out))
 
 
-def left_behind(url: StrPath) -> str:
-    """What to tell the user if a checkout of this repo lacks changes that they have made."""
+def left_behind(url: StrPath, applied: Iterable[Change] = ()) -> str:
+    """What to tell the user if a checkout of this repo lacks changes that they have made. It has those `applied`."""
     count = 0
     if is_repo(folder := Path(os.path.expanduser(url))):
-        with suppress(WorkspaceError):
-            count = len(_status(folder))
+        with suppress(WorkspaceError, OSError):
+            included = {change.path for change in applied if Version.read(folder / change.path) == change.after}
+            count = sum(entry[3:] not in included for entry in _status(folder))
     if not count:
         return ""
     return (

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from fleet_rlm.server.conversations import review
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.routes import CurrentCaller
+from fleet_rlm.server.routes.inert import FILE, inert_bytes
 from fleet_rlm.server.services import Caller
 from fleet_rlm.threads import in_thread
 from fleet_rlm.workspace.changes import Change, Changes, printable
@@ -47,10 +48,10 @@ async def list_changes(caller: CurrentCaller, session_id: str) -> ChangeSets:
     return ChangeSets(sets=await _reading(caller, session_id, lambda changes: review.change_sets(caller, changes)))
 
 
-@router.get("/{set_id}/patch", response_class=Response)
+@router.get("/{set_id}/patch", response_class=Response, responses={200: FILE})
 async def download_patch(caller: CurrentCaller, session_id: str, set_id: str) -> Response:
     """The exact patch, for `git apply`."""
-    return _download(await _reading(caller, session_id, lambda changes: review.pick(changes, set_id).patch()))
+    return inert_bytes(await _reading(caller, session_id, lambda changes: review.pick(changes, set_id).patch()))
 
 
 @router.get("/{set_id}/files/{index}/diff")
@@ -59,13 +60,13 @@ async def read_diff(caller: CurrentCaller, session_id: str, set_id: str, index: 
     return await _reading(caller, session_id, lambda changes: review.diff(_file(changes, set_id, index)))
 
 
-@router.get("/{set_id}/files/{index}", response_class=Response)
+@router.get("/{set_id}/files/{index}", response_class=Response, responses={200: FILE})
 async def download_file(caller: CurrentCaller, session_id: str, set_id: str, index: Index) -> Response:
     """That file, as the agent left it."""
     change = await _reading(caller, session_id, lambda changes: _file(changes, set_id, index))
     if not change.after:
         raise ApiError(404, "not_found", "The agent deleted this file.")
-    return _download(change.after.content)
+    return inert_bytes(change.after.content)
 
 
 @router.post("/{set_id}/apply", response_model=Applied, responses={409: {"model": review.NotApplied}})
@@ -94,9 +95,3 @@ def _file(changes: Changes, set_id: str, index: int) -> Change:
         return review.pick(changes, set_id).files[index]
     except IndexError:
         raise ApiError(404, "not_found", "These changes have no such file.") from None
-
-
-def _download(content: bytes) -> Response:
-    """A sandbox wrote it, so no browser may run it as a page of this site."""
-    headers = {"Content-Disposition": "attachment", "X-Content-Type-Options": "nosniff"}
-    return Response(content, headers=headers, media_type="application/octet-stream")

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from fastapi.responses import FileResponse
+from fastapi.responses import FileResponse, Response
 
 _BYTES = "application/octet-stream"
 _HEADERS = {"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandbox; default-src 'none'"}
@@ -15,3 +15,8 @@ FILE: dict[str, Any] = {"content": {_BYTES: {"schema": {"type": "string", "forma
 def inert_file(path: Path, name: str) -> FileResponse:
     """An attachment of no type."""
     return FileResponse(path, headers=_HEADERS, media_type=_BYTES, filename=name)
+
+
+def inert_bytes(content: bytes) -> Response:
+    """The same, of what is in memory."""
+    return Response(content, headers=_HEADERS | {"Content-Disposition": "attachment"}, media_type=_BYTES)

@@ -10,7 +10,6 @@ from fleet_rlm.runtime.workspace import Workspace
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.routes import CurrentCaller
 from fleet_rlm.server.services import Caller
-from fleet_rlm.workspace.trees import left_behind
 
 router = APIRouter(tags=["repo"])
 
@@ -54,7 +53,7 @@ def _refresh(caller: Caller, workspace: Workspace) -> Refreshed:
         workspace.release()
         workspace.refresh_repo()
     warnings = [note for note in workspace.pending.notes if note not in told]
-    if not workspace.repo_ref and (note := left_behind(workspace.repo_url)):
+    if note := workspace.left_behind(workspace.repo_url, workspace.repo_ref):
         warnings.append(note)
     if workspace.commit != before:
         workspace.pending.tell(f"The user has fetched the repo again. It is now at commit {workspace.commit}.")

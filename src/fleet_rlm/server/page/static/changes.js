@@ -6,6 +6,7 @@ import { save } from "./run/files.js";
 import { count, fileSize } from "./run/format.js";
 
 const OPEN_FILES = 10;
+const OPEN_BYTES = 4000; // A longer file that is new or deleted would push the edits out of sight.
 const MODES = { file: "plain file", executable: "executable", link: "link" };
 
 export class ChangesView {
@@ -91,7 +92,7 @@ export class ChangesView {
     return h("section.stack", { "aria-label": set.name }, buttons, h("p.note", lead), conflicts, h("div", files));
   }
 
-  #file({ path, before, after }, route, open) {
+  #file({ path, before, after }, route, isEarly) {
     const [tone, status] = !before ? ["found", "New"] : after ? ["plain", "Changed"] : ["bad", "Deleted"];
     const versions = [before, after].filter(Boolean);
     const modes = [...new Set(versions.map(({ mode }) => MODES[mode]))].join(" → ");
@@ -100,6 +101,7 @@ export class ChangesView {
     const summary = h("summary", icon("chevron"), h("span.title", path), h(`span.flag.${tone}`, status), facts);
     const download = () => this.#download(route, path);
     const saver = after && after.mode !== "link" && this.#button("button.quiet.more", "Download this file", download);
+    const open = isEarly && (versions.length > 1 || versions[0].size_bytes <= OPEN_BYTES);
     const inside = h("div.inside");
     const ontoggle = async ({ target }) => {
       if (!target.open) return fill(inside);
