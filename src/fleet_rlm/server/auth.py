@@ -57,12 +57,14 @@ class Authenticator:
         config, token = self._config, _token(connection)
         if not config.is_shared:
             if not hmac.compare_digest(token.encode(), config.token.get_secret_value().encode()):
-                raise _refused("The token is wrong. Open the link that the server printed when it started.")
+                raise _refused(
+                    "That token was not accepted. Open the link that the server printed at its latest start."
+                )
             return LOCAL_USER
         try:
             claims = await self._claims(token)
         except jwt.PyJWTError as error:
-            raise _refused(f"The token was refused: {error}") from None
+            raise _refused(f"That token was not accepted: {error}") from None
         tenant, user = names = claims.get(config.jwt_tenant_claim, "default"), claims["sub"]
         if not all(isinstance(name, str) and is_legible(name) and 0 < len(name) <= _NAME_CHARACTERS for name in names):
             raise _refused(f"The token's sub and {config.jwt_tenant_claim} must be short text.")

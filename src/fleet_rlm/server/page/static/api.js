@@ -22,8 +22,8 @@ export async function request(method, route, body) {
     throw new Error(UNREACHABLE);
   });
   if (response.ok) return response;
-  if (response.status === 401) dispatchEvent(new Event("signedout"));
   const { message, ...details } = await response.json().catch(() => ({}));
+  if (response.status === 401) dispatchEvent(new CustomEvent("signedout", { detail: message }));
   throw Object.assign(new Error(message ?? `The server answered ${response.status}. Try again.`), details);
 }
 

@@ -11,9 +11,6 @@ import { Socket } from "./socket.js";
 import { claimTab, offerPasses, usePass } from "./tabs.js";
 import { volume } from "./volume.js";
 
-const REFUSED =
-  "That token was not accepted. It may have run out, or the server was started again and printed a new link.";
-
 function takeToken() {
   const given = new URLSearchParams(location.hash.slice(1)).get("token");
   if (given === null) return false;
@@ -69,7 +66,7 @@ offerPasses();
 takeToken();
 await usePass();
 addEventListener("hashchange", (event) => takeToken() && (event.stopImmediatePropagation(), useToken(token())));
-addEventListener("signedout", () => token() && askForToken(REFUSED));
+addEventListener("signedout", ({ detail }) => token() && askForToken(detail ?? "That token was not accepted."));
 if (!TOKEN.test(token())) askForToken(token() && "A browser can only use a token of letters, digits and . _ ~ + -");
 else {
   json("GET", "auth/me").then(workbench, (error) => {
