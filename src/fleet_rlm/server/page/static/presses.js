@@ -16,7 +16,7 @@ export function guardPresses() {
   const onPointer = (event) => {
     const control = event.target.closest?.(CONTROLS);
     if (event.detail === 1) first = control;
-    if (control && (control.ariaDisabled === "true" || (event.detail > 1 && control !== first))) ignore(event);
+    if (control?.ariaDisabled === "true" || (event.detail > 1 && control !== first)) ignore(event);
   };
   const onKey = (event) => {
     const activates = event.key === "Enter" ? !event.shiftKey : event.key === " " && event.target.closest(CONTROLS);

@@ -163,6 +163,7 @@ export class RunTree extends Branch {
       parent.items.push(note);
       parent.refusal = refusal;
     } else if (kind === "memory_update") parent.items.push(`Updated its ${payload.block} notes.`);
+    else if (kind === "hitl_request" && payload.tool) parent.items.push(`${toolAction(payload.tool)}?`);
     else if (text && !PASSED.includes(payload.code)) parent.items.push(inPlainWords(text));
     this.#touch(parent);
   }
