@@ -290,7 +290,7 @@ def test_at_phone_width_nothing_overflows_and_the_menu_deletes_a_conversation(pa
     visit(say(f"{'word' * 100}\n\n```\n{'code ' * 100}\n```"))
     send(page, "First")
     expect(page.locator(".prose pre")).to_be_visible()
-    assert page.locator(".scroller").evaluate("element => element.scrollWidth") <= 360
+    assert page.locator(".scroller").first.evaluate("element => element.scrollWidth") <= 360
     button(page, "Menu").click()
     button(page, "Delete First").focus()
     page.keyboard.press("Enter")

@@ -1,4 +1,4 @@
-"""The web page. `export` and `markdown` work without the server extra; only `routes` needs it."""
+"""The web page. `export` and `markdown` work without the server extra; only the routes need it."""
 
 from pathlib import Path
 

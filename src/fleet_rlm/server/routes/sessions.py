@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 from fastapi.responses import FileResponse
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel, Field
 
 from fleet_rlm.server.conversations.service import Conversation, ConversationPage
 from fleet_rlm.server.routes import CurrentCaller
@@ -19,6 +19,18 @@ class Sessions(BaseModel):
     """One page of the caller's conversations."""
 
     sessions: list[Match | Summary]
+
+
+def _one_line(title: str) -> str:
+    if not title.split():
+        raise ValueError("A title cannot be blank.")
+    return " ".join(title.split())
+
+
+class Renaming(BaseModel):
+    """Each run of white space becomes one space."""
+
+    title: Annotated[str, Field(max_length=200), AfterValidator(_one_line)]
 
 
 @router.post("", status_code=201)
@@ -51,6 +63,15 @@ async def read_session(
 ) -> ConversationPage | Conversation:
     """A conversation with its turns, events and files; or with only the `last` turns `before` the one of this id."""
     return await caller.services.conversations.read(caller.identity, session_id, last, before)
+
+
+@router.patch("/{session_id}")
+async def rename_session(caller: CurrentCaller, session_id: str, body: Renaming) -> Summary:
+    """Give a conversation another title."""
+    conversations = caller.services.conversations
+    summary = await conversations.store.rename(caller.identity, session_id, body.title)
+    conversations.notices.send(caller.identity, session_id)
+    return summary
 
 
 @router.delete("/{session_id}", status_code=204)
