@@ -32,8 +32,9 @@ export class Uploads {
   }
 
   add(items) {
-    if (items.length) this.attachments.add(items, this.composer.conversation);
-    else this.#draw();
+    if (!items.length) return this.#draw();
+    this.attachments.add(items, this.composer.conversation);
+    this.list.scrollTo(0, this.list.scrollHeight);
   }
 
   /** From the conversation as the server has it. */
