@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from fleet_rlm.runtime.agent.state import Mode
 from fleet_rlm.server.errors import ApiError, checked
+from fleet_rlm.server.units import in_units
 
 _NAME_CHARACTERS = 200
 Name = Annotated[str, Field(max_length=_NAME_CHARACTERS)]
@@ -82,7 +83,7 @@ _TYPES: dict[str, type[Frame]] = {
 def decode(text: str | None, max_bytes: int) -> dict[str, Any]:
     """A frame's JSON object, not yet checked."""
     if text and len(text.encode()) > max_bytes:
-        raise ApiError(413, "too_large", f"A frame may have {max_bytes:,} bytes. Upload long text as a file.")
+        raise ApiError(413, "too_large", f"A frame may have {in_units(max_bytes)}. Upload long text as a file.")
     try:
         data = json.loads(text or "")
     except (ValueError, RecursionError):
