@@ -16,7 +16,7 @@ from fleet_rlm.workspace.citations import Citation, unchecked
 
 @dataclass(frozen=True)
 class TurnResult:
-    """The reply of a turn, with its checked citations and what it cost. `docs/agent.md` describes each field."""
+    """The reply of a turn, with its checked citations and what it cost."""
 
     reply: str
     citations: list[Citation]

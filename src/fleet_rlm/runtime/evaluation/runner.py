@@ -45,7 +45,7 @@ def evaluate(
     sub_lm: Any = None,
     provider: str | Provider = "auto",
 ) -> Evaluation:
-    """Score `ask` on a dataset. `docs/evaluation.md` describes each keyword."""
+    """Score `ask` on a dataset. The keywords are those of `ask`, or the options of `fleet-rlm eval --help`."""
     check_type("budget", budget, Budget, "a Budget")
     dataset = dataset if isinstance(dataset, Dataset) else read_dataset(Path(dataset).expanduser())
     reward, limits = MatchReward(tolerance=tolerance), budget or Budget()
