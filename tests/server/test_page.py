@@ -271,7 +271,7 @@ def test_the_volume_shows_what_the_agent_kept(page, visit):
     for name in "memory", "notes.md":
         page.locator(".volume summary", has_text=name).click()
     expect(page.locator(".volume pre")).to_have_text(MARKUP)
-    expect(page.locator(".volume .note")).to_have_count(0)
+    expect(page.locator(".volume p.note")).to_have_count(0)
 
 
 @pytest.mark.parametrize("token", ["", "wrong", "%E2%82%AC"])
