@@ -59,7 +59,7 @@ def test_a_second_click_or_a_held_key_presses_nothing_new_and_each_no_reads_as_w
     unfold(page, "rm -rf e")
     expect(page.locator(".tree")).to_contain_text("You denied it, so it was not run.")
     expect(page.locator(".tree")).to_contain_text("The turn was stopped before you replied")
-    expect(page.locator(".tree")).not_to_contain_text(re.compile("work around|did not reply|Failed"))
+    expect(page.locator(".tree")).not_to_contain_text(re.compile("work around|did not reply|Failed|run_command"))
 
     message(page).fill("Another thought")
     button(page, "Edit and send again").dblclick()
@@ -116,7 +116,7 @@ def test_a_refused_first_message_leaves_no_conversation(page, visit):
     expect(page.get_by_role("list", name="Conversations")).to_have_text("None yet.")
 
 
-def test_a_draft_waits_for_its_own_user_and_without_its_password(page, chat_server):
+def test_a_draft_waits_for_its_own_user_and_without_its_password(chat_server, page):
     page.expected += ["401"]
     server = chat_server()
 
@@ -143,7 +143,7 @@ def test_a_draft_waits_for_its_own_user_and_without_its_password(page, chat_serv
     )
 
 
-def test_a_second_tab_opens_signed_in_and_follows_the_first(page, chat_server):
+def test_a_second_tab_opens_signed_in_and_follows_the_first(chat_server, page):
     server = chat_server(say("One."), remove("c"), say("Two."), say("Three."))
     enter(page, server)
     upload(page, "app.log", b"x")
@@ -177,7 +177,7 @@ def test_a_second_tab_opens_signed_in_and_follows_the_first(page, chat_server):
     expect(other.get_by_label("Link or token")).to_be_visible()
 
 
-def test_turns_of_another_process_are_followed_and_put_in_order(page, chat_server):
+def test_turns_of_another_process_are_followed_and_put_in_order(chat_server, page):
     here, there = chat_server(say("Four.")), chat_server(say("One."), remove("c"), say("Two."), say("Three."))
     (chat := there.chat()).turn("First")
     enter(page, here, path=f"#c/{chat.session_id}")

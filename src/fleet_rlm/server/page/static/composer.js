@@ -99,9 +99,11 @@ export class Composer {
   setRunning(running, answer = null) {
     const focused = [this.sendButton, this.stopButton].find((button) => button === document.activeElement);
     const [comes, goes] = running ? [this.stopButton, this.sendButton] : [this.sendButton, this.stopButton];
-    if (running !== this.#running && (running || focused)) settle(comes);
+    const takesPlace = running !== this.#running || (this.#answer && !answer);
+    if (takesPlace && (running || focused)) settle(comes);
     [this.#running, this.#answer] = [running, answer];
     [comes.hidden, goes.hidden] = [false, !answer];
+    this.mode.style.visibility = answer ? "hidden" : ""; // A phone has no room for it beside both buttons.
     this.text.placeholder = answer ? "Answer the agent's question" : PLACEHOLDER;
     if (focused?.hidden) comes.focus();
     if (!running || answer) this.withdraw("turn_running", "running_elsewhere");
