@@ -15,13 +15,13 @@ from fleet_rlm.server.auth import Authenticator
 from fleet_rlm.server.config import ServerRuntimeConfig
 from fleet_rlm.server.errors import ErrorBody, handle_errors
 from fleet_rlm.server.gate import Gate
+from fleet_rlm.server.page import export_route
 from fleet_rlm.server.page import routes as page
 from fleet_rlm.server.public_git import public_repos_only
 from fleet_rlm.server.routes import (
     changes,
     chat,
     health,
-    history,
     identity,
     repo,
     runtime,
@@ -71,7 +71,7 @@ def create_app(config: ServerRuntimeConfig | None = None) -> FastAPI:
     app.add_middleware(Gate, config, app.state.authenticator)
     app.add_middleware(CORSMiddleware, config.allowed_origins, allow_methods=["*"], allow_headers=["*"])
 
-    for routes in sessions, uploads, history, changes, repo, chat, identity, runtime, volume, traces:
+    for routes in sessions, uploads, export_route, changes, repo, chat, identity, runtime, volume, traces:
         app.include_router(routes.router, prefix="/api/v1")
     if mcp:
         app.router.routes.append(Route("/mcp", mcp))
