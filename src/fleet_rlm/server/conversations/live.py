@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import dspy
 from typing_extensions import override
@@ -27,6 +27,8 @@ from fleet_rlm.threads import in_thread
 from fleet_rlm.workspace.repos import without_credentials
 
 logger = logging.getLogger(__name__)
+
+R = TypeVar("R")
 
 _GATHER_SECONDS = 0.05
 """Between two saves of a turn, so that a streaming reply does not cost a commit a word."""
@@ -156,7 +158,7 @@ class LiveConversation:
             raise ApiError(400, "command_failed", last.text)
         return last.payload.get("result"), [event.text for event in events if event.kind == "warning"]
 
-    async def between_turns(self, work: Callable[[DaytonaWorkbenchChatAgent], T]) -> T:
+    async def between_turns(self, work: Callable[[DaytonaWorkbenchChatAgent], R]) -> R:
         """Call a blocking function with the agent while nothing else runs, and save the agent's state."""
         busy = ApiError(409, "turn_running", "The agent is still working. Wait for it, or stop it.")
         if self.is_working:
