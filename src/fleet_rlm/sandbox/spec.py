@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.hosts import is_legible
 
 
 class Options(BaseModel):
@@ -100,7 +101,7 @@ class SandboxSpec(Options):
 def _requirement_or_path(package: object) -> str:
     """A path is made absolute, which is how it is told from a requirement later."""
     text = os.fspath(package) if isinstance(package, os.PathLike) else package
-    if not isinstance(text, str) or text.strip()[:1] in ("", "-") or not text.isprintable():
+    if not isinstance(text, str) or text.strip()[:1] in ("", "-") or not is_legible(text):
         raise ValueError(f"each is a requirement such as numpy>=2 or a path, never an option: not {package!r}")
     if isinstance(package, os.PathLike) or re.match(r"[.~/]|[\w. -]+/|[A-Za-z]:\\", text):
         return os.path.abspath(os.path.expanduser(text))

@@ -79,7 +79,11 @@ export class Uploads {
 /** Makes the children of `parent` those that are `wanted`, by key. `made` has the ones that it has. */
 function match(parent, made, wanted) {
   for (const [key, element] of made) if (!wanted.has(key)) (element.remove(), made.delete(key));
-  for (const [key, make] of wanted) if (!made.has(key)) made.set(key, parent.appendChild(make()));
+  let next = null;
+  for (const [key, make] of [...wanted].reverse()) {
+    if (!made.has(key)) made.set(key, parent.insertBefore(make(), next));
+    next = made.get(key);
+  }
 }
 
 function transferChip({ name, isFolder, cancel }) {
