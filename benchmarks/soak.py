@@ -113,7 +113,7 @@ def soak(provider, cells, faults, seed):
         left["sandboxes"] = len(emulator.sandboxes) if emulator else 0
         report = {"provider": provider, "cells": cells, "seconds": round(time.monotonic() - started), "left": left}
         print(json.dumps(report | {"faults": Counter(drawn), "fired": emulator and emulator.faults.fired}), flush=True)
-        assert max(left.values()) <= 0, "something was left behind"
+        assert max(left.values()) <= 0, f"something was left behind; the threads are {threading.enumerate()}"
 
 
 if __name__ == "__main__":
