@@ -105,6 +105,7 @@ def test_the_password_serves_another_branch_and_the_next_sandbox(remote):
         assert version(chat.turn(repo_url=remote.private)) == "two"
         assert version(chat.turn(repo_url=chat.read()["repo_url"], repo_ref="old")) == "one"
         eventually(lambda: not server.app.state.services.conversations._live)
+        assert chat.request("POST", "/repo/refresh").status_code == 200
         assert version(chat.turn()) == "one"
 
 

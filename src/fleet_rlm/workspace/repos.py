@@ -97,14 +97,17 @@ class Git:
         return os.fsdecode(self.output(folder, command, "-z", *arguments)).split("\0")[:-1]
 
     def output(self, folder: Path, *arguments: str, stdin: bytes = b"") -> bytes:
+        seconds = self._deadline - monotonic()
+        # Git's HTTP helper outlives a fetch that is stopped, and would wait for a silent server for ever.
+        patience = {"GIT_HTTP_LOW_SPEED_LIMIT": "1", "GIT_HTTP_LOW_SPEED_TIME": f"{max(seconds, 0) + 2:.0f}"}
         # The URL may hold a token, so it goes neither on our command line nor into the checkout's settings.
-        environment = self.environment | {"FLEET_RLM_ORIGIN": self.origin}
+        environment = patience | self.environment | {"FLEET_RLM_ORIGIN": self.origin}
         protocols = "file:git:http:https:ssh" if arguments[0] in ("fetch", "checkout") else ""
         options = ["--config-env=remote.up.url=FLEET_RLM_ORIGIN"]
         for setting in self._settings:
             options += ["-c", setting]
         try:
-            git = call_git(folder, [*options, *arguments], environment, stdin, self._deadline - monotonic(), protocols)
+            git = call_git(folder, [*options, *arguments], environment, stdin, seconds, protocols)
         except subprocess.TimeoutExpired:
             raise WorkspaceError(f"Fetching the repo {self.shown} timed out.") from None
         stderr = git.stderr.decode(errors="replace")
