@@ -4,7 +4,7 @@ import asyncio
 import base64
 import contextlib
 import uuid
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -18,7 +18,7 @@ from fleet_rlm.providers.daytona.retries import Patience, Unavailable
 from fleet_rlm.providers.daytona.specs import ranges_and_domains
 from fleet_rlm.providers.daytona.v2 import images, volumes
 from fleet_rlm.providers.daytona.v2.client import Client
-from fleet_rlm.providers.daytona.v2.translation import ImageAbsent
+from fleet_rlm.providers.daytona.v2.translation import ImageAbsent, ProxyRefusal
 from fleet_rlm.providers.shipping import unusable_python
 from fleet_rlm.sandbox.labels import detached_labels, owner_labels
 from fleet_rlm.sandbox.spec import SandboxSpec
@@ -138,15 +138,16 @@ class V2Machine(Machine[Client]):
     async def write(self, data: bytes) -> None:
         assert self._shared
         self._shared.note_use(self, self.touch)
-        with self._client.translated(self.id), contextlib.suppress(sdk.ProcessTerminalError, sdk.StdinClosedError):
-            await self._process.write_stdin(data.decode("ascii"))  # bytes would grow by a third, as base64
+        async with self._through_proxy():
+            with contextlib.suppress(sdk.ProcessTerminalError, sdk.StdinClosedError):
+                await self._process.write_stdin(data.decode("ascii"))  # bytes would grow by a third, as base64
 
     async def touch(self) -> None:
         with self._client.translated(self.id):
             await self._sandbox.process.list(name=_PROCESS_NAME)
 
     async def read(self) -> AsyncGenerator[Output | Gap | Exit, None]:
-        with self._client.translated(self.id):
+        async with self._through_proxy():
             try:
                 async for event in self._process.stream_logs(cursor=self._cursor, encoding="base64"):
                     self._cursor = event.cursor
@@ -159,6 +160,22 @@ class V2Machine(Machine[Client]):
                 yield Gap()
             else:
                 yield Exit(_describe(await self._process.wait(timeout=5)))
+
+    @contextlib.asynccontextmanager
+    async def _through_proxy(self) -> AsyncIterator[None]:
+        """After the host has slept for hours, the token has expired too, and only the API can say what is wrong."""
+        try:
+            with self._client.translated(self.id):
+                yield
+        except ProxyRefusal:
+            with contextlib.suppress(Unavailable), self._client.translated(self.id):
+                await self._sandbox.refresh_data()
+            if self._sandbox.state != "started":
+                raise self._gone() from None
+            raise
+
+    def _gone(self) -> SandboxLost:
+        return SandboxLost(f"The sandbox is gone: {self.id} was deleted, or its lease ended.")
 
     async def renew_lease(self) -> None:
         with self._changing():
@@ -194,7 +211,7 @@ class V2Machine(Machine[Client]):
             except sdk.ConflictError as error:
                 if error.code != "CONFLICT":
                     raise
-                raise SandboxLost(f"The sandbox is gone: {self.id} was deleted, or its lease ended.") from None
+                raise self._gone() from None
 
     async def upload(self, source: Path, path: str, on_progress: Callable[[int], None]) -> None:
         with self._client.translated(self.id):

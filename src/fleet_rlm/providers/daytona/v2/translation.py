@@ -35,6 +35,10 @@ class ImageAbsent(ImageError):
     """The image is not registered, or not ready."""
 
 
+class ProxyRefusal(Unavailable):
+    """The proxy did not take the sandbox's token."""
+
+
 @contextlib.contextmanager
 def translated(api_key: str, sandbox_id: str = "") -> Iterator[None]:
     """Translate what the SDK raises. Give `sandbox_id` where "not found" means that this sandbox is gone."""
@@ -70,7 +74,7 @@ def _translate(error: sdk.DaytonaError, sandbox_id: str) -> Exception:
         return Unavailable(f"Daytona keeps failing: {said}", "server", retry_after_seconds(error))
     # The proxy sees a token, not the key. The token may have expired while the API could not give another.
     if status in (400, 401) and error.source == "DAYTONA_PROXY":
-        return Unavailable(f"Daytona's proxy keeps refusing: {said}")
+        return ProxyRefusal(f"Daytona's proxy keeps refusing: {said}")
     if isinstance(error, sdk.FileNotFoundError | sdk.FileAccessDeniedError):
         return SandboxError(f"A file in the sandbox is out of reach: {said}")
     if status == 401:
