@@ -1,6 +1,10 @@
-"""What we assume of Daytona's v2 cloud: one test for each row of the table in docs/daytona.md.
+"""What we assume of Daytona's v2 cloud, and what follows if we are wrong. docs/daytona.md has a summary.
 
 `make test-live` asks the cloud. On the emulator they show only that the tests run, and that it assumes the same.
+
+No source of the v2 server is public. The SDK's source and models give the shapes of bodies, the error codes and their
+statuses, which failures pass, listing without search, the meaning of *applied*, token renewal, and the 5 s life of an
+idle connection. That a 400 from the proxy may pass is carried over from 0.x, and has no test here.
 """
 
 import asyncio
@@ -81,12 +85,21 @@ async def output_of(process):
 
 
 async def test_idempotent_create(create):
+    """A create that is repeated with its idempotency key gives the same sandbox, even while the first is under way.
+
+    If not: a second sandbox lives for one lease, or the start fails.
+    """
     key = secrets.token_hex()
     first, second = await asyncio.gather(create(idempotency_key=key), create(idempotency_key=key))
     assert first.id == second.id
 
 
 def test_default_machine():
+    """There is a default image, or a create gives `DEFAULT_IMAGE_NOT_CONFIGURED`. The default resources hold the
+    driver, a worker and its standby.
+
+    If not: set `image`, `cpu`, `memory_mib` and `disk_mib`.
+    """
     with DaytonaInterpreter() as interp:
         interp.execute("x = 1")
         with pytest.raises(ExecutionCrashed):
@@ -95,6 +108,11 @@ def test_default_machine():
 
 
 def test_allow_list(provider):
+    """An empty `allow_domains` beside CIDR ranges is accepted, and closes DNS. The emulator cannot run the second
+    half.
+
+    If not: such an allow-list is refused, or leaks DNS.
+    """
     with DaytonaInterpreter(sandbox_spec=SandboxSpec(network=("192.0.2.0/24",))) as interp:
         interp.execute("import socket")
         if provider == "live":  # The emulator records a policy and enforces none.
@@ -102,11 +120,19 @@ def test_allow_list(provider):
 
 
 async def test_applied_policy(create):
+    """The key may read the network policy, and one given at creation shows as applied once the sandbox has started.
+
+    If not: a start with `network=False` or an allow-list is slower, or fails.
+    """
     policy = await (await create(network_policy={"block_all": True})).get_network_policy()
     assert (policy.desired.block_all, policy.applied.block_all, policy.error) == (True, True, None)
 
 
 async def test_lease(client, create, pass_time):
+    """A lease can be renewed again and again, and expiry deletes.
+
+    If not: long runs end, or dead hosts leave sandboxes.
+    """
     sandbox = await create(lease=30)
     for _ in range(3):
         pass_time(20)
@@ -122,6 +148,10 @@ async def test_lease(client, create, pass_time):
 
 
 async def test_deleted_sandbox(create):
+    """A deleted sandbox answers 404, 410 or `SANDBOX_NOT_RUNNING`.
+
+    If not: the loss is reported only after `outage_seconds`.
+    """
     sandbox = await create()
     await sandbox.delete()
     with pytest.raises((sdk.NotFoundError, sdk.GoneError, sdk.SandboxNotRunningError)):
@@ -129,6 +159,11 @@ async def test_deleted_sandbox(create):
 
 
 def test_labels_and_detaching(pass_time):
+    """A lease can be set to a day; labels can be replaced, and search finds them soon; a process, its stdin and its
+    cursors outlast their client.
+
+    If not: detaching fails, or the list of sandboxes is stale.
+    """
     runtime = DaytonaSandboxRuntime()
 
     @eventually
@@ -149,6 +184,7 @@ def test_labels_and_detaching(pass_time):
 
 
 async def test_missing_python(client, snapshot_name):
+    """A missing `python3` gives `PROCESS_START_FAILED`. If not: the error quotes an exit status instead."""
     await client.images.pull("alpine:3", name=snapshot_name)
     sandbox = await client.create(snapshot_name, labels=owner_labels())
     try:
@@ -159,6 +195,7 @@ async def test_missing_python(client, snapshot_name):
 
 
 async def test_process_names(create):
+    """A process name is unique among live processes. If not: a lost reply may leave an idle second Python."""
     processes = (await create()).process
     first = await processes.start(argv=["cat"], stdin="open", name="cat")
     with pytest.raises(sdk.NameConflictError):
@@ -167,6 +204,10 @@ async def test_process_names(create):
 
 
 async def test_large_and_overlapping_writes(create):
+    """A stdin write may hold 1 MiB, and overlapping writes are not interleaved.
+
+    If not: `SandboxLost`, quoting a 413; or torn lines are sent again, which is slower.
+    """
     count = "import sys; print(sorted((len(line), len(set(line))) for line in sys.stdin.read().split()))"
     process = await (await create()).process.start(argv=["python3", "-c", count], stdin="open")
     sizes = [2**18] * 7 + [2**20]
@@ -175,11 +216,13 @@ async def test_large_and_overlapping_writes(create):
 
 
 async def test_log_size(cat):
+    """The log keeps more than 256 KiB. If not: lost output may never be recovered."""
     await cat.write_stdin(data := os.urandom(300 * 2**10))
     assert await output_of(cat) == data
 
 
 async def test_eviction(create):
+    """The log announces an eviction. If not: lost output is noticed only by the heartbeat."""
     size = 32 * 2**20
     flood = f"echo first; read _; head -c {size} /dev/zero"
     process = await (await create()).process.start(flood, stdin="open", keep_logs="until_cleanup")
@@ -198,6 +241,10 @@ async def test_eviction(create):
 
 
 async def test_prompt_events(cat):
+    """The proxy passes on events without buffering them, and 100 writes in a row stay within the rate limits.
+
+    If not: cells are slow or time out.
+    """
     async with asyncio.timeout(120), contextlib.aclosing(cat.stream_logs()) as stream:
         for _ in range(100):
             await cat.write_stdin("x")
@@ -207,18 +254,28 @@ async def test_prompt_events(cat):
 
 
 def test_large_values():
+    """Atomic uploads of 20 MiB work under `/tmp`. If not: large values fail."""
     data = os.urandom(20 * 2**20)
     with DaytonaInterpreter() as interp:
         assert interp.execute("SUBMIT(back=data)", {"data": data}).back == data
 
 
 async def test_volume_names(client, volume_name):
+    """A managed bucket volume can be made, is ready at once, and a second of its name gives 409.
+
+    If not: `volume_name` fails, or one of two racing starts does.
+    """
     assert (await client.volumes.create(name=volume_name, type="bucket")).status == "ready"
     with pytest.raises(sdk.ConflictError):
         await client.volumes.create(name=volume_name, type="bucket")
 
 
 def test_volume_sharing(volume_name):
+    """A bucket is writable at `/mnt/fleet-rlm`, allows overwriting, and shows a closed file to other sandboxes at
+    once.
+
+    If not: saving fails, or another sandbox reads old content.
+    """
     with DaytonaInterpreter(volume_name=volume_name) as writer, DaytonaInterpreter(volume_name=volume_name) as reader:
         for text in "a long first version", "short":
             writer.execute("save_to_volume('memory/a/note', text)", {"text": text})
@@ -226,6 +283,10 @@ def test_volume_sharing(volume_name):
 
 
 def test_volume_deletion(volume_name):
+    """A volume with files in it can be deleted once its sandbox's deletion is accepted, and its name used again.
+
+    If not: `volume rm --all` fails, or must be repeated later.
+    """
     runtime = DaytonaSandboxRuntime()
     for _ in range(2):
         with runtime.create_session(volume_name=volume_name) as session:
@@ -235,6 +296,12 @@ def test_volume_deletion(volume_name):
 
 
 async def test_image_states(client, snapshot_name):
+    """A create names a missing, unfinished or failed image with `IMAGE_NOT_FOUND`, `IMAGE_NOT_READY` or
+    `IMAGE_BUILD_FAILED`.
+
+    If not: first use of an image fails.
+    """
+
     async def refusal():
         with pytest.raises(sdk.DaytonaError) as raised:
             await client.create(snapshot_name)
@@ -249,6 +316,11 @@ async def test_image_states(client, snapshot_name):
 
 
 async def test_image_names(client, snapshot_name):
+    """Names of 55 lower-case letters, digits and hyphens are valid, and a second registration gives
+    `IMAGE_NAME_TAKEN`.
+
+    If not: first use of an image fails, or one of two racing starts does.
+    """
     assert len(snapshot_name) == 55
     await client.images.pull(DEFAULT_BASE_IMAGE, name=snapshot_name)
     with pytest.raises(sdk.ImageNameTakenError):
@@ -256,6 +328,10 @@ async def test_image_names(client, snapshot_name):
 
 
 def test_default_packages(snapshot_name):
+    """A build reaches PyPI and streams its log, and the default packages fit the default resources.
+
+    If not: `snapshot build` fails or is silent, or its sandboxes need `disk_mib`.
+    """
     lines = []
     fleet_rlm.build_snapshot(snapshot_name, packages=default_recipe().packages, on_log=lines.append)
     assert any("pandas" in line for line in lines)

@@ -56,9 +56,10 @@ class Here(CommandProvider):
 
 @pytest.mark.slow
 def test_the_example_installs_and_passes(tmp_path):
-    assert (EXAMPLE / "src/fleet_rlm_ssh/__init__.py").read_text().split("\n", 2)[2] in (
-        ROOT / "docs/add-a-provider.md"
-    ).read_text()
+    guide = (ROOT / "docs/guides/add-a-provider.md").read_text()
+    assert (EXAMPLE / "src/fleet_rlm_ssh/__init__.py").read_text().split("\n", 2)[2] in guide
+    assert (EXAMPLE / "pyproject.toml").read_text() in guide
+    assert (EXAMPLE / "test_contract.py").read_text() in guide
     source, site = shutil.copytree(EXAMPLE, tmp_path / "source"), tmp_path / "site"
     install = ["uv", "pip", "install", "--offline", "--no-index", "--no-cache", "--python", sys.executable]
     subprocess.run([*install, "--target", site, source], check=True)
