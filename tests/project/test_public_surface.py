@@ -17,13 +17,15 @@ from fleet_rlm.cli import app
 from fleet_rlm.cli.chat.commands import COMMANDS
 from fleet_rlm.config import VARIABLES
 from fleet_rlm.driver.helpers import HELPERS
+from fleet_rlm.sandbox.provider import Receiver, Sandbox
 from fleet_rlm.server.mcp.tools import TOOLS
 
 PINNED = Path(__file__).parents[1] / "public_surface.txt"
 # Only the package and DSPy call these.
 INTERNAL = {"abandon", "adopt_checkout", "constants", "discard", "prepare_volume", "recall", "release", "share"}
 INTERNAL |= {"adopt_tree", "tree_path", "invoke_tool", "provide_dspy", "on_call", "on_lm_end", "on_lm_start"}
-GIVEN = (fleet_rlm.DaytonaSandboxSession, fleet_rlm.Running)  # Users get these, and never make them.
+INTERNAL |= {"sizes_for"}
+GIVEN = (fleet_rlm.DaytonaSandboxSession, fleet_rlm.Running, Receiver, Sandbox)  # Users never call these.
 DEEP = [
     "config.load_settings",
     "integrations.observability.mlflow_autolog.autolog",
@@ -39,6 +41,21 @@ def call(name, function):
     return f"{name}{inspect.Signature([each.replace(annotation=each.empty) for each in parameters])}"
 
 
+def with_default(name, default):
+    """The default has a line of its own, so that a change to it is a line that has gone."""
+    yield name
+    default = default.as_posix() if isinstance(default, Path) else getattr(default, "value", default)
+    if isinstance(default, str | int | float | tuple | dict):
+        yield f"{name} = {default!r}"
+
+
+def fields(name, kind):
+    found = kind.__dataclass_fields__ if dataclasses.is_dataclass(kind) else kind.model_fields
+    for key, field in found.items():
+        if not key.startswith("_"):
+            yield from with_default(f"{name}.{key}", field.default)
+
+
 def members(name, value):
     if inspect.isfunction(value):
         yield call(name, value)
@@ -48,10 +65,10 @@ def members(name, value):
         yield f"{name} < {', '.join(base.__name__ for base in value.__bases__)}"
     else:
         ours = [base for base in value.__mro__ if base.__module__.startswith("fleet_rlm")]
-        if issubclass(value, pydantic.BaseModel):
-            yield from (f"{name}.{field}" for field in value.model_fields)
-        elif dataclasses.is_dataclass(value):
-            yield from (f"{name}.{field.name}" for field in dataclasses.fields(value))
+        if value is fleet_rlm.File:  # Its one field is pydantic's.
+            yield call(name, value.__init__)
+        elif issubclass(value, pydantic.BaseModel) or dataclasses.is_dataclass(value):
+            yield from fields(name, value)
         elif any("__init__" in vars(base) for base in ours) and value not in GIVEN:
             yield call(name, value.__init__)
         keys = {key for base in ours for key in vars(base) if not key.startswith(("_", "model_"))} - INTERNAL
@@ -67,8 +84,9 @@ def members(name, value):
 def commands(name, command):
     yield name
     for each in command.params:
-        is_option = each.param_type_name == "option"
-        yield from (f"{name} {flag}" for flag in each.opts if is_option)
+        if each.param_type_name == "option":
+            yield from with_default(f"{name} {each.opts[0]}", each.default or None)
+            yield from (f"{name} {flag}" for flag in each.opts[1:] + each.secondary_opts)
     if arguments := [each.name.upper() for each in command.params if each.param_type_name == "argument"]:
         yield f"{name} {' '.join(arguments)}"
     for word, child in getattr(command, "commands", {}).items():
@@ -89,6 +107,11 @@ def attributes():
 
 def surface():
     yield from attributes()
+    for protocol in Receiver, Sandbox:  # What a `Provider` is given, and what it returns.
+        yield from members(f"protocol {protocol.__name__}", protocol)
+    for kind in fleet_rlm.Provider, fleet_rlm.CommandProvider:
+        yield from (f"{kind.__name__}.{key}" for key in inspect.get_annotations(kind))
+    yield from (f"protocol Sandbox.{key}" for key in inspect.get_annotations(Sandbox))
     for name in DEEP:
         yield from members(name, pkgutil.resolve_name(f"fleet_rlm.{name}"))
     yield from (f"mcp {name}({', '.join(tool.model_fields)})" for name, tool in TOOLS.items())
@@ -132,8 +155,25 @@ def test_a_parameter_may_gain_a_default_but_not_lose_or_change_one():
     assert [extends(new, "f(a, b=1)") for new in ("f(a=0, b=1)", "f(a, b)", "f(a, b=2)")] == [True, False, False]
 
 
+def lost(pinned, found):
+    return [old for old in pinned - found if not any(extends(new, old) for new in found)]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("f(*, a=1)", "f(*, a=2)"),
+        ("f(*, a=(1,))", "f(*, a=(1, 2))"),
+        ("Budget.max_calls = 100", "Budget.max_calls = 50"),
+        ("Spec.sizes = (1,)", "Spec.sizes = (1, 2)"),
+    ],
+)
+def test_a_changed_default_is_a_loss(old, new):
+    assert lost({old}, {new}) == [old]
+
+
 def test_the_surface_is_the_pinned_one():
     found, pinned = set(surface()), set(PINNED.read_text().splitlines())
-    gone = [old for old in pinned - found if not any(extends(new, old) for new in found)]
+    gone = lost(pinned, found)
     assert not gone, "These have changed or gone:\n" + "\n".join(sorted(gone))
     assert not found - pinned, f"If these are to last, add them to {PINNED.name}:\n" + "\n".join(sorted(found - pinned))

@@ -18,7 +18,6 @@ from fleet_rlm import (
     AskResult,
     Budget,
     CellResult,
-    Changes,
     Citation,
     ConfigurationError,
     DaytonaInterpreter,
@@ -33,6 +32,7 @@ from fleet_rlm.cli.chat import store
 from fleet_rlm.runs.runlog import find_run
 from fleet_rlm.runtime.skills.report import report
 from fleet_rlm.testing import ScriptedLM, say
+from fleet_rlm.workspace.stored_changes import load_changes
 
 SAMPLES = Path(__file__).parents[1] / "formats"
 BATCH = [{"n": 1, "data": "é" * 100_000}, {"n": 2, "data": {"on": b"x", "tags": {"a", "b"}}}]
@@ -64,7 +64,7 @@ def test_a_run():
 
 
 def test_changes():
-    changes = Changes.from_stored(json.loads(text("changes.json")))
+    changes = load_changes(json.loads(text("changes.json")))
     assert changes.summary() == "2 files changed: latest (new), run"
     assert [(each.after.mode, each.after.content) for each in changes] == [("link", b"run"), ("executable", b"new\xff")]
 

@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 
 from fleet_rlm.errors import ConfigurationError, MergeConflict, WorkspaceError
 from fleet_rlm.workspace.applying import apply
-from fleet_rlm.workspace.changes import Change, Changes, Tree, Version
+from fleet_rlm.workspace.changes import Change, Changes, Tree, Version, reverse
 from fleet_rlm.workspace.kept_out import kept_out
+from fleet_rlm.workspace.stored_changes import dump_changes, load_changes
 
 LINES = b"".join(b"line %d\n" % number for number in range(20))
 
@@ -95,13 +96,13 @@ trees = st.dictionaries(st.lists(names, min_size=1, max_size=2).map("/".join), v
 def test_the_patch_and_applying_both_give_exactly_the_new_tree(before, after):
     with TemporaryDirectory() as folder:
         ours, gits = (make(Path(folder).resolve() / name, before) for name in ("ours", "gits"))
-        changes = Changes.from_stored(json.loads(json.dumps(between(ours, before, after).to_stored())))
+        changes = load_changes(json.loads(json.dumps(dump_changes(between(ours, before, after)))))
         git(gits, "apply", "--allow-empty", stdin=changes.patch())
         assert read(gits) == after
         assert apply(changes) == changes
         assert read(ours) == after
         assert not apply(changes)
-        apply(changes.reverse())
+        apply(reverse(changes))
         assert read(ours) == before
         changes.diff().encode()
 
@@ -136,9 +137,9 @@ def test_several_trees_and_a_single_file(root):
 
 def test_a_record_that_is_newer_or_damaged_is_refused():
     with pytest.raises(ConfigurationError, match="Upgrade"):
-        Changes.from_stored({"version": 2})
+        load_changes({"version": 2})
     with pytest.raises(WorkspaceError, match="damaged"):
-        Changes.from_stored({"version": 1, "files": [{"tree": "a"}]})
+        load_changes({"version": 1, "files": [{"tree": "a"}]})
 
 
 def test_the_users_edits_permissions_and_index_are_kept(root):

@@ -68,14 +68,14 @@ class Usage:
             self.cache_write_tokens + other.cache_write_tokens,
         )
 
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> "Usage":
-        """From `to_dict`, also that of a release with fewer fields."""
-        return cls(**{name: data[name] for name in vars(cls()) if name in data})
-
     def to_dict(self) -> dict[str, Any]:
         """Its fields and `total_tokens`, as JSON data."""
         return asdict(self) | {"total_tokens": self.total_tokens}
+
+
+def usage_from(data: Mapping[str, Any]) -> Usage:
+    """From `Usage.to_dict`, also that of a release with fewer fields."""
+    return Usage(**{name: data[name] for name in vars(Usage()) if name in data})
 
 
 class BudgetExceeded(dspy.LMError):

@@ -18,6 +18,7 @@ from fleet_rlm.threads import Cancelled, spawn
 from fleet_rlm.workspace.applying import apply
 from fleet_rlm.workspace.changes import Changes, Tree
 from fleet_rlm.workspace.edits import Edits
+from fleet_rlm.workspace.stored_changes import dump_changes, load_changes
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class Pending:
 
     def __init__(self, stored: StoredChanges | None = None) -> None:
         self.edits: Edits | None = None
-        self.last = Changes.from_stored(stored.last) if stored else Changes()
+        self.last = load_changes(stored.last) if stored else Changes()
         """Those of the last turn or command that made any."""
         self.notes = [*stored.notes] if stored else []
         """What the model has yet to be told."""
@@ -61,7 +62,7 @@ class Pending:
         notes = [note for note in self.notes if note != NEW_SANDBOX]
         if not (unapplied or applied or self.last or notes):
             return None
-        return StoredChanges(unapplied=unapplied, applied=applied, last=self.last.to_stored(), notes=notes)
+        return StoredChanges(unapplied=unapplied, applied=applied, last=dump_changes(self.last), notes=notes)
 
     def by_origin(self) -> dict[str, Changes]:
         """Those that are set aside too. It waits for nothing."""
@@ -96,7 +97,7 @@ class Pending:
 
     def note_applied(self, origin: str, changes: Changes, checkout: Path | None) -> None:
         """A checkout is of a commit, so it does not get what is applied by itself."""
-        self._applied = self._applied | {origin: self.applied_to(origin).then(changes)}
+        self._applied = self._applied | {origin: Changes([*self.applied_to(origin), *changes])}
         if checkout:
             self._apply_in(checkout, changes)
 
@@ -127,7 +128,7 @@ class Pending:
             self.warn(f"The latest changes in the sandbox could not be saved. {error}", "edits_left_out")
             return
         if news:
-            self.last = self._of_run[run] = self.of_run(run).then(news)
+            self.last = self._of_run[run] = Changes([*self.of_run(run), *news])
             shown = Changes(list(news)[:20]).diff()
             cut = "\n[The rest is not shown.]\n" * (len(shown) > _EVENT_CHARACTERS or len(news) > 20)
             run.emit(
@@ -161,8 +162,8 @@ class Pending:
 
 
 def _read(stored: Mapping[str, Mapping[str, Any]]) -> dict[str, Changes]:
-    return {origin: Changes.from_stored(changes) for origin, changes in stored.items()}
+    return {origin: load_changes(changes) for origin, changes in stored.items()}
 
 
 def _write(by_origin: Mapping[str, Changes]) -> dict[str, dict[str, Any]]:
-    return {origin: changes.to_stored() for origin, changes in by_origin.items() if changes}
+    return {origin: dump_changes(changes) for origin, changes in by_origin.items() if changes}

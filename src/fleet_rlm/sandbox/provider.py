@@ -86,8 +86,8 @@ class SandboxRequest:
     outage_seconds: float
     volume_name: str | None = None
     """Given only to a provider that has `Volumes`."""
-    take_hello: Callable[[], bytes] = bytes
-    """Optional, to save a round trip: who calls this must write the line to stdin, straight after the driver."""
+    _take_hello: Callable[[], bytes] = bytes
+    """Saves Daytona a round trip: who calls this must write the line to stdin, straight after the driver."""
 
 
 class Provider(ABC):

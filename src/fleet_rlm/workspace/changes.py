@@ -1,23 +1,20 @@
 """What changed in a sandbox's trees, as plain data on the host, and its patch."""
 
-import base64
 import difflib
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal
+from typing import Literal
 
 from fleet_rlm.errors import WorkspaceError
 from fleet_rlm.hosts import is_executable, link_target
-from fleet_rlm.stored import refuse_newer
 from fleet_rlm.workspace.local_git import run_git, scratch_repo
 
 Mode = Literal["file", "executable", "link"]
 
-_FORMAT = 1
 _GIT_MODES = {"file": b"100644", "executable": b"100755", "link": b"120000"}
 NAMES_FOR_MODEL = 40
 _MOST_LINES_SHOWN = 20_000  # difflib's time can grow with their square.
@@ -110,14 +107,6 @@ class Changes:
     def __repr__(self) -> str:
         return f"<Changes: {self.summary() or 'none'}>"
 
-    def then(self, later: "Changes") -> "Changes":
-        """These and the `later` ones, as one step."""
-        return Changes([*self, *later])
-
-    def reverse(self) -> "Changes":
-        """The changes that take these back."""
-        return Changes(replace(change, before=change.after, after=change.before) for change in self)
-
     @property
     def paths(self) -> list[str]:
         """Each file as the patch names it: in its tree, and under the tree's name if several trees changed."""
@@ -162,36 +151,10 @@ class Changes:
         # Where a folder's name ends in a space, git cannot read its own header unless it is quoted.
         return re.sub(rb"(?m)^diff --git (?=.* /)a/(.*) b/\1$", rb'diff --git "a/\1" "b/\1"', patch)
 
-    def to_stored(self) -> dict[str, Any]:
-        """As JSON values."""
-        files = [
-            {
-                "tree": change.tree.name,
-                "host": change.tree.host and str(change.tree.host),
-                "path": change.path,
-                "before": _store(change.before),
-                "after": _store(change.after),
-            }
-            for change in self
-        ]
-        return {"version": _FORMAT, "files": files}
 
-    @classmethod
-    def from_stored(cls, stored: Mapping[str, Any]) -> "Changes":
-        """The reverse of `to_stored`."""
-        refuse_newer(stored, _FORMAT, "The record of changes")
-        try:
-            return cls(
-                Change(
-                    Tree(file["tree"], Path(file["host"]) if file["host"] else None),
-                    file["path"],
-                    _load(file["before"]),
-                    _load(file["after"]),
-                )
-                for file in stored["files"]
-            )
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
-            raise WorkspaceError(f"The record of changes is damaged: {error!r:.200}") from None
+def reverse(changes: Changes) -> Changes:
+    """The changes that take these back."""
+    return Changes(replace(change, before=change.after, after=change.before) for change in changes)
 
 
 def printable(name: str) -> str:
@@ -224,11 +187,3 @@ def _commit(branch: bytes, files: Iterable[tuple[str, Version | None]]) -> Itera
             quoted = b"".join(b"\\%03o" % byte for byte in os.fsencode(path))
             yield b'M %s inline "%s"\ndata %d\n' % (_GIT_MODES[version.mode], quoted, len(version.content))
             yield from (version.content, b"\n")
-
-
-def _store(version: Version | None) -> dict[str, str] | None:
-    return {"mode": version.mode, "base64": base64.b64encode(version.content).decode()} if version else None
-
-
-def _load(stored: Mapping[str, Any] | None) -> Version | None:
-    return None if stored is None else Version(stored["mode"], base64.b64decode(stored["base64"], validate=True))

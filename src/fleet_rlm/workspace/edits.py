@@ -15,7 +15,7 @@ from fleet_rlm.driver.edits import NOT_WORK
 from fleet_rlm.driver.values import TransferError
 from fleet_rlm.errors import MergeConflict, SandboxError, SandboxLost, WorkspaceError
 from fleet_rlm.sandbox.driver import Driver
-from fleet_rlm.workspace.changes import Change, Changes, Tree, Version, printable
+from fleet_rlm.workspace.changes import Change, Changes, Tree, Version, printable, reverse
 from fleet_rlm.workspace.kept_out import kept_out
 from fleet_rlm.workspace.merging import merge
 from fleet_rlm.workspace.repos import without_credentials
@@ -147,7 +147,7 @@ class Edits:
             step, left_out = self._fetch(self._work_among(fresh), touched)
             self._seen |= {file: stamp for file, stamp in fresh.items() if file not in left_out}
             earlier = self._by_file(self.changes)
-            self.changes, self._news = self.changes.then(step), self._news.then(step)
+            self.changes, self._news = Changes([*self.changes, *step]), Changes([*self._news, *step])
             self._warn_of(left_out)
             # The edit may have settled a conflict.
             edited = self._by_file(step).items()
@@ -183,7 +183,7 @@ class Edits:
         """Take back an earlier step, and keep what came after it. `MergeConflict` changes nothing."""
         with self.lock:
             now, undone = self._by_file(self.look()), []
-            for file, change in self._by_file(step.reverse()).items():
+            for file, change in self._by_file(reverse(step)).items():
                 if not (edit := now.get(file)):
                     original = self._original(file, change.before)
                     edit = replace(change, before=original, after=original)

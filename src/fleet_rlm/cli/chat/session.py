@@ -10,7 +10,7 @@ from fleet_rlm.cli.chat.view import View
 from fleet_rlm.cli.console import printable
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.runs import runlog
-from fleet_rlm.runs.budget import Usage
+from fleet_rlm.runs.budget import Usage, usage_from
 from fleet_rlm.runs.events import StreamEvent
 from fleet_rlm.runs.models import choose_models
 from fleet_rlm.runs.running import Running
@@ -128,7 +128,7 @@ class Session:
     def _account(self, running: Running[Any], is_command: bool) -> None:
         events = list(running)
         used = events[-1].payload["usage"]
-        self.usage += Usage.from_dict(used)
+        self.usage += usage_from(used)
         self.last_turn = self.last_turn if is_command else events
         if any(event.payload.get("code") == "artifact" for event in events):
             self.view.note(f"The files that it made are in {runlog.default_folder() / running.id}")

@@ -85,7 +85,7 @@ class BaseDaytonaProvider(Provider, Generic[Sdk]):
     def _start(self, request: SandboxRequest, patience: Patience, **source: str) -> Sandbox:
         spec = request.spec.model_copy(update=source)
         machine = self._machine(self._account, spec, self._region, request.volume_name)
-        return DaytonaSandbox(machine, request.receiver, request.outage_seconds).start(patience, request.take_hello())
+        return DaytonaSandbox(machine, request.receiver, request.outage_seconds).start(patience, request._take_hello())
 
     def _start_if_usable(self, request: SandboxRequest, patience: Patience, **source: str) -> Sandbox | None:
         try:

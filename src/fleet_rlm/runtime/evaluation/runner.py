@@ -11,7 +11,7 @@ from pydantic_core import to_jsonable_python
 from fleet_rlm.errors import QuotaError
 from fleet_rlm.interpreter.runtime import DaytonaSandboxRuntime, check_type
 from fleet_rlm.observability import extras
-from fleet_rlm.runs.budget import Budget, Usage
+from fleet_rlm.runs.budget import Budget, Usage, usage_from
 from fleet_rlm.runs.events import StreamEvent
 from fleet_rlm.runtime.answers import is_no_answer
 from fleet_rlm.runtime.ask import start_ask
@@ -119,6 +119,6 @@ def _score(question: Question, mode: str, record: Any, reward: MatchReward) -> O
         record = record | {"answer": None}
     prediction = dspy.Prediction(**record)
     scores = {"score": reward(vars(question), prediction), "citations": CitationReward()({}, prediction)}
-    usage = Usage.from_dict(record["usage"])
+    usage = usage_from(record["usage"])
     fields = record | scores | {"usage": usage}
     return Outcome(id=question.id, mode=mode, question=question.question, expected=question.answer, **fields)
