@@ -64,7 +64,8 @@ _SANDBOX = {
     "snapshot": Annotated[str | None, typer.Option(help="The snapshot to start from.")],
     "image": Annotated[str | None, typer.Option(help="A registry image to start from. Not offline.")],
     "network": Annotated[
-        bool | None, typer.Option(help="Open or close it. Not offline. ask can replay a run only if it was closed.")
+        bool | None,
+        typer.Option(help="Open or close it. Offline it is always closed. ask can replay a run only if it was closed."),
     ],
 }
 
