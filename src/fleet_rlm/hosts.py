@@ -24,6 +24,11 @@ _ILLEGIBLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\u
 _SHARE_OR_DEVICE = re.compile(r"[\\/](?:[\\/]|\?\?)")
 
 
+def absolute(path: str | os.PathLike[str]) -> str:
+    """A path as the user typed it, in a form that means the same in any working directory. Links are not followed."""
+    return os.path.abspath(os.path.expanduser(path))
+
+
 def is_foreign_share(path: str, roots: Iterable[Path]) -> bool:
     """Whether it names a share or device outside the roots. Ask first: to resolve one, Windows logs in to its host."""
     if not (IS_WINDOWS and _SHARE_OR_DEVICE.match(path)):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from fleet_rlm.driver.folders import PROJECT_VARIABLE
 from fleet_rlm.errors import ConfigurationError, WorkspaceError
+from fleet_rlm.hosts import absolute
 from fleet_rlm.providers.offline.environments import environment_at
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.provider import Provider
@@ -32,7 +33,7 @@ def project_environment(
     note = f"Environment: {given}" if given else ""
     if not repo_url or not os.path.isdir(os.path.expanduser(repo_url)):
         return ProjectEnvironment(spec, note)
-    project = Path(os.path.abspath(os.path.expanduser(repo_url)))
+    project = Path(absolute(repo_url))
     venv = project / ".venv"
     if not given:
         if not os.path.lexists(venv):

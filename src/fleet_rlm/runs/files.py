@@ -10,11 +10,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from fleet_rlm.errors import ConfigurationError, SandboxError, SandboxLost
-from fleet_rlm.hosts import NewFiles, is_legible
+from fleet_rlm.hosts import NewFiles, absolute, is_legible
 from fleet_rlm.sandbox.artifacts import MAX_FILES, Artifacts
+from fleet_rlm.stored import make_private_folder
 from fleet_rlm.threads import spawn
 
 MAX_BYTES = 2**30
@@ -41,7 +43,7 @@ class RunFiles:
             raise ValueError("its name is not a plain one")
         if why := self._new_files.why_not(self.folder, name):
             raise ValueError(why)
-        self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_private_folder(self.folder.parent)
         (path := self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         return path
 
@@ -97,7 +99,7 @@ class RunFiles:
     def collect_rest(self, *makers: object) -> None:
         """After the stopped cells of these makers, or of all. It goes on in a cancelled run, but not for long."""
         for maker in filter(self._awaited.__contains__, makers or list(self._awaited)):
-            if not wait([spawn(lambda maker=maker: self.collect(maker))], _LAST_LOOK_SECONDS).done:  # type: ignore[misc]
+            if not wait([spawn(partial(self.collect, maker))], _LAST_LOOK_SECONDS).done:
                 self._awaited.pop(maker, None)
                 self._emit("warning", "The files of a stopped cell took too long to fetch.", code="artifact_lost")
 
@@ -138,7 +140,7 @@ def writable_folder(out: object) -> Path:
     """The `out` of a run. It is made only with the first file, but what would prevent that is refused now."""
     if not out or not isinstance(out, str | os.PathLike):
         raise ConfigurationError(f"out must be the path of a folder, not {out!r:.200}.")
-    folder = Path(os.path.abspath(os.path.expanduser(out)))
+    folder = Path(absolute(out))
     nearest = next(filter(os.path.lexists, (folder, *folder.parents)))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
         raise ConfigurationError(f"Files cannot go to {folder}: {nearest} is no folder that you can write to.")

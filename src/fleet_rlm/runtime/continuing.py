@@ -11,6 +11,7 @@ import dspy
 
 from fleet_rlm.driver.values import pack
 from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.hosts import absolute
 from fleet_rlm.interpreter.runtime import check_type
 from fleet_rlm.runs.budget import Budget, BudgetExceeded
 from fleet_rlm.runs.record import Record, has_record
@@ -133,7 +134,7 @@ class Continuation:
             self._replay.write("answer", self._turn, text=text, stopped_by=stopped_by)
 
     def _kept(self, run: Run, position: int, given: StrPath) -> str:
-        path = Path(os.path.abspath(os.path.expanduser(given)))
+        path = Path(absolute(given))
         if not is_spooled(path) and not path.is_fifo():
             return str(path)
         if self.is_recorded and path.is_relative_to(folder := self._record.folder):

@@ -28,6 +28,7 @@ from fleet_rlm.runs.files import RunFiles
 from fleet_rlm.runs.observed import ObservedRLM
 from fleet_rlm.sandbox.copies import CopiesOut, plain_name, validated
 from fleet_rlm.sandbox.file import FOR_A_MODEL, File, fetching, holds_file
+from fleet_rlm.stored import make_private_folder
 
 _wrapping_up: ContextVar[bool] = ContextVar("wrapping_up", default=False)
 
@@ -125,7 +126,7 @@ class _OutputFiles:
 
     def fetch(self, path: str) -> File:
         """The copy takes its place only once it is whole."""
-        self._files.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_private_folder(self._files.folder.parent)
         with tempfile.TemporaryDirectory(prefix=".", dir=self._files.folder.parent) as draft:
             name = self._name(self._copies.fetch(path, copy := Path(draft, "copy")))
             try:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from fleet_rlm.hosts import absolute
 from fleet_rlm.observability.extras import mlflow_settings, posthog_settings
 from fleet_rlm.observability.runs import reporting
 from fleet_rlm.runs.budget import TOTAL_METER, Budget, Meter
@@ -53,7 +54,7 @@ def question_inputs(
     """All that is needed to ask the question again, from any folder."""
     return {
         "question": question,
-        "paths": [os.path.abspath(os.path.expanduser(path)) for path in paths],
+        "paths": [absolute(path) for path in paths],
         "repo_url": repo_url and (os.path.abspath if os.path.isdir(repo_url) else without_credentials)(str(repo_url)),
         "repo_ref": repo_ref,
         "output": output,

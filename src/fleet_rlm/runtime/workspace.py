@@ -18,7 +18,7 @@ from fleet_rlm.driver.helpers.copies import ARCHIVES, UNPACKED
 from fleet_rlm.driver.helpers.lines import ENCODING_VARIABLE
 from fleet_rlm.errors import ConfigurationError, SandboxError, SandboxLost
 from fleet_rlm.forks import finalize_here, tell_of_forks
-from fleet_rlm.hosts import remove_folder
+from fleet_rlm.hosts import absolute, remove_folder
 from fleet_rlm.interpreter import equipment
 from fleet_rlm.interpreter.factory import InterpreterFactory
 from fleet_rlm.interpreter.interpreter import DaytonaInterpreter
@@ -89,7 +89,7 @@ class Workspace:
         check_encoding(encoding)
         if isinstance(roots, str | os.PathLike) or "" in roots:  # Of a string's characters, "/" would allow everything.
             raise ConfigurationError("roots must be a list of paths, none of them empty.")
-        self.roots: list[StrPath] = [_absolute(root) for root in roots]
+        self.roots: list[StrPath] = [absolute(root) for root in roots]
         """Where on the host the model may load from. The context paths count too."""
         self.repo_url: str | None = None
         self.repo_ref: str | None = None
@@ -240,10 +240,10 @@ class Workspace:
         context_paths = with_pipes_read(context_paths)
         name_roots(context_paths)
         url = os.fspath(repo_url) if repo_url else None
-        url = _absolute(url) if url and os.path.isdir(os.path.expanduser(url)) else url
+        url = absolute(url) if url and os.path.isdir(os.path.expanduser(url)) else url
         repo = url, repo_ref or None, uncommitted
         with self._lock, self._or_as_before(), self._telling_what_is_set_aside():
-            self.context_paths, self._inputs = list(dict.fromkeys(map(_absolute, context_paths))), None
+            self.context_paths, self._inputs = list(dict.fromkeys(map(absolute, context_paths))), None
             if self._session:
                 self._sync(self._session)
             if repo != (self.repo_url, self.repo_ref, self.uncommitted):  # Last, as it cannot be undone.
@@ -555,10 +555,6 @@ class Workspace:
         folder = tempfile.mkdtemp(prefix="fleet-rlm-")
         self._removals.append(finalize_here(self, lambda: remove_folder(folder)))
         return Path(folder)
-
-
-def _absolute(path: StrPath) -> str:
-    return os.path.abspath(os.path.expanduser(path))
 
 
 def _tell(text: str, **payload: Any) -> None:

@@ -31,6 +31,11 @@ Entry = tuple[Path, str]
 OnUnreadable = Callable[[Entry, OSError], object]
 
 
+def is_private(name: str) -> bool:
+    """Whether a file or folder of this name stays at home, whatever git says."""
+    return name == ".git" or name.startswith(".env")
+
+
 def everything_in(folder: Path, leave_out: Callable[[str], bool] = lambda name: False) -> Iterator[Entry]:
     """A folder that cannot be read is an error, or it would be copied as an empty one."""
     folders = [(folder, "")] if folder.is_dir() else []

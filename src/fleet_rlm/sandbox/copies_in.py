@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fleet_rlm.errors import WorkspaceError
-from fleet_rlm.sandbox.archives import Entry, everything_in
+from fleet_rlm.sandbox.archives import Entry, everything_in, is_private
 from fleet_rlm.sandbox.file import HostPath
 
 
@@ -30,7 +30,7 @@ class CopiesIn:
             name = source.name if value.name == ".." else value.name
             if not name or not (source.is_file() or source.is_dir()):
                 raise OSError("it is not a file or folder that can be copied")
-            entries = [(source, name), *((path, f"{name}/{rest}") for path, rest in everything_in(source, _is_private))]
+            entries = [(source, name), *((path, f"{name}/{rest}") for path, rest in everything_in(source, is_private))]
             state = [(entry, _state(path)) for path, entry in entries]
             with self._lock:
                 if value not in self._sent or self._sent[value][0] != state:
@@ -38,10 +38,6 @@ class CopiesIn:
                 return self._sent[value][1]
         except OSError as error:
             raise WorkspaceError(f"{error.filename or value} cannot be sent: {error.strerror or error}.") from None
-
-
-def _is_private(name: str) -> bool:
-    return name == ".git" or name.startswith(".env")
 
 
 def _state(path: Path) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from fleet_rlm.errors import ConfigurationError
-from fleet_rlm.hosts import is_legible
+from fleet_rlm.hosts import absolute, is_legible
 
 
 class Options(BaseModel):
@@ -104,7 +104,7 @@ def _requirement_or_path(package: object) -> str:
     if not isinstance(text, str) or text.strip()[:1] in ("", "-") or not is_legible(text):
         raise ValueError(f"each is a requirement such as numpy>=2 or a path, never an option: not {package!r}")
     if isinstance(package, os.PathLike) or re.match(r"[.~/]|[\w. -]+/|[A-Za-z]:\\", text):
-        return os.path.abspath(os.path.expanduser(text))
+        return absolute(text)
     if re.search(r"(^|[@+])\s*file:", text, re.IGNORECASE):
         raise ValueError(f"give a local project by its path, not as {text!r}")
     return text.strip()

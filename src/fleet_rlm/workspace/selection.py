@@ -8,8 +8,8 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from fleet_rlm.errors import ConfigurationError, WorkspaceError
-from fleet_rlm.hosts import is_junction
-from fleet_rlm.sandbox.archives import Entry
+from fleet_rlm.hosts import absolute, is_junction
+from fleet_rlm.sandbox.archives import Entry, is_private
 from fleet_rlm.sandbox.files import StrPath
 
 LeftOut = Callable[[Path, str | None], object]
@@ -21,7 +21,7 @@ def name_roots(paths: Sequence[StrPath]) -> list[Entry]:
     # Either slip would send the working directory: "" is read as ".", and so is a character of "./logs".
     if isinstance(paths, str) or not isinstance(paths, Sequence) or "" in paths:
         raise ConfigurationError(f"context_paths must be a list of paths, none of them empty, not {paths!r:.200}.")
-    roots = list(dict.fromkeys(Path(os.path.abspath(os.path.expanduser(path))) for path in paths))
+    roots = list(dict.fromkeys(Path(absolute(path)) for path in paths))
     for root in roots:
         if not root.exists():
             raise WorkspaceError(f"{root} does not exist.")
@@ -58,11 +58,6 @@ def select(root: Path, name: str, left_out: LeftOut = lambda path, why: None) ->
     yield root, name
     if root.is_dir():
         yield from _walk(root, root, name, _inherited_rules(root), left_out)
-
-
-def is_private(name: str) -> bool:
-    """Whether a file or folder of this name stays at home, whatever git says."""
-    return name == ".git" or name.startswith(".env")
 
 
 def leads_out(link: Path, root: Path) -> bool:

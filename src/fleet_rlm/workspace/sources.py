@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
 
 from fleet_rlm.driver.helpers.copies import ARCHIVES
-from fleet_rlm.hosts import allowed_name, is_forbidden, is_foreign_share, is_legible, link_or_copy
+from fleet_rlm.hosts import absolute, allowed_name, is_forbidden, is_foreign_share, is_legible, link_or_copy
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.workspace.documents import SUFFIXES
 
@@ -51,7 +51,7 @@ def is_private(name: str) -> bool:
 def default_alias(source: str) -> str:
     """The last part of its path; of a URL with none, the host."""
     if not is_url(source):
-        return os.path.basename(os.path.abspath(os.path.expanduser(source)))
+        return os.path.basename(absolute(source))
     parts = urlsplit(source)
     return re.sub(r"[^\w.-]+", "_", PurePosixPath(unquote(parts.path)).name or parts.hostname or "page")[:50]
 

@@ -15,12 +15,12 @@ from time import monotonic
 from fleet_rlm.driver.helpers.copies import SPARE_SUFFIX, TEXT_SUFFIX
 from fleet_rlm.errors import ConfigurationError, WorkspaceError
 from fleet_rlm.hosts import is_junction
-from fleet_rlm.sandbox.archives import Entry
+from fleet_rlm.sandbox.archives import Entry, is_private
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.workspace.changes import Change, Version
 from fleet_rlm.workspace.documents import SUFFIXES
 from fleet_rlm.workspace.repos import HISTORY_DEPTH, Git
-from fleet_rlm.workspace.selection import LeftOut, is_private, leads_out, select
+from fleet_rlm.workspace.selection import LeftOut, leads_out, select
 
 logger = logging.getLogger(__name__)
 

@@ -13,6 +13,7 @@ from fleet_rlm.cli.console import printable
 from fleet_rlm.cli.render import brief
 from fleet_rlm.config.storage import HomeSettings
 from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.hosts import absolute
 from fleet_rlm.runs.runlog import new_run_id
 from fleet_rlm.runtime.agent.state import AgentState
 from fleet_rlm.sandbox.spec import SandboxSpec
@@ -39,7 +40,7 @@ class SandboxOptions(BaseModel):
         """In a form that means the same in any working directory. A spec's packages are so already."""
         fields = spec.model_dump(mode="json", exclude_unset=True) if spec else {}
         if spec and spec.python:
-            fields["python"] = os.path.abspath(os.path.expanduser(spec.python))
+            fields["python"] = absolute(spec.python)
         return cls(provider=provider, encoding=encoding, spec=fields)
 
     def over(self, saved: "SandboxOptions") -> "SandboxOptions":

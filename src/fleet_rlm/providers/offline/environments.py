@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.hosts import absolute
 
 _OLDEST_MINOR = 10
 _INTERPRETER = re.compile(r"python[\d.]*t?")
@@ -37,7 +38,7 @@ class Environment(NamedTuple):
 def environment_at(given: str) -> Environment:
     """From its folder or its interpreter. Raises `ConfigurationError` for anything else."""
     try:
-        return _read(Path(os.path.abspath(os.path.expanduser(given))))
+        return _read(Path(absolute(given)))
     except (OSError, ValueError) as error:
         raise ConfigurationError(f"The Python environment {given} cannot be used: {error}.") from None
 

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.stored import make_private_folder
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:+-]{0,127}")
 
@@ -25,5 +26,5 @@ class Shelf:
         """Where the folder of that name goes. The shelf is made if need be."""
         if not _NAME.fullmatch(name):
             raise ConfigurationError(f"Offline, a name is up to 128 letters, digits and '._:+-', not {name!r}.")
-        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        make_private_folder(self.folder)
         return self.folder / name
