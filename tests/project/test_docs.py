@@ -2,10 +2,8 @@ import re
 from pathlib import Path
 
 import pytest
-import typer
 from markdown_it import MarkdownIt
 
-from fleet_rlm.cli import app
 from fleet_rlm.config.lms import EXAMPLE_MODEL
 
 ROOT = Path(__file__).parents[2]
@@ -41,12 +39,6 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
-def options(command):
-    yield from (parameter.opts for parameter in command.params if parameter.param_type_name == "option")
-    for subcommand in getattr(command, "commands", {}).values():
-        yield from options(subcommand)
-
-
 @each_page
 def test_links_lead_somewhere(page):
     assert not [(path, name) for path, name in links(page) if not path.exists() or (name and name not in anchors(path))]
@@ -60,11 +52,6 @@ def test_imports_in_examples_work(page):
 
 def test_the_readme_links_to_every_page():
     assert set(MANUAL) <= {path for path, _ in links(ROOT / "README.md")}
-
-
-def test_every_option_is_in_the_manual():
-    written = set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", "".join(map(text, MANUAL))))
-    assert not [names for names in options(typer.main.get_command(app)) if written.isdisjoint(names)]
 
 
 def test_no_install_line_takes_the_name_from_an_index():

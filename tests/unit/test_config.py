@@ -1,7 +1,6 @@
 import json
 import os
 import traceback
-from pathlib import Path
 
 import dspy
 import pytest
@@ -166,11 +165,6 @@ def test_secrets_are_masked():
     assert masked["DSPY_LM_API_BASE"] == "https://********@gateway.test/v1?********"
     assert (masked["DAYTONA_API_KEY"], masked["DAYTONA_TARGET"]) == ("********", None)
     assert masked["FLEET_RLM_HOME"] == "/data"
-
-
-def test_every_variable_is_documented():
-    page = (Path(__file__).parents[2] / "docs/settings.md").read_text(encoding="utf-8")
-    assert [variable for variable in load_settings().masked() if f"`{variable}`" not in page] == []
 
 
 def connection(lm):

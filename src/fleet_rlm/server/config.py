@@ -78,7 +78,7 @@ class MCPRuntimeConfig(Options):
 
 
 class ServerRuntimeConfig(MCPRuntimeConfig):
-    """What the HTTP server is started with. `docs/server.md` describes each field."""
+    """What the HTTP server is started with. `docs/server.md` and `docs/settings.md` describe the fields."""
 
     _concern: ClassVar[type[StorageSettings]] = ServerSettings
 

@@ -20,6 +20,7 @@ from fleet_rlm.server.page.places import Cited
 FILE_BYTES = 20 * 2**20
 """Of all the files in one export."""
 _MODULES = "dom", "format", "words", "blocks", "waiting", "tree", "citations", "files", "turn", "export"
+"""They are joined into one script, so their top-level names must differ, and each `import` must be one line."""
 
 
 class ExportedTurn(NamedTuple):
