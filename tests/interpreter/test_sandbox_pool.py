@@ -40,6 +40,11 @@ def test_nothing_of_one_run_is_seen_by_the_next(provider):
         pool()
 
 
+def test_dspys_messages_get_the_public_name_of_the_class():
+    with SandboxPool(0) as pool, pool() as interpreter:
+        assert type(interpreter).__name__ == "DaytonaInterpreter"
+
+
 def test_a_warm_sandbox_has_the_context_as_it_is_now(tmp_path):
     (note := tmp_path / "note").write_text("old")
     with SandboxPool(1, context_paths=[note]) as pool:

@@ -40,6 +40,9 @@ class _Pooled(DaytonaInterpreter):
             return super().invoke_tool(tool_name, args, kwargs)
 
 
+_Pooled.__name__ = DaytonaInterpreter.__name__  # DSPy's warnings and errors name the class.
+
+
 class SandboxPool:
     """An `interpreter_factory` whose interpreters have started already. No sandbox serves two runs.
 
