@@ -5,6 +5,8 @@ import json
 import os
 import re
 import shutil
+import sqlite3
+import subprocess
 import sys
 from contextlib import closing
 from decimal import Decimal
@@ -12,6 +14,7 @@ from pathlib import Path
 
 import dspy
 import pytest
+from chat_server import serving
 
 from fleet_rlm import (
     RLM,
@@ -21,16 +24,21 @@ from fleet_rlm import (
     Citation,
     ConfigurationError,
     DaytonaInterpreter,
+    File,
     SandboxLost,
     Skills,
     Submission,
     ask,
     evaluate,
+    get_snapshot,
     run_batch,
 )
 from fleet_rlm.cli.chat import store
+from fleet_rlm.interpreter.projects import Project
 from fleet_rlm.runs.runlog import find_run
 from fleet_rlm.runtime.skills.report import report
+from fleet_rlm.sandbox.handles import Handle
+from fleet_rlm.server import ServerRuntimeConfig
 from fleet_rlm.testing import ScriptedLM, say
 from fleet_rlm.workspace.stored_changes import load_changes
 
@@ -134,6 +142,13 @@ def test_a_batch_keeps_its_classes_and_can_be_extended(journal):
     assert paid == ["new"] and text(journal).startswith('{"format":"fleet-rlm-batch","version":2}\n')
 
 
+def test_a_batch_keeps_files_and_changes():
+    [[result, chart]] = run_batch(print, [{"q": "Errors?"}], journal="ask-journal-with-changes.jsonl")
+    assert (result.files, chart) == ({"a.txt": Path("/home/ann/out/a.txt")}, File("/home/ann/chart.png"))
+    assert result.changes.diff() == "--- a/a.log\n+++ b/a.log\n@@ -1 +1,2 @@\n ERROR\n+more\n"
+    assert result.citations[0].host_path == "/home/ann/a.log"
+
+
 def test_an_evaluation_is_not_run_again():
     Path("a.log").write_text("ERROR\nERROR\n")
     Path("set.csv").write_text("question,paths,answer\nErrors?,a.log,2\n")
@@ -152,11 +167,31 @@ def test_results():
     )
 
 
-@pytest.mark.parametrize(("name", "cloud"), [("handle.json", "emulator"), ("handle-v0.json", "emulator_v0")])
+@pytest.mark.parametrize(
+    ("name", "cloud"),
+    [("handle.json", "emulator"), ("handle-with-tree.json", "emulator"), ("handle-v0.json", "emulator_v0")],
+)
 def test_a_handle_leads_to_its_sandbox_which_has_gone(request, name, cloud):
     request.getfixturevalue(cloud)
     with pytest.raises(SandboxLost):
         DaytonaInterpreter.attach(text(name))
+
+
+def test_a_handle_says_whether_it_has_a_working_tree():
+    assert [Handle.parse(text(name)).has_tree for name in ("handle.json", "handle-with-tree.json")] == [False, True]
+
+
+def test_an_offline_snapshot_is_ready():
+    record = Path("snapshots/tools/snapshot.json")
+    record.write_text(record.read_text().replace("/home/ann/data", os.getcwd()))
+    Path("snapshots/tools/bin").mkdir()
+    Path("snapshots/tools/bin/python").symlink_to(sys.executable)
+    assert get_snapshot("tools").state == "ready"
+
+
+def test_a_built_project():
+    project = Project.model_validate_json(text("project.json"))
+    assert (project.name, project.source) == ("tiny", "/home/ann/tiny-1.0-py3-none-any.whl")
 
 
 def test_a_volume_even_with_a_damaged_stamp(make_agent):
@@ -186,7 +221,26 @@ def test_the_servers_database_and_files(database_url, sql, chat_server):
     assert not [*Path("users").rglob(f"{turn['id']}*"), *Path("users").rglob(summary["id"])]
 
 
+def test_a_conversation_of_the_server_with_changes_and_a_folder():
+    with closing(sqlite3.connect("conversations.db")) as database:
+        database.executescript(text("conversations-with-changes.sql").replace("/home/ann/data", os.getcwd()))
+    (shop := Path("shop").resolve()).mkdir()
+    subprocess.run(["git", "init", "--quiet", shop], check=True)
+    (shop / "version.txt").write_text("two")
+    with serving(ServerRuntimeConfig(token="token", lm=ScriptedLM([]), roots=[shop])) as server:
+        [summary] = server.chat().http.get("/sessions").json()["sessions"]
+        chat = server.chat(summary["id"])
+        saved = chat.read()
+        assert (saved["title"], saved["repo_commit"][:7]) == ("The fix", "61c36c0")
+        assert saved["uploads"] == [{"name": "logs", "size_bytes": 6, "file_count": 1}]
+        of_repo, of_upload = chat.request("GET", "/changes").json()["sets"]
+        assert chat.request("GET", f"/changes/{of_upload['id']}/files/0").text == "ERROR\nmore\n"
+        chat.request("POST", f"/changes/{of_repo['id']}/apply", json={}).raise_for_status()
+    assert (shop / "version.txt").read_text() == "three"
+
+
 READERS = {
+    "changes.json": lambda _: load_changes(json.loads(text("changes.json"))),
     "runs/*": lambda _: find_run(Path("runs")),
     "recorded/.records/*/record.jsonl": lambda _: ask(resume="last", runs_folder="recorded"),
     "agent-state.json": lambda agent: agent.import_state(json.loads(text("agent-state.json"))),
@@ -236,3 +290,13 @@ def test_a_saved_rlm(name, unavailable):
     with dspy.context(lm=(lm := ScriptedLM.cells("import os\nSUBMIT(os.getenv('GREETING', 'none'))"))):
         assert rlm(text="?").answer == ("hello" if name == "rlm" else "none")
     assert "Be brief." in lm.requests[0]
+
+
+def test_a_saved_rlm_with_files(unavailable):
+    if sys.version_info[:2] != (3, 11):
+        unavailable("DSPy's saved programs hold bytecode, and this is Python 3.11's")
+    rlm = dspy.load("programs/rlm-with-files", allow_pickle=True)
+    assert rlm.generate_action.demos[0].sales == File("/home/ann/sales.csv")
+    Path("sales.csv").write_text("1,2")
+    with dspy.context(lm=ScriptedLM.cells("open('chart', 'w').write(open(sales).read()[::-1])\nSUBMIT('chart')")):
+        assert rlm(sales=File("sales.csv")).chart.path.read_text() == "2,1"
