@@ -1,5 +1,6 @@
 """One `ask` or one turn, as the code inside it sees it: models, budget, events, cancelling and approvals."""
 
+import logging
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -18,6 +19,8 @@ from fleet_rlm.runs.nodes import Node
 from fleet_rlm.runs.redaction import Redactor
 from fleet_rlm.runs.runlog import RunLog, default_folder, new_run_id
 from fleet_rlm.runs.stream import EVENT_CHARACTERS, WHOLE_CHARACTERS, EventStream
+
+logger = logging.getLogger(__name__)
 
 _current_run: ContextVar["Run | None"] = ContextVar("current_run", default=None)
 
@@ -98,3 +101,11 @@ class Run(BaseRun):
 def current_run() -> Run | None:
     """The run that this code is a part of, if any."""
     return _current_run.get()
+
+
+def warn_user(message: str, code: str) -> None:
+    """As an event of the current run, or in the log if there is no run."""
+    if run := current_run():
+        run.emit("warning", message, code=code)
+    else:
+        logger.warning("%s", message)

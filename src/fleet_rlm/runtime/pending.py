@@ -1,6 +1,5 @@
 """The changes that wait for the user, which outlast any one sandbox and process."""
 
-import logging
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import wait
@@ -13,14 +12,12 @@ from pydantic import BaseModel, ConfigDict
 
 from fleet_rlm.errors import MergeConflict, SandboxError, SandboxLost
 from fleet_rlm.runs.budget import BudgetExceeded
-from fleet_rlm.runs.run import Run, current_run
+from fleet_rlm.runs.run import Run, warn_user
 from fleet_rlm.threads import Cancelled, spawn
 from fleet_rlm.workspace.applying import apply
 from fleet_rlm.workspace.changes import Changes, Tree
 from fleet_rlm.workspace.edits import Edits
 from fleet_rlm.workspace.stored_changes import dump_changes, load_changes
-
-logger = logging.getLogger(__name__)
 
 NEW_SANDBOX = (
     "The sandbox of the earlier turns has gone. Edits to the user's files are back. Variables, processes, installed "
@@ -148,10 +145,7 @@ class Pending:
     def warn(self, message: str, code: str) -> None:
         """Tell both the user and the model."""
         self.tell(message)
-        if run := current_run():
-            run.emit("warning", message, code=code)
-        else:
-            logger.warning("%s", message)
+        warn_user(message, code)
 
     def _apply_in(self, checkout: Path, changes: Changes) -> Changes:
         try:
