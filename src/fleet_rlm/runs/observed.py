@@ -17,16 +17,13 @@ from fleet_rlm.runs.dspy_private import HookedRLM, REPLEntry, REPLHistory, REPLV
 from fleet_rlm.runs.metered import MeteredLM
 from fleet_rlm.runs.replay import place_in
 from fleet_rlm.runs.run import Run
+from fleet_rlm.runs.stopping import PARSE_RETRIES, STOPS, ask_again, stop_reason, why_stopped
 from fleet_rlm.runs.submitted import gathered, parts_of
 from fleet_rlm.runs.trail import STOPPED, Trail
-from fleet_rlm.runs.vendors import CUT_OFF, Refusal
 
 NO_ANSWER = "There is no answer yet."
 PRINTED = "[The code ran without an error, and printed:]\n"
 """Goes before output that would pass for the mark of a failure."""
-PARSE_RETRIES = 2
-STOPS = (BudgetExceeded, AdapterParseError, Refusal, dspy.ContextWindowExceededError)
-"""Once some work is done, these end it with the best answer so far."""
 _PREVIEW_CHARACTERS = 8000
 _SHORT_OUTPUT_CHARACTERS = 500
 _METERED = {"lm": None}
@@ -51,34 +48,6 @@ def files_at(paths: Sequence[str]) -> Resident:
 def has_failed(output: str) -> bool:
     """How DSPy marks a step's output."""
     return output.startswith(("[Error]", "[Type Error]"))
-
-
-def stop_reason(error: Exception) -> str:
-    """The `stopped_by` for one of `STOPS`."""
-    if isinstance(error, BudgetExceeded):
-        return error.limit
-    if isinstance(error, Refusal):
-        return "refusal"
-    return "unreadable_reply" if isinstance(error, AdapterParseError) else "context_window"
-
-
-def ask_again(run: Run, error: AdapterParseError) -> str:
-    """Warn the user of a reply that is of no use, and return what the model should be told."""
-    fault, remedy = "could not be read", "Reply in exactly the output format that is given."
-    if error.lm_response == CUT_OFF:
-        fault, remedy = "was cut off at the limit on its length", "Write less at a time: do long work in several steps."
-    elif not error.lm_response:
-        fault = "was empty"
-    run.emit("warning", f"The model's reply {fault}. Asking again.", code="unreadable_reply")
-    return f"Your last reply {fault}, so nothing was run. {remedy}"
-
-
-def why_stopped(run: Run, reason: str, error: Exception | None) -> str:
-    """A `stopped_by`, as a sentence for the user."""
-    if isinstance(error, Refusal):
-        return f"The model refused. ({error.message})"
-    refusal = run.meter.refusal
-    return str(refusal) if refusal and refusal.limit == reason else f"Stopped by {reason}."
 
 
 def _execute(repl: Any, code: str, variables: dict[str, Any]) -> Any:

@@ -13,7 +13,7 @@ from fleet_rlm.errors import AuthenticationError, ConfinementError, ImageError, 
 from fleet_rlm.runs.budget import BudgetExceeded
 from fleet_rlm.runs.dspy_private import HookedReAct, coerce_tool_calls, ensure_tool_call_ids
 from fleet_rlm.runs.nodes import Node
-from fleet_rlm.runs.observed import PARSE_RETRIES, STOPS, ask_again, stop_reason, why_stopped
+from fleet_rlm.runs.stopping import PARSE_RETRIES, STOPS, ask_again, stop_reason, why_stopped
 from fleet_rlm.runtime.agent.catalogue import OTHER_TOOL, described, is_seldom_needed, meant, offered
 from fleet_rlm.runtime.agent.replies import as_meant
 from fleet_rlm.runtime.agent.reply_stream import ReplyStream
