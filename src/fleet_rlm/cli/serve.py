@@ -5,7 +5,6 @@ import math
 import sys
 import threading
 from collections.abc import Callable
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,8 +12,6 @@ import typer
 
 from fleet_rlm.cli import options
 from fleet_rlm.cli.console import fail
-
-_SERVER_MODULES = ("alembic", "fastapi", "jwt", "sqlalchemy", "uvicorn", "websockets")
 
 Roots = Annotated[list[Path] | None, typer.Option("--root", help="A folder that users may name paths in. Repeatable.")]
 
@@ -31,7 +28,7 @@ def http_command(*, opens_browser: bool) -> Callable[..., None]:
         sandbox_spec: Any = None,
         skills: options.UseSkills = False,
     ) -> None:
-        _need("server", *_SERVER_MODULES)
+        _need("server")
         import webbrowser
 
         from fleet_rlm.server.config import LOOPBACK, ServerRuntimeConfig
@@ -68,7 +65,7 @@ def serve_mcp(
     skills: options.UseSkills = False,
 ) -> None:
     """Serve MCP on stdin and stdout. Over HTTP, serve-api has it at /mcp."""
-    _need("mcp", "mcp", *_SERVER_MODULES)
+    _need("mcp")
     import asyncio
 
     from fleet_rlm.runs.budget import Budget
@@ -88,8 +85,10 @@ def serve_mcp(
     asyncio.run(serve_stdio(config, total))
 
 
-def _need(extra: str, *modules: str) -> None:
-    if not all(map(find_spec, modules)):
+def _need(extra: str) -> None:
+    from fleet_rlm.config.extras import is_installed
+
+    if not is_installed(extra):
         fail(f'This needs the extra {extra}. In a clone, run: pip install ".[{extra}]"')
 
 

@@ -6,7 +6,6 @@ import re
 import shutil
 import sys
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any, Literal
 
 import dspy
@@ -14,6 +13,7 @@ from dspy.primitives.code_interpreter import CodeInterpreterError
 from dspy.utils.exceptions import AdapterParseError
 
 from fleet_rlm.config import load_settings
+from fleet_rlm.config.extras import EXTRAS, is_installed
 from fleet_rlm.config.lms import EXAMPLE_MODEL, find_route
 from fleet_rlm.config.models import ModelSettings
 from fleet_rlm.errors import ConfigurationError, ModelError
@@ -37,18 +37,6 @@ _MODEL_SECONDS = 60
 _SANDBOX_SECONDS = 180
 _REQUEST = "Reply with the one word: ready"
 _REFUSALS = (400, 403, 404, 405, 422, 501)
-
-_EXTRAS = {
-    "docker": "docker",
-    "documents": "markitdown",
-    "mcp": "mcp",
-    "mlflow": "mlflow",
-    "postgres": "psycopg",
-    "posthog": "posthog",
-    "server": "fastapi",
-    "testing": "aiohttp",
-    "v0": "daytona_sdk",
-}
 
 
 @dataclass(frozen=True)
@@ -79,7 +67,7 @@ def _what_runs_need(provider: str, lm: Any, *, call_models: bool) -> list[Findin
         provider = provider_name(provider)
     except CodeInterpreterError as error:
         return [Finding("settings", "failed", str(error))]
-    extras = [_extra(name, module) for name, module in _EXTRAS.items()]
+    extras = [_extra(name) for name in EXTRAS]
     model = _model(lm, call=call_models)
     checked = _provider(provider, start=call_models and provider not in PROVIDERS)  # Its `check` may try nothing.
     return [checked, _confinement(needed=provider == "offline"), model, _git(), *extras]
@@ -200,7 +188,7 @@ def _git() -> Finding:
     return Finding("git", "missing", "not installed", "Install git 2.31 or later to work on repos.")
 
 
-def _extra(name: str, module: str) -> Finding:
-    if find_spec(module):
+def _extra(name: str) -> Finding:
+    if is_installed(name):
         return Finding(f"extra {name}", "ok", "installed")
     return Finding(f"extra {name}", "missing", "not installed", f'In a clone, run: pip install ".[{name}]"')
