@@ -1,5 +1,5 @@
 .PHONY: test test-fast test-matrix test-daytona test-ws test-observability test-live test-projects
-.PHONY: lint-hosts test-coding coverage lint format quality-gate bench
+.PHONY: lint-hosts test-coding test-installs coverage lint format quality-gate bench
 
 test:
 	uv run pytest
@@ -27,6 +27,9 @@ test-projects:
 
 test-coding:
 	PYTHONPATH=tests/plugins uv run python benchmarks/coding.py
+
+test-installs:
+	uv run pytest tests/installs.py
 
 test-wine:
 	tests/wine/run
