@@ -5,12 +5,10 @@ import contextvars
 import dataclasses
 import functools
 import inspect
-import keyword
 import logging
-import math
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, TypeVar, cast
 
@@ -20,9 +18,10 @@ from dspy.utils import BaseCallback
 
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.forks import finalize_here, tell_of_forks
+from fleet_rlm.interpreter.arguments import check_names, check_type, check_workspace, checked_seconds
 from fleet_rlm.interpreter.equipment import describe, explain_shortage, with_description
 from fleet_rlm.interpreter.factory import InterpreterFactory, instructions
-from fleet_rlm.interpreter.runtime import DaytonaSandboxRuntime, check_provider, check_type, check_workspace
+from fleet_rlm.interpreter.runtime import DaytonaSandboxRuntime, check_provider
 from fleet_rlm.interpreter.session import DaytonaSandboxSession
 from fleet_rlm.runs.dspy_private import FLEX_FORWARD, PRELUDE_START, SandboxBundleError, relayed_call
 from fleet_rlm.runs.nodes import relay
@@ -118,8 +117,10 @@ class DaytonaInterpreter:
         self.output_fields = output_fields
         self.callbacks = list(callbacks or [])
         self.on_event = on_event
-        self.timeout = _seconds("timeout", timeout)
-        self.execute_timeout = self.timeout if execute_timeout is None else _seconds("execute_timeout", execute_timeout)
+        self.timeout = checked_seconds("timeout", timeout)
+        self.execute_timeout = checked_seconds(
+            "execute_timeout", timeout if execute_timeout is None else execute_timeout
+        )
         self.phases = Phases()
         self.execution_instructions = instructions(
             cell_seconds=self.execute_timeout,
@@ -155,7 +156,7 @@ class DaytonaInterpreter:
         self._cell: Cell | None = None
         self._closed = False
         tell_of_forks(self)
-        _check_names("Tool", self.tools)
+        check_names("Tool", self.tools)
 
     @classmethod
     def factory(cls, **keywords: Any) -> InterpreterFactory[Self]:
@@ -382,8 +383,8 @@ class DaytonaInterpreter:
     ) -> CellResult:
         if not isinstance(code, str) or not isinstance(variables or {}, Mapping):
             raise ConfigurationError("code must be a string, and variables a dict.")
-        _check_names("Variable", variables or ())
-        _check_names("Tool", self.tools)
+        check_names("Variable", variables or ())
+        check_names("Tool", self.tools)
         request: dict[str, Any] = {"code": code, **wants}
         if code.startswith(PRELUDE_START):  # Run apart, so that line numbers are those of the model's own code.
             request["prelude"], _, request["code"] = code.partition("\n")
@@ -456,15 +457,3 @@ def _check_attach(known: Handle, keywords: Mapping[str, Any]) -> None:
             raise ConfigurationError(f"attach cannot apply {name}: a sandbox keeps what it was made with.")
     if keywords.get("sandbox_spec"):
         logger.warning("attach does not apply sandbox_spec: a sandbox keeps what it was made with.")
-
-
-def _seconds(name: str, value: float) -> float:
-    if not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise ConfigurationError(f"{name} must be a positive number of seconds, not {value!r}.")
-    return value
-
-
-def _check_names(what: str, names: Iterable[object]) -> None:
-    for name in names:
-        if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name) or name == "SUBMIT":
-            raise ConfigurationError(f"{what} names must be Python identifiers other than SUBMIT, not {name!r}.")

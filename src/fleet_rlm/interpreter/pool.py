@@ -17,6 +17,7 @@ import dspy
 
 from fleet_rlm.errors import ConfigurationError, QuotaError
 from fleet_rlm.forks import at_worker_exit, tell_of_forks
+from fleet_rlm.interpreter.arguments import check_count
 from fleet_rlm.interpreter.equipment import describe, with_description
 from fleet_rlm.interpreter.interpreter import DaytonaInterpreter
 from fleet_rlm.interpreter.session import DaytonaSandboxSession
@@ -55,8 +56,8 @@ class SandboxPool:
     ) -> None:
         if not isinstance(size, int) or size < 0:
             raise ConfigurationError(f"size must be a whole number, 0 or more, not {size!r}.")
-        if max_sandboxes is not None and (not isinstance(max_sandboxes, int) or max_sandboxes < 1):
-            raise ConfigurationError(f"max_sandboxes must be a positive whole number, not {max_sandboxes!r}.")
+        if max_sandboxes is not None:
+            check_count("max_sandboxes", max_sandboxes)
         if not isinstance(idle_seconds, int | float) or not idle_seconds > 0:
             raise ConfigurationError(f"idle_seconds must be a positive number, not {idle_seconds!r}.")
         if "session" in keywords:

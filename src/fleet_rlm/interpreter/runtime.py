@@ -1,14 +1,14 @@
 """Choosing a provider, and making sandboxes on it."""
 
-import re
 import sys
 import threading
 from collections.abc import Sequence
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fleet_rlm.config.providers import asked_provider
 from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.interpreter.arguments import check_type, check_workspace
 from fleet_rlm.interpreter.project_environment import project_environment
 from fleet_rlm.interpreter.session import DaytonaSandboxSession, finish_deletions
 from fleet_rlm.providers.automatic import provider_name
@@ -32,7 +32,7 @@ from fleet_rlm.sandbox.spec import Limits, SandboxSpec
 from fleet_rlm.threads import async_twin
 from fleet_rlm.workspace.pipes import with_pipes_read
 from fleet_rlm.workspace.selection import name_roots
-from fleet_rlm.workspace.trees import check_uncommitted, tree_at
+from fleet_rlm.workspace.trees import tree_at
 from fleet_rlm.workspace.unpacking import unpack_archives
 
 if TYPE_CHECKING:
@@ -168,30 +168,6 @@ class DaytonaSandboxRuntime:
     alist_sandboxes = async_twin(list_sandboxes)
     alist_volumes = async_twin(list_volumes)
     adelete_volume = async_twin(delete_volume)
-
-
-def check_type(name: str, value: object, kind: Any, wanted: str) -> None:
-    """Refuse an argument that is neither None nor of this kind, which `wanted` puts in words."""
-    if value is not None and not isinstance(value, kind):
-        raise ConfigurationError(f"{name} must be {wanted}, not {type(value).__name__}.")
-
-
-def check_workspace(
-    repo_url: StrPath | None = None,
-    repo_ref: str | None = None,
-    context_paths: Sequence[StrPath] = (),
-    volume_name: str | None = None,
-    uncommitted: bool = False,
-) -> None:
-    """Refuse arguments that could make no workspace, before any sandbox is made."""
-    if uncommitted:
-        check_uncommitted(repo_url, repo_ref)
-    if repo_ref and not repo_url:
-        raise ConfigurationError("repo_ref needs repo_url.")
-    if isinstance(context_paths, str) or not isinstance(context_paths, Sequence):
-        raise ConfigurationError("context_paths must be a list of paths.")
-    if volume_name is not None and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}", volume_name):
-        raise ConfigurationError(f"A volume's name is up to 63 letters, digits, '.', '_' and '-', not {volume_name!r}.")
 
 
 def check_provider(provider: object) -> None:

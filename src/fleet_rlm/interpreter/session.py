@@ -14,6 +14,7 @@ from typing import Any
 from fleet_rlm.errors import ConfigurationError, SandboxError
 from fleet_rlm.forks import finalize_here, tell_of_forks
 from fleet_rlm.hosts import remove_folder
+from fleet_rlm.interpreter.arguments import check_count
 from fleet_rlm.sandbox.archives import everything_in
 from fleet_rlm.sandbox.artifacts import Artifacts
 from fleet_rlm.sandbox.driver import Driver
@@ -183,8 +184,7 @@ class DaytonaSandboxSession(Files, Closing):
 
     def detach(self, keep_seconds: int = 3600, *, worker: str | None = None) -> str:
         """Let go of the sandbox, which lasts this much longer. Returns the handle to resume it with."""
-        if not isinstance(keep_seconds, int) or keep_seconds < 1:
-            raise ConfigurationError(f"keep_seconds must be a positive whole number, not {keep_seconds!r}.")
+        check_count("keep_seconds", keep_seconds)
         self.driver.connection.check()
         handle = Handle(
             provider=self.provider,

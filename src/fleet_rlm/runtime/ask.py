@@ -12,7 +12,7 @@ import pydantic
 from pydantic_core import to_jsonable_python
 
 from fleet_rlm.errors import ConfigurationError
-from fleet_rlm.interpreter.runtime import check_type, check_workspace
+from fleet_rlm.interpreter.arguments import check_count, check_type, check_workspace
 from fleet_rlm.runs.budget import Budget, BudgetExceeded, Usage
 from fleet_rlm.runs.events import StreamEvent
 from fleet_rlm.runs.files import writable_folder
@@ -144,8 +144,7 @@ def start_ask(
     instructions, max_iters = instructions or earlier.get("instructions"), past.max_iters(max_iters, _MAX_ITERS)
     if not isinstance(question, str) or not question.strip():
         raise ConfigurationError("The question must be text that is not empty.")
-    if not isinstance(max_iters, int) or max_iters < 1:
-        raise ConfigurationError(f"max_iters must be a positive whole number, not {max_iters!r}.")
+    check_count("max_iters", max_iters)
     for path in paths:
         if not path or not isinstance(path, str | os.PathLike):
             raise ConfigurationError(

@@ -14,6 +14,7 @@ import dspy
 import tenacity
 
 from fleet_rlm.errors import ConfigurationError, QuotaError
+from fleet_rlm.interpreter.arguments import check_count
 from fleet_rlm.runs.dspy_private import input_keys
 from fleet_rlm.runtime.journal import Journal
 from fleet_rlm.sandbox.files import StrPath
@@ -42,8 +43,7 @@ def run_batch(
     A part that cannot be rebuilt, such as a model that holds a lock, comes back as plain data, with a warning. Runs in
     progress hold locks in the folder `<journal>.locks`. `progress` shows a bar if stderr is a terminal.
     """
-    if not isinstance(concurrency, int) or concurrency < 1:
-        raise ConfigurationError(f"concurrency must be a positive whole number, not {concurrency!r}.")
+    check_count("concurrency", concurrency)
     items = [_as_arguments(index, item) for index, item in enumerate(inputs)]
     record = Journal(Path(journal).expanduser(), program, items) if journal else None
     results = dict(record.finished) if record else {}

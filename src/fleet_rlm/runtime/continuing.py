@@ -12,7 +12,7 @@ import dspy
 from fleet_rlm.driver.values import pack
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.hosts import absolute
-from fleet_rlm.interpreter.runtime import check_type
+from fleet_rlm.interpreter.arguments import check_type
 from fleet_rlm.runs.budget import Budget, BudgetExceeded
 from fleet_rlm.runs.record import Record, has_record
 from fleet_rlm.runs.replay import Place, Replay, Row, at, digest, file_stamp, stored

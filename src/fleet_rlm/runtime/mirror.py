@@ -17,10 +17,11 @@ from fleet_rlm.driver.helpers.lines import ENCODING_VARIABLE
 from fleet_rlm.errors import ConfigurationError, SandboxError
 from fleet_rlm.forks import finalize_here, tell_of_forks
 from fleet_rlm.hosts import absolute, remove_folder
+from fleet_rlm.interpreter.arguments import check_workspace
 from fleet_rlm.interpreter.factory import InterpreterFactory
 from fleet_rlm.interpreter.interpreter import DaytonaInterpreter
 from fleet_rlm.interpreter.project_environment import ProjectEnvironment, project_environment
-from fleet_rlm.interpreter.runtime import DaytonaSandboxRuntime, check_workspace
+from fleet_rlm.interpreter.runtime import DaytonaSandboxRuntime
 from fleet_rlm.interpreter.session import DaytonaSandboxSession
 from fleet_rlm.providers.sizing import sized
 from fleet_rlm.runs.nodes import relay

@@ -9,9 +9,9 @@ from typing import Any, Self
 import dspy
 
 from fleet_rlm.errors import ConfigurationError, ModelError
+from fleet_rlm.interpreter.arguments import check_count, check_type
 from fleet_rlm.interpreter.equipment import is_sealed
 from fleet_rlm.interpreter.interpreter import DaytonaInterpreter
-from fleet_rlm.interpreter.runtime import check_type
 from fleet_rlm.interpreter.session import fingerprint
 from fleet_rlm.runs.budget import Budget
 from fleet_rlm.runs.dspy_private import HookedRLM
@@ -71,8 +71,7 @@ class RLM(FileFieldsRLM):
         check_type("on_event", on_event, Callable, "a function")
         check_type("lm", lm, dspy.BaseLM, "a model, such as dspy.LM(name)")
         check_type("sub_lm", sub_lm, Callable, "a model, such as dspy.LM(name)")
-        if not isinstance(max_iters, int) or max_iters < 1:
-            raise ConfigurationError(f"max_iters must be a positive whole number, not {max_iters!r}.")
+        check_count("max_iters", max_iters)
         if interpreter_factory and keywords:
             raise ConfigurationError(f"Give {', '.join(keywords)} to the interpreter_factory, or give no factory.")
         if max_llm_calls is None:

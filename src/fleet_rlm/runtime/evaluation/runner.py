@@ -9,7 +9,8 @@ import dspy
 from pydantic_core import to_jsonable_python
 
 from fleet_rlm.errors import QuotaError
-from fleet_rlm.interpreter.runtime import DaytonaSandboxRuntime, check_type
+from fleet_rlm.interpreter.arguments import check_type
+from fleet_rlm.interpreter.runtime import DaytonaSandboxRuntime
 from fleet_rlm.observability import extras
 from fleet_rlm.runs.budget import Budget, Usage, usage_from
 from fleet_rlm.runs.events import StreamEvent
