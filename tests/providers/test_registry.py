@@ -43,7 +43,7 @@ def test_each_is_listed_under_its_own_name(name):
 def test_one_line_is_enough_to_run_code(plain, monkeypatch):
     monkeypatch.setenv("FLEET_RLM_PROVIDER", "plain")
     assert load_settings().resolve_provider() == "plain"
-    assert sized(SandboxSpec(), "plain", 2**32) == SandboxSpec()
+    assert sized(SandboxSpec(), provider_class("plain"), 2**32) == SandboxSpec()
     with DaytonaInterpreter(provider="plain") as interp:
         assert (interp.execute("6 * 7"), interp.provider) == ("42", "plain")
         with pytest.raises(ConfigurationError, match=r"plain provider .* cannot be detached"):

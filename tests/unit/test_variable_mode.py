@@ -11,6 +11,7 @@ import pytest
 from fleet_rlm import Budget, Citation, ConfigurationError, SandboxSpec, WorkspaceError, aask, ask
 from fleet_rlm.config import load_settings
 from fleet_rlm.interpreter.runtime import DaytonaSandboxRuntime
+from fleet_rlm.providers.registry import provider_class
 from fleet_rlm.providers.sizing import sized
 from fleet_rlm.runtime.ask import start_ask
 from fleet_rlm.testing import ScriptedLM
@@ -196,7 +197,7 @@ def test_time_can_run_out_before_the_sandbox_is_ready(log):
     ],
 )
 def test_the_sandbox_is_sized_from_the_inputs(name, spec, mib, expected):
-    chosen = sized(SandboxSpec(**spec), name, mib * 2**20)
+    chosen = sized(SandboxSpec(**spec), provider_class(name), mib * 2**20)
     assert (chosen.memory_mib, chosen.disk_mib) == expected
 
 

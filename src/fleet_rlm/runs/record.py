@@ -98,9 +98,7 @@ class Record:
     def close(self) -> None:
         """Let another process have it."""
         with self._writing:
-            if self._lock:
-                self._lock.release()
-            self._lock = None
+            self._unlock()
 
     def _load(self) -> None:
         self.rows = list(read_rows(self.folder / _ROWS)) if (self.folder / _ROWS).exists() else []
@@ -113,6 +111,9 @@ class Record:
 
     def _give_up(self, error: OSError) -> None:
         logger.warning("The run cannot be recorded in %s: %s.", self.folder.parent, error.strerror)
+        self._unlock()
+
+    def _unlock(self) -> None:
         if self._lock:
             self._lock.release()
         self._lock = None

@@ -30,6 +30,7 @@ from fleet_rlm.runs.record import MAX_BYTES, Record
 from fleet_rlm.runs.redaction import MASK
 from fleet_rlm.sandbox.archives import everything_in
 from fleet_rlm.sandbox.file import File, HostPath
+from fleet_rlm.sandbox.tools import builtin_name
 
 T = TypeVar("T")
 Row = dict[str, Any]
@@ -288,8 +289,7 @@ def _record_call(place: Place, call: Callable[[], T]) -> T:
     except NotRecorded:
         raise
     except Exception as error:
-        builtin = next(kind for kind in type(error).__mro__ if getattr(builtins, kind.__name__, None) is kind)
-        told = [builtin.__name__, type(error).__name__, clip(str(error), 20_000)]
+        told = [builtin_name(error), type(error).__name__, clip(str(error), 20_000)]
         place.replay.write("tool", place.name, **step, fell_short=place.fell_short, error=told)
         raise
     place.replay.write("tool", place.name, **step, fell_short=place.fell_short, **stored(result))

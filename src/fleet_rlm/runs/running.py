@@ -91,7 +91,10 @@ class Running(Closing, Generic[T]):
         run = self._run
         try:
             with run.current(), dspy.context(lm=run.planner, send_stream=None):
-                outcome = self._with_files(work)
+                try:
+                    outcome = work()
+                finally:
+                    run.files.collect_rest()
             run.events.add("final", outcome.text, outcome.to_dict() | self._totals(), None)
         except Cancelled:
             run.events.add("cancelled", "Cancelled.", self._totals(), None)
@@ -106,13 +109,6 @@ class Running(Closing, Generic[T]):
             run.events.add("error", message, {"code": type(error).__name__} | self._totals(), None)
             raise
         return outcome
-
-    def _with_files(self, work: Callable[[], T]) -> T:
-        files = self._run.files
-        try:
-            return work()
-        finally:
-            files.collect_rest()
 
     def _totals(self) -> dict[str, Any]:
         meter = self._run.meter

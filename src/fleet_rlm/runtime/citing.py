@@ -11,7 +11,6 @@ from pydantic_core import to_jsonable_python
 from fleet_rlm.driver.cells import clip
 from fleet_rlm.runs.run import Run
 from fleet_rlm.runtime.answers import is_no_answer
-from fleet_rlm.threads import Cancelled
 from fleet_rlm.workspace.citations import Citation, is_wrong
 
 _FAULTS = 30
@@ -51,8 +50,6 @@ def corrected(run: Run, request: str, first: _Cited, cite: Callable[[Any], _Cite
     try:
         mended = run.closer.predict(lambda: predict(**given)).corrected_answer
         second = cite(mended if isinstance(answer, BaseModel) else to_jsonable_python(mended))
-    except Cancelled:
-        raise
     except Exception:  # The answer is paid for, and a model of the user's own may raise anything.
         return first
     return second if _is_better(second[1], citations) and _figures(second[0]) == _figures(answer) else first

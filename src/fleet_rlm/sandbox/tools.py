@@ -101,6 +101,12 @@ def call_tool(tool: Callable[..., Any], args: list[Any], kwargs: dict[str, Any])
             call.scope.check()  # The cell must not take the cancel for an error of the tool, and go on.
 
 
+def builtin_name(error: Exception) -> str:
+    """That of its nearest built-in class, which is what a cell can catch it as."""
+    builtin: type = next(kind for kind in type(error).__mro__ if getattr(builtins, kind.__name__, None) is kind)
+    return builtin.__name__
+
+
 class ToolServer:
     """Runs each call on a thread, so that calls overlap and one that hangs holds up nothing.
 
@@ -166,9 +172,8 @@ class ToolServer:
             name, args, kwargs = self._transfer.read(call.wire)
             return self._transfer.write([None, call.caller.invoke(name, args, kwargs)])
         except Exception as error:
-            builtin = next(kind for kind in type(error).__mro__ if getattr(builtins, kind.__name__, None) is kind)
             message = clip(f"{type(error).__name__}: {error}", 20_000)
-            return self._transfer.write([builtin.__name__, message], trusted=True)
+            return self._transfer.write([builtin_name(error), message], trusted=True)
         except BaseException as error:
             if call in self._in_flight:
                 call.caller.abort(error)
