@@ -23,6 +23,13 @@ def test_what_takes_too_long_stays_text(text, monkeypatch):
     assert markdown.to_html(f"{text}<b>") == f"<pre>{text}&lt;b&gt;</pre>"
 
 
+@pytest.mark.parametrize("mention", ["a.log:7 ", "nothing:7 "])
+def test_the_search_for_citations_has_the_same_time_limit(mention, monkeypatch):
+    monkeypatch.setattr(markdown, "_SECONDS", 0.01)
+    cited = [Cited(path=f"{n}/a.log", line=1, end_line=1, host_path=f"/{n}") for n in range(2000)]
+    assert markdown.to_html(mention * 50_000, cited).startswith("<pre>")
+
+
 def test_a_reference_does_not_multiply_its_address():
     assert markdown.to_html("[a]: https://example.com\n\n" + "[a] " * 100).count("example.com") == 1
 

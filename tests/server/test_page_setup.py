@@ -124,7 +124,8 @@ def test_the_volume_shows_a_picture_inertly_downloads_it_and_deletes(page, visit
     expect(page.locator(".volume")).to_contain_text("Nothing is here.")
 
 
-def test_a_volumes_file_is_an_attachment_and_only_its_owners(api, login):
+def test_a_volumes_file_is_an_attachment_and_only_its_owners(api, login, monkeypatch):
+    monkeypatch.setattr("fleet_rlm.server.routes.volume._PIECE_BYTES", 5)
     client, route = api(shared=True), "runtime/volume/{}?path={}".format
     sent = client.get(route("download", "meta/format.json"))
     assert sent.json()["version"] == 1 and sent.headers["Content-Type"] == "application/octet-stream"

@@ -109,3 +109,14 @@ def test_the_limits_depend_on_the_mode_and_the_settings(monkeypatch):
     monkeypatch.setenv("FLEET_RLM_MAX_UPLOAD", "200MB")
     monkeypatch.setenv("FLEET_RLM_UPLOAD_QUOTA", "2 GiB")
     assert limits() == (200 * 10**6, 2**31)
+
+
+def test_a_shared_server_takes_no_ignore_rules_that_would_stall_it(chat_server):
+    chat = chat_server().chat().create()
+    slow = b"*a" * 20 + b"*b"
+    for rules, limit in (slow, "3 wildcards"), (b"a\n" * 100_001, "200 kB"):
+        listing = json.dumps([["x/.gitignore", len(rules)], ["x/a", 0]]).encode()
+        assert limit in chat.request("POST", "/uploads/logs?folder=true", content=listing + b"\n" + rules).text
+    assert chat.request("PUT", "/uploads/.gitignore", content=slow).status_code == 422
+    usual = b"# * * * * *\n**/*.Client/**/*.xml\n*.*.bak*\n"
+    assert folder(chat, "logs", [(".gitignore", usual), ("a.1.bak", b"")]).json()["left_out"] == ["a.1.bak"]

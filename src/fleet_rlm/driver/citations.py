@@ -119,16 +119,17 @@ def check(
 
 
 def mentions(
-    text: str, paths: Iterable[str], roots: Sequence[str], origins: Mapping[str, str]
+    text: str, paths: Iterable[str], roots: Sequence[str], origins: Mapping[str, str], check_time: Callable[[], object]
 ) -> Iterator[tuple[int, int, tuple[str, list[str]], tuple[int, int]]]:
     """Where `check` finds each citation in a text in NFC: start, end, the name with its files, and the lines.
 
-    The first of a list takes in the name before it, or the word "lines".
+    The first of a list takes in the name before it, or the word "lines". `check_time` may raise to end the search.
     """
     names, done = _Names(paths, roots, origins), 0
-    for mention, cited, _ in _with_files(text, names):
+    for mention, cited, _ in _with_files(text, names, check_time):
         start = names.start_before(text, mention.start(), done) if mention["marked"] else mention.start()
         for index, ((first, done), lines) in enumerate(_spans(mention).items()):
+            check_time()
             yield first if index else start, done, cited, lines
 
 
@@ -162,11 +163,14 @@ def _whereabouts(
     return []
 
 
-def _with_files(text: str, names: _Names) -> Iterator[tuple[re.Match[str], tuple[str, list[str]], Quote | None]]:
+def _with_files(
+    text: str, names: _Names, check_time: Callable[[], object] = lambda: None
+) -> Iterator[tuple[re.Match[str], tuple[str, list[str]], Quote | None]]:
     """In "a.log, line 3 and line 5" or "line 3 and line 5 of a.log", one name serves both."""
     waiting: list[re.Match[str]] = []
     cited, end, quoted_until = None, 0, 0
     for mention in _MENTION.finditer(text):
+        check_time()
         if mention.start() < quoted_until:  # A quoted line may name others, which the answer does not cite.
             continue
         if mention["marked"] or not re.fullmatch(rf"[*`]*{_AND}[*`]*", text[end : mention.start()]):

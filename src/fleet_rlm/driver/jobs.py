@@ -50,9 +50,11 @@ def prepare_volume(stamp: str) -> tuple[str, bytes]:
     return volume.resolve(""), found
 
 
-def read(place: str, path: str, max_bytes: int) -> tuple[bytes, int]:
+def read(place: str, path: str, max_bytes: int, start: int = 0) -> tuple[bytes, int]:
     with open(os.open(_locate(place, path), os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
         size = os.fstat(file.fileno()).st_size
+        if start:  # A pipe cannot seek.
+            file.seek(start)
         return file.read(min(size, max_bytes)) or b"", size
 
 

@@ -73,10 +73,7 @@ class Files:
     def read_head(self, path: str, max_bytes: int = 2**20) -> FileHead:
         """The start of a file, and its whole size."""
         _check_not_negative(max_bytes=max_bytes)
-        match self._job("read", path, max_bytes=max_bytes):
-            case bytes(content), int(size):
-                return FileHead(content[:max_bytes], size)
-        raise _malformed()
+        return FileHead(*self._read(path, max_bytes))
 
     def write_file(self, path: str, content: str | bytes) -> None:
         """Write a whole file, making its folders. Text keeps the file's byte-order mark, which `read_file` hides."""
@@ -130,6 +127,13 @@ class Files:
     aremove = async_twin(remove)
     aupload = async_twin(upload)
     adownload = async_twin(download)
+
+    def _read(self, path: str, max_bytes: int, start: int = 0) -> tuple[bytes, int]:
+        """A part of a file, and its whole size. A sandbox that an earlier release started knows no `start`."""
+        match self._job("read", path, max_bytes=max_bytes, **{"start": start} if start else {}):
+            case bytes(content), int(size):
+                return content[:max_bytes], size
+        raise _malformed()
 
     def _job(self, name: str, path: str, **arguments: Any) -> Any:
         return self.driver.job(name, place=self._place, path=os.fspath(path), **arguments)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import dspy
 
@@ -19,6 +20,11 @@ class Work:
     def __init__(self, config: MCPRuntimeConfig) -> None:
         self._config = config
         self._tasks: dict[asyncio.Task[Any], Identity] = {}
+        self._queues = WeakValueDictionary[Identity, asyncio.Lock]()
+
+    def one_at_a_time(self, user: Identity) -> asyncio.Lock:
+        """For reading that takes a thread and much memory, and that a page asks for too often to be refused."""
+        return self._queues.setdefault(user, asyncio.Lock())
 
     async def run(self, user: Identity, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """On a task of its own, which is cancelled once. anyio would cancel each wait of its clean-up too."""

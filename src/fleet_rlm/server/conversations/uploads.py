@@ -16,6 +16,7 @@ from fleet_rlm.server.access import Access
 from fleet_rlm.server.config import ServerRuntimeConfig
 from fleet_rlm.server.conversations.files import ConversationFiles
 from fleet_rlm.server.conversations.folder_body import FolderBody, can_be_kept, folders_of, is_git
+from fleet_rlm.server.conversations.ignore_rules import check_ignore_rules
 from fleet_rlm.server.conversations.quota import BLOCK_BYTES, Draft, Quota
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.storage.records import Folder, Upload
@@ -44,6 +45,7 @@ class Uploads:
     def __init__(self, config: ServerRuntimeConfig, access: Access, files: ConversationFiles) -> None:
         self._folder, self._max_bytes = files.uploads_folder, config.max_upload_bytes
         self._quota = Quota(access, config.upload_quota_bytes)
+        self._is_shared = config.is_shared
 
     def check(self, name: str, size: int, file_count: int) -> None:
         """Refuse now what would be refused when it is sent."""
@@ -62,6 +64,8 @@ class Uploads:
                     length = await run_sync(self._lengthen, draft, written + len(chunk), _STEP_BYTES)
                 written += await run_sync(_write, draft, written, chunk)
             await run_sync(os.truncate, draft, written)
+            if self._is_shared:
+                await run_sync(check_ignore_rules, {name: draft})
             return Upload(name=await run_sync(self._keep, draft, name, replace), size_bytes=written)
 
     async def receive_folder(self, name: str, body: FolderBody) -> NewFolder:
@@ -76,6 +80,8 @@ class Uploads:
                     if path in laid_out:
                         written += await run_sync(_write, draft / path, written, piece)
             await body.end()
+            if self._is_shared:
+                await run_sync(check_ignore_rules, {path: draft / path for path in laid_out})
             kept = await run_sync(_drop_unselected, draft, laid_out)
             return NewFolder(
                 name=await run_sync(self._keep, draft, name, False),

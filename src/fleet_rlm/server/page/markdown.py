@@ -22,9 +22,13 @@ _MENTION = re.compile(rf"(?:{_OPEN}|\A)([^{_OPEN}{_CLOSE}]*){_CLOSE}(\d+){_CLOSE
 _MARKS = re.compile(rf"{_OPEN}|{_CLOSE}(\d+){_CLOSE}")
 
 
-def _check_time(state: StateBase, *_: object) -> bool:
-    if thread_time() > state.env["deadline"]:
+def _check_deadline(deadline: float) -> None:
+    if thread_time() > deadline:
         raise TimeoutError
+
+
+def _check_time(state: StateBase, *_: object) -> bool:
+    _check_deadline(state.env["deadline"])
     return False
 
 
@@ -59,9 +63,7 @@ def to_html(text: str, citations: Sequence[Cited] = ()) -> str:
 
 def _marked(text: str, citations: Sequence[Cited], deadline: float) -> str:
     text, parts, done = normalize("NFC", text), [], 0
-    for start, end, index in places(text, citations):
-        if thread_time() > deadline:
-            raise TimeoutError
+    for start, end, index in places(text, citations, lambda: _check_deadline(deadline)):
         label = re.sub(r"__(\w+)__\.", rf"{_DUNDER}\1{_DUNDER}.", text[start:end])  # __init__.py is not bold.
         parts += [text[done:start], _OPEN, label, f"{_CLOSE}{index}{_CLOSE}"]
         done = end

@@ -1,7 +1,7 @@
 """Where a reply's citations stand in it, found by the parser that found them. No turn has to store that."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from pydantic import BaseModel
 
@@ -20,7 +20,7 @@ class Cited(BaseModel):
     host_path: str | None = None
 
 
-def places(text: str, citations: Sequence[Cited]) -> Iterator[tuple[int, int, int]]:
+def places(text: str, citations: Sequence[Cited], check_time: Callable[[], object]) -> Iterator[tuple[int, int, int]]:
     """The start and end of each mention in `text`, which is in NFC, and the index of its citation."""
     paths = {_ROOT + cited.path for cited in citations}
     paths |= {path.removesuffix(SPARE_SUFFIX).removesuffix(TEXT_SUFFIX) for path in paths if is_text_copy(path)}
@@ -28,7 +28,7 @@ def places(text: str, citations: Sequence[Cited]) -> Iterator[tuple[int, int, in
     by_lines: dict[tuple[int, int], dict[str, int]] = defaultdict(dict)
     for index, cited in enumerate(citations):
         by_lines[cited.line, cited.end_line].setdefault(_ROOT + cited.path, index)
-    for start, end, (name, files), lines in mentions(text, paths, [_ROOT], origins):
+    for start, end, (name, files), lines in mentions(text, paths, [_ROOT], origins, check_time):
         indexes = by_lines[lines]
         found = [indexes[file] for file in files or [_ROOT + name] if file in indexes]
         # A file that is written in two ways, as a.log and logs/a.log, is one citation under the first.

@@ -86,8 +86,9 @@ async def apply_changes(
 
 
 async def _reading(caller: Caller, session_id: str, read: Callable[[Changes], T]) -> T:
-    manifest = await caller.services.conversations.store.manifest(caller.identity, session_id)
-    return await in_thread(lambda: read(review.stored_changes(caller, manifest.state)))
+    async with caller.services.work.one_at_a_time(caller.identity):
+        manifest = await caller.services.conversations.store.manifest(caller.identity, session_id)
+        return await in_thread(lambda: read(review.stored_changes(caller, manifest.state)))
 
 
 def _file(changes: Changes, set_id: str, index: int) -> Change:

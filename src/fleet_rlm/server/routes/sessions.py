@@ -50,8 +50,10 @@ async def list_sessions(
 ) -> Sessions:
     """The caller's conversations, the latest first. With `q`, those that have each of its words."""
     store, user = caller.services.conversations.store, caller.identity
-    found = await (store.search(user, q, limit, offset) if q.strip() else store.summaries(user, limit, offset))
-    return Sessions(sessions=list(found))
+    if not q.strip():
+        return Sessions(sessions=list(await store.summaries(user, limit, offset)))
+    async with caller.services.work.one_at_a_time(user):
+        return Sessions(sessions=list(await store.search(user, q, limit, offset)))
 
 
 @router.get("/{session_id}")

@@ -1,28 +1,28 @@
 """Reading the caller's own volume, and deleting from it."""
 
 import codecs
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
-from tempfile import TemporaryDirectory
+from functools import partial
+from pathlib import PurePosixPath
 from typing import Annotated, Literal, TypeVar
 
-from fastapi import APIRouter, Query
-from fastapi.responses import FileResponse
+from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel
-from starlette.background import BackgroundTask
 
 from fleet_rlm.errors import SandboxLost
+from fleet_rlm.interpreter.interpreter import DaytonaInterpreter
 from fleet_rlm.sandbox.files import Files
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.routes import CurrentCaller
-from fleet_rlm.server.routes.inert import FILE, inert_file
+from fleet_rlm.server.routes.inert import FILE, inert_stream
 from fleet_rlm.server.services import Caller
 from fleet_rlm.threads import in_thread
 
 router = APIRouter(prefix="/runtime/volume", tags=["volume"])
 
 MAX_ENTRIES = 2000
+_PIECE_BYTES = 4 * 2**20
 T = TypeVar("T")
 VolumePath = Annotated[str, Query(max_length=4096, pattern=r"^[^\x00]*$")]
 
@@ -74,32 +74,33 @@ async def read_file(caller: CurrentCaller, path: VolumePath) -> File:
     return File(path=path, size=head.size_bytes, text=text, truncated=head.truncated)
 
 
-@router.get("/download", response_class=FileResponse, responses={200: FILE})
-async def download_file(caller: CurrentCaller, path: VolumePath) -> FileResponse:
+@router.get("/download", response_class=Response, responses={200: FILE})
+async def download_file(caller: CurrentCaller, path: VolumePath) -> Response:
     """A whole file, as bytes."""
-    folder = TemporaryDirectory(prefix="fleet-rlm-")
-    copy = Path(folder.name, "file")
-
-    def fetch(volume: Files) -> None:
-        volume.read_head(path, 0)  # This refuses a folder, which would be fetched whole.
-        volume.download(path, copy)
-        if not copy.is_file():
-            raise OSError(f"{path} is not a plain file.")
-
-    try:
-        await _use(caller, fetch)
-    except BaseException:
-        folder.cleanup()
-        raise
-    response = inert_file(copy, PurePosixPath(path).name)
-    response.background = BackgroundTask(folder.cleanup)
-    return response
+    size = (await _use(caller, lambda volume: volume.read_head(path, 0))).size_bytes
+    return inert_stream(_pieces(caller, path, size), PurePosixPath(path).name, size)
 
 
 @router.delete("/file", status_code=204)
 async def delete_file(caller: CurrentCaller, path: VolumePath, recursive: bool = False) -> None:
     """Delete a file; with `recursive`, a folder and all that it holds."""
     await _use(caller, lambda volume: volume.remove(path, recursive=recursive))
+
+
+async def _pieces(caller: Caller, path: str, size: int) -> AsyncIterator[bytes]:
+    """Each is fetched when the client has taken the last, so the file is never on the server's disk."""
+
+    def read(interpreter: DaytonaInterpreter) -> tuple[bytes, int]:
+        return interpreter.session.volume._read(path, min(_PIECE_BYTES, size - sent), sent)
+
+    services, user, sent = caller.services, caller.identity, 0
+    while sent < size:
+        async with services.work.one_at_a_time(user), services.sandboxes.use(user) as sandbox:
+            piece, size_now = await in_thread(partial(read, sandbox.interpreter))
+        if not piece or size_now < size:
+            raise OSError("A file of a volume was cut short while it was being downloaded.")
+        sent += len(piece)
+        yield piece
 
 
 async def _use(caller: Caller, use: Callable[[Files], T]) -> T:
