@@ -87,3 +87,16 @@ def test_approvals_and_questions_wait_for_a_fresh_answer(serve, terminal):
     assert [text in prompt for text in ("first-0", "It is needed", "second-0", "Monday")] == [False, True, True, True]
     chat.process.send_signal(signal.SIGHUP)
     assert chat.process.wait(60) == 128 + signal.SIGHUP
+
+
+def test_the_model_is_not_told_that_the_user_cancelled_what_sigterm_ended(serve, terminal):
+    server = serve(use_tool("ask_user", question="Which day?"), say("Back."))
+    chat = terminal()
+    chat.type("Look\r")
+    chat.wait_for("Your answer")
+    chat.process.terminate()
+    assert chat.process.wait(60) == 128 + signal.SIGTERM
+    (chat := terminal("--continue")).type("Go on\r")
+    chat.wait_for("Back.")
+    assert "The chat was closed before this turn ended" in server.requests[-1]
+    assert "cancelled" not in server.requests[-1]

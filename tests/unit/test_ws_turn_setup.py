@@ -37,7 +37,9 @@ def test_the_context_follows_the_uploads(chat_server):
     chat.turn()
     assert chat.request("DELETE", "/uploads/app.log").status_code == 204
     chat.turn()
-    assert ["app.log" in prompt.rpartition("<workspace>")[2] for prompt in server.lm.requests] == [True, False]
+    before, after = (prompt.rpartition("<workspace>")[2] for prompt in server.lm.requests)
+    assert "Context: app.log" in before and "Context: app.log" not in after
+    assert "No longer loaded, and gone from the sandbox: app.log" in after
 
 
 def test_a_form_is_not_stored_as_if_it_were_the_file(chat_server):

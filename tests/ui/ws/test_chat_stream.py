@@ -8,7 +8,7 @@ from support import eventually
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
-from fleet_rlm.server.conversations.live import LiveTurn
+from fleet_rlm.server.conversations.live_turn import LiveTurn
 from fleet_rlm.server.routes import chat as chat_route
 from fleet_rlm.testing import say, use_tool
 

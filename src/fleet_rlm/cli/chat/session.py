@@ -1,7 +1,7 @@
 """An open chat: its turns and tool calls are shown as they run, and its conversation is saved."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from fleet_rlm.cli.chat import mentions
@@ -107,7 +107,7 @@ class Session:
     def _follow(self, running: Running[Any], *, is_command: bool) -> StreamEvent:
         """Show a run and answer its requests. Returns its `final` event."""
         try:
-            with running, self.view.working():
+            with running, self._noting_an_exit(), self.view.working():
                 self._checkpoint()
                 for event in running:
                     if event.payload.get("code") == "edited":
@@ -124,6 +124,15 @@ class Session:
         if event.kind != "final":
             raise Failed(event.text)
         return event
+
+    @contextmanager
+    def _noting_an_exit(self) -> Iterator[None]:
+        """SIGTERM and a closed window cancel the turn too, which the model must not take for the user's no."""
+        try:
+            yield
+        except SystemExit:
+            self.agent.why_cancelled = "The chat was closed before this turn ended."
+            raise
 
     def _account(self, running: Running[Any], is_command: bool) -> None:
         events = list(running)

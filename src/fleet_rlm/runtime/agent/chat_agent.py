@@ -82,7 +82,11 @@ class RLMReActChatAgent(dspy.Module):
         self.budget = budget or Budget()
         self.conversation = History(turns=[], forgotten_turns=0)
         self._transcript = Transcript(self.conversation, None)
+        self._names_known: set[str] = set()
+        """Those of the files that were loaded when the last turn ended."""
         self.memory = CoreMemory()
+        self.why_cancelled = "The user cancelled this turn."
+        """What the model later reads of a cancelled turn. A program that is being stopped says so here."""
         self.workspace = Workspace(
             provider=provider,
             timeout=timeout,
@@ -247,13 +251,14 @@ class RLMReActChatAgent(dspy.Module):
             workspace.documents, workspace.context_paths = read.documents, read.context_paths
             workspace.repo_url, workspace.repo_ref = read.repo_url, read.repo_ref
             workspace.uncommitted = read.uncommitted
+            self._names_known = self._names_loaded() if read.history.turns else set()
 
     def reset(self) -> None:
         """Forget the turns, the documents, the scratchpad, and the sandbox with its edits. What is loaded stays."""
         with self._stopped() as workspace:
             self.conversation = History(turns=[], forgotten_turns=0)
             workspace.documents, self.memory.scratchpad = {}, ""
-            workspace.pending = Pending()
+            workspace.pending, self._names_known = Pending(), set()
 
     def shutdown(self) -> None:
         """Cancel what runs, and give the sandbox back. A later turn starts a new one."""
@@ -308,8 +313,14 @@ class RLMReActChatAgent(dspy.Module):
         self._runs[running.id] = running
         return running
 
-    def _why_cancelled(self) -> str:
-        return "The user cancelled this turn."
+    def _names_loaded(self) -> set[str]:
+        return {*map(os.path.basename, self.workspace.context_paths), *self.workspace.documents}
+
+    def _tell_of_removed_files(self) -> None:
+        """Earlier turns stay in the model's prompt, and still name them."""
+        known, self._names_known = self._names_known, self._names_loaded()
+        if gone := sorted(known - self._names_known):
+            self.workspace.pending.tell(f"No longer loaded, and gone from the sandbox: {', '.join(gone)}")
 
     def _leave_to_parent(self) -> None:
         self._busy, self._runs = threading.Lock(), weakref.WeakValueDictionary()
@@ -349,7 +360,7 @@ class RLMReActChatAgent(dspy.Module):
                 return result
             except Cancelled:
                 self.workspace.pending.report(run)
-                remember(f"({self._why_cancelled()} What it had done stays done.)", turn)
+                remember(f"({self.why_cancelled} What it had done stays done.)", turn)
                 raise
             except Exception as error:
                 if isinstance(error, SandboxLost):
@@ -361,6 +372,7 @@ class RLMReActChatAgent(dspy.Module):
                 )
                 raise
             finally:
+                self._tell_of_removed_files()
                 self._busy.release()
 
         def asked() -> dict[str, Any]:
@@ -397,6 +409,7 @@ class RLMReActChatAgent(dspy.Module):
         }
         try:
             turn.run.call(lambda: prepare(turn.run), role="wrap_up", grace=None)
+            self._tell_of_removed_files()
             if mode == "rlm_only":
                 with self.workspace.pending.telling() as notes:
                     inputs["core_memory"] = "\n".join([inputs["core_memory"], *notes])

@@ -20,9 +20,10 @@ from fleet_rlm.runtime.agent.chat_agent import DaytonaWorkbenchChatAgent
 from fleet_rlm.runtime.agent.state import Mode
 from fleet_rlm.server.access import Access
 from fleet_rlm.server.conversations.files import ConversationFiles
+from fleet_rlm.server.conversations.live_turn import LiveTurn
 from fleet_rlm.server.errors import ApiError, as_api_error
 from fleet_rlm.server.storage.records import Manifest, interruption
-from fleet_rlm.server.storage.store import PAGE_EVENTS, Lease, Store
+from fleet_rlm.server.storage.store import Lease, Store
 from fleet_rlm.threads import in_thread
 from fleet_rlm.workspace.repos import without_credentials
 
@@ -35,43 +36,13 @@ _GATHER_SECONDS = 0.05
 _RELEASED = "The earlier sandbox was given back, and its variables went with it. Your files and its edits are kept."
 
 
-class LiveTurn:
-    """The events that may be sent so far. Readers keep only their place in it."""
-
-    def __init__(self, session_id: str, turn_id: str) -> None:
-        self.session_id, self.id = session_id, turn_id
-        self._events: list[StreamEvent] = []
-        self._changed = asyncio.Condition()
-
-    @property
-    def has_ended(self) -> bool:
-        """Whether its last event has been published."""
-        return bool(self._events) and self._events[-1].is_terminal
-
-    async def publish(self, events: Sequence[StreamEvent]) -> None:
-        """Let the readers have these."""
-        async with self._changed:
-            self._events += events
-            self._changed.notify_all()
-
-    async def events_after(self, after: int) -> list[StreamEvent] | None:
-        """Wait for the next page. `None` if the turn has ended, and has no more."""
-        async with self._changed:
-            await self._changed.wait_for(lambda: len(self._events) > after or self.has_ended)
-        return self._events[after : after + PAGE_EVENTS] or None
-
-
 class _Agent(DaytonaWorkbenchChatAgent):
     """It calls `on_run` with each run, before that does anything else."""
 
-    def __init__(self, on_run: Callable[[Run], None], is_stopping: Callable[[], bool], **options: Any) -> None:
+    def __init__(self, on_run: Callable[[Run], None], **options: Any) -> None:
         super().__init__(**options)
-        self._on_run, self._is_stopping = on_run, is_stopping
+        self._on_run = on_run
         self.workspace.tells_when_ready = True
-
-    @override
-    def _why_cancelled(self) -> str:
-        return "The server stopped before this turn ended." if self._is_stopping() else super()._why_cancelled()
 
     @override
     def _start(self, work: Callable[[Run], T], **options: Any) -> Running[T]:
@@ -183,6 +154,8 @@ class LiveConversation:
     def stop(self, reason: ApiError) -> None:
         """Cancel what runs, and refuse what would start."""
         self._stopped = reason
+        if self.agent:
+            self.agent.why_cancelled = "The server stopped before this turn ended."
         self.cancel()
 
     async def delete(self) -> None:
@@ -203,12 +176,13 @@ class LiveConversation:
         self._holders += 1
         try:
             async with self._lock:
-                if self._stopped:
-                    raise self._stopped
-                if not (self.lease and self.agent):  # The holder before may have failed to make one.
+                if not (self._stopped or (self.lease and self.agent)):  # The holder before may have failed to make one.
                     self.lease, manifest = await self._store.acquire(self.access.identity, self.id, self.token)
                     self.token = self.lease.token
                     await in_thread(lambda: self._take_up(manifest), to_the_end=True)
+                if self._stopped:
+                    raise self._stopped
+                assert self.lease
                 lease = self.lease
             yield lease
         finally:
@@ -224,7 +198,7 @@ class LiveConversation:
         access = self.access
         own = {"roots": access.config.roots, "volume_name": access.volume_name, "skills": access.skills}
         with access.hiding_folders():
-            self.agent = self.agent or _Agent(self._on_run, lambda: bool(self._stopped), **own, **access.run_options())
+            self.agent = self.agent or _Agent(self._on_run, **own, **access.run_options())
         if manifest.state and manifest.revision != self._manifest.revision:  # It was saved by another.
             self.agent.import_state(manifest.state)
             if url := self.agent.workspace.repo_url:

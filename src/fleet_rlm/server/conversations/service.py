@@ -15,7 +15,8 @@ from fleet_rlm.server.access import Access
 from fleet_rlm.server.auth import Identity
 from fleet_rlm.server.config import MCPRuntimeConfig
 from fleet_rlm.server.conversations.files import ConversationFiles
-from fleet_rlm.server.conversations.live import LiveConversation, LiveTurn
+from fleet_rlm.server.conversations.live import LiveConversation
+from fleet_rlm.server.conversations.live_turn import LiveTurn
 from fleet_rlm.server.conversations.notices import Notices
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.storage.records import Artifact, Folder, SavedTurn, Summary, Upload

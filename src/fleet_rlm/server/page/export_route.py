@@ -3,7 +3,7 @@
 import sys
 
 from fastapi import APIRouter
-from fastapi.responses import HTMLResponse
+from fastapi.responses import HTMLResponse, Response
 
 from fleet_rlm.config.concern import known_secrets
 from fleet_rlm.runs.redaction import Redactor
@@ -16,7 +16,8 @@ from fleet_rlm.server.services import Caller
 router = APIRouter(prefix="/sessions", tags=["sessions"])
 
 
-@router.get("/{session_id}/export", response_class=HTMLResponse)
+# As the `response_class`, HTML would be documented as the type of its errors too.
+@router.get("/{session_id}/export", response_class=Response, responses={200: {"content": {"text/html": {}}}})
 async def export_session(caller: CurrentCaller, session_id: str) -> HTMLResponse:
     """Every turn, with its files, as one HTML file that loads nothing."""
     conversation = await caller.services.conversations.read(caller.identity, session_id)

@@ -8,7 +8,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict
 
 from fleet_rlm.server.conversations import review
-from fleet_rlm.server.errors import ApiError
+from fleet_rlm.server.errors import ApiError, ErrorBody
 from fleet_rlm.server.routes import CurrentCaller
 from fleet_rlm.server.routes.inert import FILE, inert_bytes
 from fleet_rlm.server.services import Caller
@@ -69,7 +69,7 @@ async def download_file(caller: CurrentCaller, session_id: str, set_id: str, ind
     return inert_bytes(change.after.content)
 
 
-@router.post("/{set_id}/apply", response_model=Applied, responses={409: {"model": review.NotApplied}})
+@router.post("/{set_id}/apply", response_model=Applied, responses={409: {"model": review.NotApplied | ErrorBody}})
 async def apply_changes(
     caller: CurrentCaller, session_id: str, set_id: str, body: Applying | None = None
 ) -> Applied | JSONResponse:
