@@ -17,7 +17,6 @@ from fleet_rlm.runs.run import Run, current_run
 F = TypeVar("F", bound=Callable[..., Any])
 
 Effect = Literal["read", "edit", "execute", "other"]
-"""`edit` changes the file named by the argument `path`. `execute` returns a dict with `exit_code`."""
 Risk = bool | Callable[[Mapping[str, Any]], bool]
 
 
@@ -27,9 +26,7 @@ class Traits:
 
     effect: Effect = "other"
     risky: Risk = False
-    """Whether a call needs the user's approval; a function decides by the arguments."""
     delegates: bool = False
-    """It runs an RLM, so the mode `tools_only` leaves it out."""
 
     def is_risky(self, args: Mapping[str, Any]) -> bool:
         """Whether a call with these arguments needs approval."""
@@ -42,7 +39,14 @@ guard: ContextVar[Guard | None] = ContextVar("guard", default=None)
 
 
 def agent_tool(effect: Effect = "other", *, risky: Risk = False, delegates: bool = False) -> Callable[[F], F]:
-    """Mark a function or a method as a tool. Its docstring and annotations are what the model reads."""
+    """Mark a function or a method as a tool. Its docstring and annotations are what the model reads.
+
+    Args:
+        effect: What it does, for approvals and the evidence gate. `read` only looks. `edit` changes the file named by
+            its argument `path`. `execute` runs something, and returns a dict with `exit_code`.
+        risky: Whether a call needs approval, or a function of its arguments that decides. That sees defaults too.
+        delegates: It runs an RLM, so the mode `tools_only` leaves it out.
+    """
     traits = Traits(effect, risky, delegates)
 
     def mark(function: Any) -> Any:
