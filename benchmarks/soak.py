@@ -8,6 +8,7 @@ import gc
 import json
 import os
 import random
+import sys
 import tempfile
 import threading
 import time
@@ -52,10 +53,18 @@ NETWORK_FAULTS = {
 }
 
 
+def spare_pool_threads():
+    """A bounded pool grows when jobs overlap, and keeps the idle threads. Each pool's first still counts."""
+    frames = sys._current_frames()
+    idle = [thread for thread in threading.enumerate() if frames[thread.ident].f_code.co_name == "_worker"]
+    return sum(not thread.name.endswith("_0") for thread in idle)
+
+
 def held():
     gc.collect()
     host = psutil.Process()
-    return {"processes": len(host.children(recursive=True)), "threads": host.num_threads(), "files": host.num_fds()}
+    threads = host.num_threads() - spare_pool_threads()
+    return {"processes": len(host.children(recursive=True)), "threads": threads, "files": host.num_fds()}
 
 
 def run_cells(emulator, cells, plan):
