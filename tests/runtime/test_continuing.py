@@ -57,7 +57,7 @@ class World:
         if not (steps := re.findall(r"<iteration>\n(\d+)/", prompt)):
             self.note("wrap-up")
             return {"answer": "so far"}
-        child = re.search(r"kid-\w+", prompt.rpartition("<variables_info>")[2])
+        child = re.search(r"kid-\w+", prompt.rpartition("<variables_info>")[2].partition("</variables_info>")[0])
         self.note(f"{child[0] if child else 'root'} {steps[-1]}")
         code = (CHILD if child else CELLS)[int(steps[-1]) - 1]
         if "SEEN" in code:  # Models copy paths from what they have seen, and each sandbox has its own.
