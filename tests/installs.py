@@ -116,8 +116,8 @@ def test_the_smoke_and_ask_run_and_doctor_knows_the_extras(install):
     assert "3 found" in install.ask()
     findings = json.loads(install.run("doctor", "--json", check=False))
     found = {one["subject"] for one in findings if one["subject"].startswith("extra ") and one["status"] == "ok"}
-    extras = {"none": [], "mcp": ["mcp", "server"], "postgres": ["postgres", "server"]}
-    assert found == {f"extra {name}" for name in extras.get(install.extra, [install.extra])}
+    brings = {"mcp": "server", "postgres": "server", "mlflow": "docker"}
+    assert found == {f"extra {name}" for name in EXTRAS if name in (install.extra, brings.get(install.extra))}
 
 
 @with_extra("none")

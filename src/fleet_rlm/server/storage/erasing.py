@@ -47,7 +47,7 @@ class Eraser:
             if self._retry:
                 self._retry.cancel()
             try:
-                with closing(sqlite3.connect(self._path, _READER_WAIT_SECONDS)) as database:
+                with closing(sqlite3.connect(self._path, timeout=_READER_WAIT_SECONDS)) as database:
                     is_blocked, *_ = database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
             except sqlite3.Error as error:
                 logger.warning("Deleted conversations may stay in the database's log until the next delete: %s", error)
