@@ -56,11 +56,12 @@ def test_a_folder_is_what_git_would_add_without_env_files(tmp_path, git):
             ".gitignore": "\ufeff*.log\r\nbuild/\r\n/app/top.txt\r\n!\r\n",
             "app/.gitignore": "!keep.log\n",
             **dict.fromkeys(["app/a.log", "app/keep.log", "app/top.txt", "app/x/top.txt", "app/x/build/o"], ""),
-            **dict.fromkeys(["app/.env", "app/x/.env.local", "app/build.py", "build/o.log"], ""),
+            **dict.fromkeys(["app/.env", "app/x/.ENV.local", "app/build.py", "build/o.log"], ""),
         },
     )
     git(root, "init", "-q")
-    by_git = {name for name in git(root, "ls-files", "-o", "--exclude-standard", "app").split() if ".env" not in name}
+    untracked = git(root, "ls-files", "-o", "--exclude-standard", "app").split()
+    by_git = {name for name in untracked if ".env" not in name.lower()}
     assert {name for path, name in select(root / "app", "app") if path.is_file()} == by_git
     assert len(by_git) == 4
     assert [name for _, name in select(root / "build", "build")] == ["build", "build/o.log"]

@@ -33,7 +33,7 @@ OnUnreadable = Callable[[Entry, OSError], object]
 
 def is_private(name: str) -> bool:
     """Whether a file or folder of this name stays at home, whatever git says."""
-    return name == ".git" or name.startswith(".env")
+    return name.lower() == ".git" or name.lower().startswith(".env")
 
 
 def everything_in(folder: Path, leave_out: Callable[[str], bool] = lambda name: False) -> Iterator[Entry]:

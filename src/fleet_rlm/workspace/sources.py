@@ -9,6 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 from fleet_rlm.driver.helpers.copies import ARCHIVES
 from fleet_rlm.hosts import absolute, allowed_name, is_forbidden, is_foreign_share, is_legible, link_or_copy
+from fleet_rlm.sandbox.archives import is_private
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.workspace.documents import SUFFIXES
 
@@ -42,10 +43,6 @@ def permitted(source: str, roots: Sequence[StrPath]) -> Path:
     if found := next((path for path in allowed if os.path.isfile(path) or os.path.isdir(path)), None):
         return found
     raise FileNotFoundError(f"There is no file or folder {source} in the folders that the user has allowed.")
-
-
-def is_private(name: str) -> bool:
-    return name.lower() == ".git" or name.lower().startswith(".env")
 
 
 def default_alias(source: str) -> str:

@@ -26,8 +26,14 @@ from fleet_rlm.driver.helpers.unpacking import decompressed
 from fleet_rlm.errors import WorkspaceError
 from fleet_rlm.forks import finalize_here
 from fleet_rlm.hosts import NewFiles
-from fleet_rlm.sandbox.archives import _LONG_HEADERS, _MAX_HEADER_BYTES, Entry, _BoundedMember, everything_in
-from fleet_rlm.workspace.sources import is_private
+from fleet_rlm.sandbox.archives import (
+    _LONG_HEADERS,
+    _MAX_HEADER_BYTES,
+    Entry,
+    _BoundedMember,
+    everything_in,
+    is_private,
+)
 
 logger = logging.getLogger(__name__)
 
