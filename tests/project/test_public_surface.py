@@ -73,7 +73,7 @@ def members(name, value):
             yield call(name, value.__init__)
         keys = {key for base in ours for key in vars(base) if not key.startswith(("_", "model_"))} - INTERNAL
         if value is fleet_rlm.RLM:  # Its other methods are the parts of its loop.
-            keys &= {"forward", "aforward"}
+            keys &= {"forward", "aforward", "resume", "aresume"}
         for key in keys:
             if isinstance(member := getattr(value, key, None), property):
                 yield f"{name}.{key}"

@@ -1,5 +1,6 @@
 """Follow-ups and resuming. A record only grows, so a kill at any moment leaves some start of it."""
 
+import asyncio
 import itertools
 import json
 import os
@@ -344,8 +345,8 @@ def test_a_run_of_the_first_release_is_followed_from_its_text():
     assert rows[0]["request"] in prompt and rows[-1]["text"] in prompt and code in prompt
 
 
-@pytest.mark.parametrize(("number", "kept"), [(1, "a"), (2, "")])
-def test_a_recorded_rlm_call_resumes(log, number, kept):
+@pytest.mark.parametrize(("number", "kept", "is_async"), [(1, "a", False), (1, "a", True), (2, "", False)])
+def test_a_recorded_rlm_call_resumes(log, number, kept, is_async):
     class Look(dspy.Signature):
         log: File = dspy.InputField()
         number: int = dspy.InputField()
@@ -357,7 +358,9 @@ def test_a_recorded_rlm_call_resumes(log, number, kept):
     rlm = fleet_rlm.RLM(Look, lm=lm, record=True)
     with pytest.raises(dspy.LMError) as stop:
         rlm(log=File(log), number=1)
-    assert rlm.resume(stop.value.__notes__[0].split("'")[1], log=File(log), number=number).answer == kept
+    run_id, inputs = stop.value.__notes__[0].split("'")[1], {"log": File(log), "number": number}
+    result = asyncio.run(rlm.aresume(run_id, **inputs)) if is_async else rlm.resume(run_id, **inputs)
+    assert result.answer == kept
 
 
 @pytest.mark.slow
