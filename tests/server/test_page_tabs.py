@@ -12,6 +12,7 @@ from browsing import button, message, send, unfold, upload
 from chat_server import SECRET
 from playwright.sync_api import expect
 
+from fleet_rlm import DaytonaSandboxSession
 from fleet_rlm.server.conversations import live
 from fleet_rlm.testing.scripted import say, use_tool
 
@@ -53,7 +54,7 @@ def test_a_second_click_or_a_held_key_presses_nothing_new_and_each_no_reads_as_w
     button(page, "Deny").click()
     expect(card).to_contain_text("rm -rf e")
     button(page, "Stop").click()
-    expect(page.locator(".ending")).to_contain_text("Cancelled")
+    expect(page.locator(".ending")).to_contain_text("Stopped.")
     expect(page.locator(".node:has(> summary .tag.tool) .flag")).to_have_text(["Denied", "Stopped"])
     unfold(page, "rm -rf d")
     unfold(page, "rm -rf e")
@@ -107,6 +108,18 @@ def test_the_heading_says_what_is_awaited(page, visit, monkeypatch):
     expect(page.locator(".tree .flag")).to_have_text("No reply")
 
 
+def test_the_model_is_not_blamed_while_files_are_sent(page, visit, monkeypatch):
+    go_on, update = threading.Semaphore(0), DaytonaSandboxSession.update_context
+    monkeypatch.setattr(DaytonaSandboxSession, "update_context", lambda *a: go_on.acquire(timeout=60) and update(*a))
+    visit(say("Seen."), say("Seen."))
+    for name in "first.log", "later.log":
+        upload(page, name, b"x")
+        send(page, "Look")
+        expect(page.locator(".tree > summary").last).to_contain_text("Sending the files to the sandbox")
+        go_on.release()
+        expect(button(page, "Stop")).to_be_hidden()
+
+
 def test_a_refused_first_message_leaves_no_conversation(page, visit):
     visit()
     send(page, "Hello")
@@ -114,6 +127,10 @@ def test_a_refused_first_message_leaves_no_conversation(page, visit):
     page.reload()
     expect(message(page)).to_have_value("Hello")
     expect(page.get_by_role("list", name="Conversations")).to_have_text("None yet.")
+    upload(page, "app.log", b"x")
+    expect(button(page, "Remove app.log")).to_be_visible()
+    send(page, "What failed?")
+    expect(page.get_by_role("link", name="What failed?")).to_be_visible()
 
 
 def test_a_draft_waits_for_its_own_user_and_without_its_password(chat_server, page):

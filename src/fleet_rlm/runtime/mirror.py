@@ -95,7 +95,7 @@ class Mirror:
         self.timeout, self._spec, self._start_code = timeout, sandbox_spec, start_code
         self._lender = lender
         self.tells_when_ready = False
-        """Whether an event also says that the sandbox has started, for a reader that shows what is awaited."""
+        """Whether events also say when files are sent and the sandbox is ready, for a reader that shows the wait."""
         self.pending = Pending()
         self._forget_sandbox()
         self._lock = threading.RLock()
@@ -155,8 +155,6 @@ class Mirror:
         with self._lock:
             if not self._session:
                 self._session = self._start()
-                if self.tells_when_ready:
-                    _tell("The sandbox is ready", code="sandbox_ready")
             if self._synced != self.documents:
                 self._sync(self._session)
             return self._session
@@ -397,6 +395,8 @@ class Mirror:
         documents = list(stand_ins.values())
         if documents or self._sent_documents:
             self._sent_documents, self._inputs = documents, None
+        if self.tells_when_ready and (self.context_paths or documents):
+            _tell("Sending the files to the sandbox", code="sending_files")
         session.update_context([*self.context_paths, *documents])
         places, start = session.context_paths, f"{session.driver.greeting.root}/context/"
         self._places = {place.removeprefix(start): place for place in places}
@@ -409,6 +409,8 @@ class Mirror:
         self._synced = dict(self.documents)
         for warning in self._text_warnings.at_a_glance(self._originals().context_files()):
             warn_user(warning, "text_left_out")
+        if self.tells_when_ready:
+            _tell("The sandbox is ready", code="sandbox_ready")
 
     def _checked(self, alias: str, source: str) -> str:
         sources.check_alias(alias)

@@ -5,6 +5,7 @@ import { dropDraft } from "./drafts.js";
 import { login, TOKEN } from "./login.js";
 import { guardPresses } from "./presses.js";
 import { fill, h, icon, notice } from "./run/dom.js";
+import { Waiting } from "./run/waiting.js";
 import { settings } from "./settings.js";
 import { Sidebar } from "./sidebar.js";
 import { Socket } from "./socket.js";
@@ -52,6 +53,7 @@ function workbench(me) {
 
   socket.addEventListener("open", () => (fill(connection), sidebar.refresh()));
   socket.addEventListener("close", () => fill(connection, h("span.flag.warn", "Reconnecting…")));
+  for (const type of ["open", "close"]) socket.addEventListener(type, () => (Waiting.disconnected = type === "close"));
   socket.addEventListener("changed", () => sidebar.refresh());
   socket.addEventListener("deleted", ({ detail: id }) => (dropDraft(id), sidebar.refresh()));
   addEventListener("focus", () => token() && sidebar.refresh()); // Other server processes send no notices.

@@ -8,7 +8,7 @@ import { inPlainWords, toolAction, withStopsInWords } from "./words.js";
 const ROWS = 100;
 const NODE_KINDS = ["rlm_executing", "reasoning_step", "tool_call"];
 // The heading shows these while they last.
-const PASSED = ["fetching", "starting", "sandbox_starting", "sandbox_ready", "model_waiting"];
+const PASSED = ["fetching", "starting", "sandbox_starting", "sending_files", "sandbox_ready", "model_waiting"];
 // What stands for the answer if the turn is stopped first. Older logs have the second.
 const UNASKED = ["The turn was stopped first.", "The user did not reply."];
 const STOPS = ["Cancelled", "Stopped"];

@@ -45,7 +45,7 @@ export class TurnView {
       this.#end(payload, notice("bad", h("strong", "Not saved. "), text));
     } else if (kind === "error")
       this.#end(payload, notice("bad", h("strong", "This turn failed. "), inPlainWords(text)));
-    else if (kind === "cancelled") this.#end(payload, notice("warn", "Cancelled. What it had done stays done."));
+    else if (kind === "cancelled") this.#end(payload, notice("warn", "Stopped. What it had done stays done."));
     else if (kind === "warning" && this.#concernsReply(event)) this.notices.append(notice("warn", inPlainWords(text)));
     else if (payload.code === "artifact") this.#addFile(payload);
     else {

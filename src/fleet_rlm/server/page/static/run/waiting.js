@@ -1,11 +1,12 @@
 // What a running turn waits for, and since when.
 import { toolAction } from "./words.js";
 
-const ON_ITS_WAY = ["fetching", "starting", "sandbox_starting", "building"];
+const ON_ITS_WAY = ["fetching", "starting", "sandbox_starting", "sending_files", "building"];
 // These come while the same wait goes on.
 const MEANWHILE = ["cell_output", "model_waiting", "artifact"];
 
 export class Waiting {
+  static disconnected = false; // Then nobody can tell whether a turn still runs.
   #open = new Map(); // The events that opened a node, oldest first.
   #what = "Waiting for the model";
   #since;
@@ -29,6 +30,7 @@ export class Waiting {
   }
 
   toString() {
+    if (Waiting.disconnected) return "Waiting for the server";
     const seconds = Math.floor((Date.now() - this.#since) / 1000);
     const minutes = seconds >= 60 ? `${Math.floor(seconds / 60)} min ` : "";
     return seconds >= 1 ? `${this.#what}, ${minutes}${seconds % 60} s` : this.#what;
