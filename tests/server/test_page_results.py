@@ -88,3 +88,12 @@ def test_files_and_figures_come_from_every_mode_and_from_children(page, visit):
         expect(turn.locator(".file img")).not_to_have_js_property("naturalWidth", 0)
         expect(turn.locator(".file")).to_have_count(2)
         assert downloaded(page, "Download table.csv") == who.encode()
+
+
+def test_a_reply_stays_in_sight_above_its_many_sources(page, visit):
+    visit(say(" ".join(f"app.log:{number}" for number in range(1, 31))))
+    upload(page, "app.log", b"line\n" * 30)
+    send(page, "Where?")
+    expect(page.locator(".cite")).to_have_count(30)
+    expect(page.locator(".request")).not_to_be_in_viewport()
+    expect(page.locator(".prose")).to_be_in_viewport(ratio=1)

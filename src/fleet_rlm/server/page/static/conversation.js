@@ -24,6 +24,7 @@ export class Conversation {
   #gone = false;
   #unconfirmed = null; // A message that was sent, and may have arrived though no answer did.
   #follows = true; // Whether the view keeps to the end as it grows.
+  #unread = null; // The last reply, which its figures and sources must not push out of sight.
 
   /** Without an `id`, it is made on the server when it is first needed. */
   constructor(id, shell) {
@@ -69,6 +70,7 @@ export class Conversation {
     } catch (error) {
       if (error.code) this.#unconfirmed = null;
       if (["turn_running", "running_elsewhere"].includes(error.code)) this.#sync();
+      if (error.code) this.shell.sidebar.refresh(); // One with only uploads so far is listed by its draft.
       throw error;
     }
   }
@@ -195,6 +197,7 @@ export class Conversation {
       this.#turns.set(id, { id, message, view, seen: 0 });
       this.column.querySelector(".welcome")?.remove();
       this.column.append(view.element);
+      this.#unread = null;
       if (message === this.#unconfirmed) {
         this.composer.clear(message);
         this.#unconfirmed = null;
@@ -253,6 +256,7 @@ export class Conversation {
     const reuse = h("button", { onclick: () => this.composer.reuse(message) }, "Edit and send again");
     if (kind !== "final") view.actions.append(reuse);
     else offerFeedback(view, id);
+    if (kind === "final" && view.element === this.column.lastChild) this.#unread = view.prose;
   }
 
   #keepToEnd(scroller) {
@@ -264,7 +268,14 @@ export class Conversation {
     };
     // What the reader opens must stay where it is.
     scroller.onclick = ({ target }) => target.closest("summary, .cite, .more") && (this.#follows = false);
-    const follow = () => this.#follows && this.#turns.size && scroller.scrollTo(0, scroller.scrollHeight);
+    for (const type of ["wheel", "pointerdown", "keydown"])
+      scroller.addEventListener(type, () => (this.#unread = null), { passive: true });
+    const follow = () => {
+      if (!this.#follows || !this.#turns.size) return;
+      scroller.scrollTo(0, scroller.scrollHeight);
+      if (this.#unread?.offsetHeight < scroller.clientHeight) this.#unread.scrollIntoView({ block: "nearest" });
+      top = scroller.scrollTop;
+    };
     new ResizeObserver(follow).observe(this.column);
   }
 }

@@ -13,10 +13,11 @@ const TIERS = {
 
 function facts({ provider, isolation, python, added, packages }) {
   const row = (label, ...content) => h("div.setting", h("span.muted", label), h("div", content));
+  const flag = h("code", "--package NAME");
   return [
-    row("Tier", TIERS[isolation] ?? `A ${provider} sandbox`, " ", h("code", isolation)),
+    row("Tier", TIERS[isolation] ?? `A ${provider} sandbox`, " ", h("code.muted", isolation)),
     row("Python", python),
-    row("Added packages", added.join(", ") || "None. To add one, start the server with --package NAME."),
+    row("Added packages", added.join(", ") || ["None. To add one, start the server with ", flag, "."]),
     row(count(packages.length, "package"), h("p.packages", { tabindex: 0 }, packages.join(", "))),
   ];
 }

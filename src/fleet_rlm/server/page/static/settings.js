@@ -101,10 +101,12 @@ export function settings({ setTitle }) {
     const group = (belongs) => current.settings.filter(({ name }) => belongs(name)).map((each) => field(each, current));
     const isMore = (name) => !MODEL.includes(name) && !SANDBOX.includes(name);
     const open = page.querySelector(".more-settings")?.open || Object.keys(unsaved.updates).some(isMore);
+    const onclick = () => (unsaved.clear(), draw(current), page.querySelector(".save button").focus());
+    const discard = h("button", { type: "button", onclick }, "Discard");
+    const saving = h("div.buttons.save", h("button.primary", "Save"), discard, outcome);
     function showUnsaved() {
-      const onclick = () => (unsaved.clear(), draw(current), page.querySelector(".save button").focus());
-      const discard = h("button.quiet", { type: "button", onclick }, "Discard");
-      fill(outcome, unsaved.any && h("div.buttons", h("p.note", "Not saved yet."), discard));
+      discard.hidden = !unsaved.any;
+      fill(outcome, unsaved.any && h("p.note", "Not saved yet."));
     }
     const model = [group((name) => MODEL.includes(name)), tester(form, "lm", "Test the model", /^DSPY_/)];
     const sandbox = [
@@ -117,7 +119,7 @@ export function settings({ setTitle }) {
       h("section.card.stack", h("h2", "Model"), model),
       h("section.card.stack", h("h2", "Sandbox"), sandbox, sandboxFacts()),
       h("details.card.more-settings", { open }, h("summary", "More settings"), h("div.stack", group(isMore))),
-      current.editable && [destination(current.files), h("div.buttons.save", h("button.primary", "Save"), outcome)],
+      current.editable && [destination(current.files), saving],
     );
     fill(page, form);
     showUnsaved();

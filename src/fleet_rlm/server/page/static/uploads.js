@@ -34,7 +34,7 @@ export class Uploads {
   add(items) {
     if (!items.length) return this.#draw();
     this.attachments.add(items, this.composer.conversation);
-    this.list.scrollTo(0, this.list.scrollHeight);
+    this.list.scrollTo(this.list.scrollWidth, this.list.scrollHeight);
   }
 
   /** From the conversation as the server has it. */
