@@ -11,7 +11,7 @@ import sqlite3, subprocess, sys
 db = sqlite3.connect('d.db'); db.execute('pragma journal_mode={mode}'); db.execute('pragma cache_size=10')
 db.execute('create table t(n, pad)'); db.executemany('insert into t values (0, ?)', [['x' * 100]] * 5000); db.commit()
 def outside(query='select count(*), sum(n) from t'):
-    code = f"import sqlite3; d = sqlite3.connect('d.db', 0); print(d.execute({{query!r}}).fetchone()); d.close()"
+    code = f"import sqlite3; d=sqlite3.connect('d.db', timeout=0); print(d.execute({{query!r}}).fetchone()); d.close()"
     done = subprocess.run([sys.executable, '-c', code], capture_output=True, text=True)
     return (done.stdout or done.stderr).splitlines()[-1]
 """

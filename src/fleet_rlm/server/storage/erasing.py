@@ -26,7 +26,7 @@ class Eraser:
     def erase(self) -> None:
         """Call it after a delete. `secure_delete` misses the copies that rows leave as they move between pages."""
         try:
-            with closing(sqlite3.connect(self._path, _REWRITE_WAIT_SECONDS)) as database:
+            with closing(sqlite3.connect(self._path, timeout=_REWRITE_WAIT_SECONDS)) as database:
                 database.execute("VACUUM")
         except sqlite3.Error as error:
             logger.warning("Pieces of a deleted conversation may stay in the database until the next delete: %s", error)
