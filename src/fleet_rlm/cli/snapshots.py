@@ -24,7 +24,7 @@ def list_snapshots(provider: options.Provider = options.AUTO, as_json: options.J
 def build(
     name: Annotated[str | None, typer.Argument(help="Left out, it is named by its content.")] = None,
     package: Annotated[list[str] | None, typer.Option("--package", "-p", help="A pip requirement. Repeatable.")] = None,
-    base_image: Annotated[str | None, typer.Option(help="A registry image with Python and pip. Daytona only.")] = None,
+    base_image: Annotated[str | None, typer.Option(help="A registry image with Python and pip. Not offline.")] = None,
     timeout: Annotated[float, typer.Option(help="Seconds to wait.")] = 1800,
     provider: options.Provider = options.AUTO,
     as_json: options.Json = False,

@@ -205,7 +205,11 @@ class DaytonaInterpreter:
             cell.stop()
 
     def fork(self) -> Self:
-        """A second interpreter in the same sandbox, with a copy of this one's variables. They share files."""
+        """A second interpreter in the same sandbox, with a copy of this one's variables. They share files.
+
+        In the copy, files that were open for writing are closed or read-only, unless they only append. SQLite
+        connections in a write transaction are closed.
+        """
         copy = type(self)(
             timeout=self.timeout,
             execute_timeout=self.execute_timeout,

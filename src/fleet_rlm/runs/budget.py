@@ -102,7 +102,8 @@ class Call:
 class Meter:
     """Admits a call if its estimate fits beside the call that wraps up, and the most that those in flight can use.
 
-    So only the last call that was admitted can take a run past a limit.
+    So only the last call that was admitted can take a run past a limit. An estimate is the call's prompt, plus the
+    longest reply so far.
     """
 
     def __init__(self, budget: Budget, total: "Meter | None" = None) -> None:

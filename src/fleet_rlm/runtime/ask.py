@@ -260,7 +260,11 @@ def ask(
     on_event: Callable[[StreamEvent], object] | None = None,
     **options: Any,
 ) -> AskResult:
-    """Answer a question about files, folders or a repo. `docs/ask.md` describes each keyword."""
+    """Answer a question about files, folders or a repo. `docs/ask.md` describes each keyword.
+
+    Above 170 MiB of input, memory defaults to 512 MiB plus three times the input: at least 8 GiB offline, and at most
+    8 GiB on `daytona-v0`. The disk there is 2 GiB plus twice the input, up to 10 GiB. On `daytona` both grow on demand.
+    """
     check_type("on_event", on_event, Callable, "a function")
     running = start_ask(question, *paths, **options)
     with saying_how_to_resume(running.id, options.get("runs_folder"), "ask(resume={!r})"):

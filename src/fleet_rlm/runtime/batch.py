@@ -40,8 +40,13 @@ def run_batch(
     quota or a rate limit is tried again, until refusals have gone on for `quota_seconds` with no run ending.
 
     Resumed results are rebuilt without running constructors or validators, and a field added since takes its default.
-    A part that cannot be rebuilt, such as a model that holds a lock, comes back as plain data, with a warning. Runs in
-    progress hold locks in the folder `<journal>.locks`. `progress` shows a bar if stderr is a terminal.
+    A part that cannot be rebuilt, such as a model that holds a lock, comes back as plain data, with a warning. A
+    prediction loses its `history`. If a class is gone or has lost a field, a `ConfigurationError` takes the result's
+    place. A result that cannot be stored, such as an open file, gets a warning and is run again. Journals in format 1
+    name no classes: results follow the program's return annotation or signature, and nested keys of the inputs must
+    keep their order.
+
+    Runs in progress hold locks in the folder `<journal>.locks`. `progress` shows a bar if stderr is a terminal.
     """
     check_count("concurrency", concurrency)
     items = [_as_arguments(index, item) for index, item in enumerate(inputs)]

@@ -18,7 +18,10 @@ _lock = threading.Lock()
 
 
 class MockAsyncDaytona(AsyncDaytona):
-    """Patch this in for `AsyncDaytona`. Whatever key and address are set, it talks to one shared emulator."""
+    """Patch this in for `AsyncDaytona`. Whatever key and address are set, it talks to one shared emulator.
+
+    Set a dummy `DAYTONA_API_KEY`, and patch `fleet_rlm.integrations.providers.daytona.interpreter.AsyncDaytona`.
+    """
 
     _emulator: ClassVar[Emulator | None] = None
 

@@ -81,7 +81,10 @@ def _events(response: lm15.Response) -> Iterator[Any]:
 
 
 class ScriptedLM(dspy.BaseLM):
-    """A DSPy model with scripted replies. It neither caches nor retries, and its copies share the script."""
+    """A DSPy model with scripted replies. It neither caches nor retries, and its copies share the script.
+
+    A list answers `ask`'s call to correct a citation only if its next reply is `{"corrected_answer": ...}`.
+    """
 
     def __init__(self, replies: Replies) -> None:
         self._script = Script(replies)

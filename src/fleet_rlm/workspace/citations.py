@@ -24,7 +24,11 @@ SHARED_ROOTS: ContextVar[Sequence[StrPath] | None] = ContextVar("shared_roots", 
 
 @dataclass(frozen=True)
 class Citation:
-    """Lines that an answer cites, with the text that is there and the lines around it."""
+    """Lines that an answer cites, with the text that is there and the lines around it.
+
+    `before` and `after` have three lines each, and `problem` says what is wrong. `host_path` is the user's own file, or
+    the archive or document that the lines came from.
+    """
 
     path: str
     line: int

@@ -201,7 +201,8 @@ class RLMReActChatAgent(dspy.Module):
     def apply_changes(self, prefer: Side | None = None) -> Changes:
         """Merge `changes` into the user's files, and return them. After a `MergeConflict` no file has changed.
 
-        `prefer` settles each conflict for the `"user"` or the `"agent"`; all else is merged as usual.
+        `prefer` settles each conflict for the `"user"` or the `"agent"`; all else is merged as usual. That side wins
+        the conflicting lines, or the whole file if it is binary, a link, new or deleted.
         """
         if prefer not in (None, *get_args(Side)):
             raise ConfigurationError(f'prefer must be "user" or "agent", not {prefer!r}.')

@@ -46,7 +46,11 @@ def evaluate(
     sub_lm: Any = None,
     provider: str | Provider = "auto",
 ) -> Evaluation:
-    """Score `ask` on a dataset. The keywords are those of `ask`, or the options of `fleet-rlm eval --help`."""
+    """Score `ask` on a dataset. The keywords are those of `ask`, or the options of `fleet-rlm eval --help`.
+
+    CSV cells may be separated by commas, semicolons, tabs or `|`. A title row, blank rows and other columns are
+    ignored, and headers can be in any case and order. In JSON lines, a torn last line is skipped with a warning.
+    """
     check_type("budget", budget, Budget, "a Budget")
     dataset = dataset if isinstance(dataset, Dataset) else read_dataset(Path(dataset).expanduser())
     reward, limits = MatchReward(tolerance=tolerance), budget or Budget()

@@ -42,6 +42,12 @@ class Emulator:
     `port` 0 takes any free one. `latency_ms` is a round trip. `default_image` is what a sandbox boots from unless it
     names another. Past `max_sandboxes`, a create is refused. `log_bytes` of each process's output are kept. With
     `allow_unconfined`, processes run even where they cannot be confined.
+
+    No image is downloaded; its name chooses its behaviour. `default` has the host's Python and packages, and `bare` and
+    `python:*` no packages. `noisy` prints before each command, and `mute` never answers. A reference with `missing` in
+    it fails to pull, and one with `unbootable` fails to start on 0.x. `no-python` and other references have no Python.
+
+    For `faults`, paths into a sandbox begin with `/toolbox/<id>`, and all 0.x paths with `/api`.
     """
 
     url: str
