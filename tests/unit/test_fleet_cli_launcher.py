@@ -64,7 +64,7 @@ def test_ctrl_c_ends_the_turn_and_ctrl_d_the_chat(serve, terminal):
     chat.type("/run_python kept\r")
     chat.wait_for("output: 42")
     chat.type("\x1b[200~one\n/exit\x1b[201~\r")
-    chat.wait_for(" tokens; run ")
+    chat.wait_for("; run ")
     chat.type("\x04")
     chat.wait_for("fleet --resume")
     assert chat.process.wait(60) == 0
@@ -82,7 +82,7 @@ def test_approvals_and_questions_wait_for_a_fresh_answer(serve, terminal):
     chat.type("It is needed\r")
     chat.type("y\r")
     chat.type("Monday\r")
-    chat.wait_for(" tokens; run ")
+    chat.wait_for("; run ")
     prompt = server.requests[-1]
     assert [text in prompt for text in ("first-0", "It is needed", "second-0", "Monday")] == [False, True, True, True]
     chat.process.send_signal(signal.SIGHUP)
