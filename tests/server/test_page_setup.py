@@ -142,6 +142,8 @@ def test_limits_and_tools_are_told_in_words(page, visit):
     visit(lambda prompt: use_tool("run_command", command="true"), budget=Budget(max_calls=3))
     send(page, "Go on for ever")
     expect(page.locator(".notices")).to_contain_text("It has reached its limit of 3 model calls.")
+    expect(page.locator(".prose")).to_contain_text("I had to stop before I had a reply.")
+    expect(page.locator(".prose")).not_to_contain_text(re.compile("max_calls|run_command"))
     expect(page.locator(".tag.tool").first).to_have_text("Run a command")
     reworded = "async (text) => (await import(new URL('run/words.js', document.scripts[0].src))).inPlainWords(text)"
     for said in "Stopped by max_iters.", "Stopped by context_window.", "It is late (Limits.outage_seconds)", *WRITABLE:

@@ -3,7 +3,7 @@ import { sources } from "./citations.js";
 import { fill, h, icon, iconButton, notice, setMarkdown } from "./dom.js";
 import { fileView } from "./files.js";
 import { RunTree } from "./tree.js";
-import { inPlainWords } from "./words.js";
+import { inPlainWords, standInInWords } from "./words.js";
 
 // The run got over these, so they stay in the tree.
 const PASSING = ["unreadable_reply", "delegate_fallback", "context_window", "finalize_evidence_gate_recovery"];
@@ -36,7 +36,7 @@ export class TurnView {
       this.#citations = (payload.citations ?? []).filter((each) => each?.end_line >= 0); // A cut list ends in a note.
       const [list, link] = sources(this.#citations);
       this.#link = link;
-      this.#show(text);
+      this.#show(standInInWords(text));
       this.#end(payload, list);
       if (navigator.clipboard) this.actions.append(this.#copyButton());
     } else if (payload.code === "interrupted") this.cutShort(text);

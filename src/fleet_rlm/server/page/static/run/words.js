@@ -96,3 +96,10 @@ const REWORDINGS = [
 
 /** For what the server itself says. Never for code, output or a reply, which have to read as they are. */
 export const inPlainWords = (text) => REWORDINGS.reduce((said, [from, to]) => said.replace(from, to), text);
+
+/** When the model gave no reply, the server writes one. Its start is reworded, and not the output that follows. */
+export const standInInWords = (reply) =>
+  reply.replace(
+    /^(I had to stop before I had a reply\. )(.*)(?:(\n\nThe last tool, )(\w+))?/,
+    (_, start, why, then, tool) => start + inPlainWords(why) + (tool ? `${then}“${toolAction(tool)}”` : ""),
+  );
