@@ -42,6 +42,7 @@ def test_settings_say_where_they_are_and_claim_only_what_was_tested(page, visit,
             "Bad “Longest reply, in tokens”: expected a whole number, such as 8,000"
         )
         page.locator("#DSPY_LM_MAX_TOKENS").fill("8,000")
+        page.locator("#DSPY_LM_CACHE").select_option(label="Yes")
 
         page.go_back()
         expect(page.locator(".welcome")).to_contain_text("are not saved yet")
@@ -50,6 +51,7 @@ def test_settings_say_where_they_are_and_claim_only_what_was_tested(page, visit,
         button(page, "Save").press("Enter")
         expect(page.get_by_text(f"Saved in {saved_file}.")).to_be_visible()
         assert model.url in saved_file.read_text() and not env_file.read_text()
+        assert re.search(r"DSPY_LM_CACHE=.?True", saved_file.read_text())
 
         button(page, "Test the model").click()
         expect(page.get_by_text("Works, in")).to_be_visible()

@@ -62,6 +62,7 @@ def test_a_folder_is_dropped_on_any_screen_or_picked(page, visit, tmp_path):
 
 def test_a_message_waits_for_its_files_through_other_screens(page, visit):
     lm, held = visit(say("Seen."), max_upload_bytes=2000), []
+    expect(page.locator(".welcome")).to_contain_text("A file or folder may have 2 kB")
     page.expected += ["413"]
     page.route("**/uploads/*?folder=*", lambda route: held.append(route))
     upload(page, "big.log", b"x" * 2001)

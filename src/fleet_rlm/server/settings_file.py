@@ -134,7 +134,7 @@ def _shown(name: str, file: Mapping[str, str], saved: Mapping[str, str]) -> Sett
         value=None if value is None else str(value),
         secret=name.endswith("_KEY"),
         source="environment" if exported else "file" if in_file else "user" if users else "default",
-        choices=provider_choices() if name == "FLEET_RLM_PROVIDER" else None,
+        choices={"FLEET_RLM_PROVIDER": provider_choices(), "DSPY_LM_CACHE": ["False", "True"]}.get(name),
     )
 
 

@@ -9,6 +9,7 @@ import { essential, finding } from "./welcome.js";
 
 const MODEL = ["DSPY_LM_MODEL", "DSPY_LLM_API_KEY", "DSPY_LM_API_BASE", "DSPY_DELEGATE_LM_MODEL"];
 const SANDBOX = ["FLEET_RLM_PROVIDER", "DAYTONA_API_KEY"];
+const YES_OR_NO = { True: "Yes", False: "No" };
 const HINTS = {
   DSPY_LM_API_BASE: "Only for a local or compatible server",
   DSPY_DELEGATE_LM_MODEL: "The same model",
@@ -36,7 +37,7 @@ function field(setting, { editable, files, example_model }) {
     ? h(
         "select",
         shared,
-        choices.map((provider) => h("option", provider)),
+        choices.map((choice) => h("option", { value: choice }, YES_OR_NO[choice] ?? choice)),
       )
     : h("input", {
         ...shared,

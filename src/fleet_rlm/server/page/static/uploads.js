@@ -50,7 +50,7 @@ export class Uploads {
   #picker(symbol, label, kind) {
     const onchange = () => (this.add(picked(input.files)), (input.value = ""));
     const input = h("input", { type: "file", hidden: true, onchange, ...kind });
-    const tell = () => limits().then((text) => (button.title = text), () => {});
+    const tell = () => uploadLimits().then((text) => (button.title = text), () => {});
     const attributes = { type: "button", onclick: () => input.click(), onpointerenter: tell, onfocus: tell };
     const button = h("button.quiet.pick", attributes, icon(symbol), h("span", label));
     return [button, input];
@@ -98,7 +98,7 @@ function showProgress(chip, { sent, size }) {
   fill(chip.querySelector(".muted"), `${Math.floor((100 * sent) / size)}% of ${fileSize(size)}`);
 }
 
-async function limits() {
+export async function uploadLimits() {
   const { max_upload_bytes, max_folder_files, quota_bytes, used_bytes } = await json("GET", "uploads/limits");
   const each = `A file or folder may have ${fileSize(max_upload_bytes)}, and a folder ${count(max_folder_files, "file")}.`;
   return quota_bytes ? `${each} You have used ${fileSize(used_bytes)} of your ${fileSize(quota_bytes)}.` : each;

@@ -3,6 +3,7 @@ import { json } from "./api.js";
 import { fill, h, icon, notice } from "./run/dom.js";
 import { inPlainWords } from "./run/words.js";
 import { unsaved } from "./unsaved.js";
+import { uploadLimits } from "./uploads.js";
 
 export function finding({ subject, status, detail, remedy }) {
   const mark = h(
@@ -38,9 +39,11 @@ export function welcome() {
     (found) => fill(status, report(found)),
     (error) => fill(status, notice("bad", error.message)),
   );
+  const limits = h("p.note");
+  uploadLimits().then((text) => fill(limits, text), () => {}); // The status reports a server that does not answer.
   const lead =
     "Drop in files or name a repo, then ask. The agent runs code in a sandbox, shows each step, and cites the lines that it used.";
   const reminder =
     unsaved.any && notice("warn", "Your changes in ", h("a", { href: "#settings" }, "Settings"), " are not saved yet.");
-  return h("section.welcome.stack", h("h2", "What shall we look into?"), h("p.muted", lead), reminder, status);
+  return h("section.welcome.stack", h("h2", "What shall we look into?"), h("p.muted", lead), limits, reminder, status);
 }
