@@ -240,6 +240,7 @@ def test_no_message_passes_on_a_librarys_advice(api, status):
     [
         "<plan>Go.</plan>\n<code>\nSUBMIT('ok')\n</code>\n<note>Done.</note>",
         "<reasoning>Go.</reasoning><code>SUBMIT('ok')</code>",
+        "<plan>\n\n</plan>\n<code>\nSUBMIT('ok')\n</code>",
         "<plan>Go.</plan>\n<step>\n<code>\nSUBMIT('ok')\n</code>\n</step>",
         "<plan>\nNot this:\n<code>SUBMIT('no')</code>\n</plan>\n<x/>\n<code>\nSUBMIT('ok')\n</code>",
         "<think>\n<code>SUBMIT('no')</code>\n</think>\n<x/>\n<code>\nSUBMIT('ok')\n</code>",

@@ -17,6 +17,9 @@ from fleet_rlm.runs.cpu import cpu_bound
 _LEADING_THOUGHT = re.compile(
     r"\A(?:\s*<(think|thinking)>.*?(?:</\1>|\Z)|.*?^</think(?:ing)?>)", re.DOTALL | re.MULTILINE
 )
+# DSPy refuses an empty plan, which would waste the code beside it.
+_EMPTY_PLAN = re.compile(r"<plan>\s*</plan>")
+_NO_PLAN = "<plan>(no plan)</plan>"
 
 
 # Without DSPy's callbacks. It puts them around our methods too, where they run outside the lock.
@@ -75,10 +78,10 @@ class _TolerantAdapter(dspy.XMLAdapter):
             rest, fields = _LEADING_THOUGHT.sub("", completion), []
             for name in signature.output_fields:
                 if found := _element(name, rest):
-                    fields.append(found)
+                    fields.append(_NO_PLAN if _EMPTY_PLAN.fullmatch(found) else found)
                     rest = rest.replace(found, "\n", 1)  # What one field quotes is not another.
                 elif name == "plan" and "<plan>" not in rest:
-                    fields.append("<plan>(no plan)</plan>")
+                    fields.append(_NO_PLAN)
                 else:
                     raise
         return _parse(self, signature, "\n\n".join(fields))
