@@ -93,7 +93,7 @@ def test_an_exception_is_raised_and_the_script_goes_on(script):
 def test_running_out_says_so(script):
     lm, _ = script(["only"])
     lm("first")
-    with pytest.raises(dspy.LMError, match=r"ran out of replies: it has 1, and this is request 2.*second"):
+    with pytest.raises(dspy.LMError, match=r"ran out of replies: it has 1, and this is request 2.*llm_query.*second"):
         lm("second")
 
 

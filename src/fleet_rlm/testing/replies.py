@@ -132,7 +132,8 @@ class Script:
         else:
             raise LookupError(
                 f"The scripted model ran out of replies: it has {len(self._replies)}, and this is request "
-                f"{position + 1}. (DSPy asks again when it cannot parse a reply.) The prompt ends: {prompt[-500:]!r}"
+                f"{position + 1}. (Each llm_query takes a reply too. A run asks again after a failed cell, or a reply "
+                f"that it cannot parse.) The prompt ends: {prompt[-500:]!r}"
             )
         return _answer(reply, prompt, has_tools, thinks)
 
