@@ -109,7 +109,7 @@ def test_the_other_reasons_not_to_use_it(project, tmp_path):
     shutil.copy(sys.executable, python)
     assert "inside the project" in reason()
     (project / ".venv").rename(tmp_path / "elsewhere")
-    assert reason().startswith("To install")
+    assert reason().startswith("To install") and reason().endswith("(needed only if imports fail).")
     (project / ".venv").symlink_to(tmp_path / "elsewhere")
     assert "a link" in reason()
 

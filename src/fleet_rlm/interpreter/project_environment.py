@@ -82,7 +82,7 @@ def _is_tracked(venv: Path) -> bool:
 
 def _how_to_install(project: Path) -> str:
     if any((project / name).is_file() for name in ("pyproject.toml", "setup.py")):
-        return f"To install the project's dependencies, give --package {shlex.quote(_shown(project))}"
+        return f"To install the project, give --package {shlex.quote(_shown(project))} (needed only if imports fail)."
     if (project / "requirements.txt").is_file() or os.path.lexists(project / ".venv"):
         return "To install the project's dependencies, give --package NAME for each."
     return ""
