@@ -116,6 +116,6 @@ def test_what_cannot_be_taken_is_refused(call, message):
 def test_a_string_names_a_file_only_in_the_sandbox(provider):
     assert chunk_by_size("a.log") == ["a.log"]
     with DaytonaInterpreter(context_paths=["a.log"]) as interpreter:
-        interpreter.execute("p = CONTEXT_PATHS")
-        code = "print([grep(p[0], 'ERR'), peek(p[0], 0, 4), chunk_by_size(p[0]), search_files('7', p)[0]['line']])"
+        interpreter.execute("[p] = CONTEXT_PATHS")
+        code = "print([list(grep(p, 'ERR')), peek(p, 0, 4), chunk_by_size(p), search_files('7', [p])[0]['line']])"
         assert r"[['ERROR 7'], 'fine', ['fine\nERROR 7\n'], 2]" in interpreter.execute(code)

@@ -59,7 +59,7 @@ def test_building_one_reads_no_settings(monkeypatch):
 @pytest.mark.parametrize(
     ("keywords", "cause"),
     [
-        ({"provider": "docker"}, "provider"),
+        ({"provider": "nowhere"}, "provider"),
         ({"timeout": 0}, "timeout"),
         ({"execute_timeout": math.nan}, "execute_timeout"),
         ({"repo_ref": "main"}, "repo_url"),

@@ -29,7 +29,7 @@ def test_a_failure_names_its_phase_and_exits_1(cli, repo):
     assert "nope" in report["error_message"] and "cleanup" in report["phase_timings_ms"]
 
 
-@pytest.mark.parametrize("arguments", [[], ["--repo", ""], ["--repo", ".", "--provider", "docker"]])
+@pytest.mark.parametrize("arguments", [[], ["--repo", ""], ["--repo", ".", "--provider", "nowhere"]])
 def test_bad_usage_exits_2(cli, arguments):
     assert cli("daytona-smoke", *arguments).returncode == 2
 
