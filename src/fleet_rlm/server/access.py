@@ -25,6 +25,12 @@ _FILE_URL = re.compile(r"^file:(//(localhost)?)?", re.IGNORECASE)
 _REMOTE = re.compile(r"(?![A-Za-z]:[\\/])[^/\\]+:")  # Not C:\repo.
 
 
+def offered(config: MCPRuntimeConfig) -> str:
+    """The roots, as a sentence that a model may be shown. On a shared server it leaves out where they are."""
+    roots = [f"{root.name} (as .)" if config.is_shared else str(root) for root in config.roots]
+    return f"Folders offered: {', '.join(roots) or 'none, as it was started without --root'}."
+
+
 @dataclass(frozen=True)
 class Access:
     """One user, on a server with this configuration."""
@@ -78,10 +84,9 @@ class Access:
         except FileNotFoundError:
             raise ApiError(404, "not_found", f"There is no {path} in the folders that the server offers.") from None
         except (OSError, ValueError):
-            roots = ", ".join(map(str, self.config.roots))
-            offered = f"only {roots}, without .env files and .git" if roots else "no folder"
-            start = "ask whoever runs it to start it" if self.config.is_shared else "start it"
-            message = f"{path} is not offered. The server offers {offered}. To add one, {start} with --root DIR."
+            start = "ask whoever runs the server to start it" if self.config.is_shared else "start the server"
+            advice = f"To add one, {start} with --root DIR. Their .env files and .git stay private."
+            message = f"{path} is not offered. {offered(self.config)} {advice}"
             raise ApiError(403, "forbidden_path", message) from None
 
     def repo(self, url: str) -> str:

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from fleet_rlm.driver.helpers.globs import matches, parts_of, without_braces
-from fleet_rlm.server.access import Access
+from fleet_rlm.server.access import Access, offered
 from fleet_rlm.server.config import MCPRuntimeConfig
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.workspace.selection import select
@@ -18,12 +18,6 @@ MAX_MATCHES = 1000
 _MAX_CHOICES = 64
 _MAX_DOUBLE_STARS = 3
 _WILD = re.compile(r"[*?\[{]")
-
-
-def offered(config: MCPRuntimeConfig) -> str:
-    """The roots, as a sentence for clients. A shared server does not tell where they are."""
-    roots = [f"{root.name} (as .)" if config.is_shared else str(root) for root in config.roots]
-    return f"Folders offered: {', '.join(roots) or 'none, as it was started without --root'}."
 
 
 def without_roots(config: MCPRuntimeConfig, message: str) -> str:

@@ -24,11 +24,11 @@ from fleet_rlm.runtime.answers import is_no_answer
 from fleet_rlm.runtime.ask import start_ask
 from fleet_rlm.runtime.modules import MODULES, ReadyModule, start_module
 from fleet_rlm.sandbox.results import CellResult
-from fleet_rlm.server.access import Access
+from fleet_rlm.server.access import Access, offered
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.mcp import working_folder
 from fleet_rlm.server.mcp.made import Made, made, made_by_run, run_files
-from fleet_rlm.server.mcp.paths import expand, offered, without_roots
+from fleet_rlm.server.mcp.paths import expand, without_roots
 from fleet_rlm.server.sandboxes import UserSandbox
 from fleet_rlm.server.services import Caller
 from fleet_rlm.threads import in_thread

@@ -20,12 +20,12 @@ from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from starlette.types import Receive, Scope, Send
 
 from fleet_rlm.runs.budget import TOTAL_METER, Budget, Meter
-from fleet_rlm.server.access import Access
+from fleet_rlm.server.access import Access, offered
 from fleet_rlm.server.auth import LOCAL_USER, Identity
 from fleet_rlm.server.config import MCPRuntimeConfig, ServerRuntimeConfig
 from fleet_rlm.server.errors import ApiError, as_api_error, checked
 from fleet_rlm.server.mcp.made import read_resource
-from fleet_rlm.server.mcp.paths import offered, without_roots
+from fleet_rlm.server.mcp.paths import without_roots
 from fleet_rlm.server.mcp.tools import TOOLS, Call, text_result
 from fleet_rlm.server.services import Services, open_services
 from fleet_rlm.threads import in_thread
