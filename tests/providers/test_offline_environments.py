@@ -7,10 +7,12 @@ import sys
 import sysconfig
 import venv
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from fleet_rlm import ConfigurationError, DaytonaInterpreter, SandboxSpec
+from fleet_rlm.providers.offline import exposure
 
 LIBRARY = f"lib/python{sysconfig.get_python_version()}"
 READ = "def read(path):\n    try: return open(path).read()\n    except OSError: return 'refused'\nread(path)"
@@ -117,6 +119,16 @@ def test_of_the_python_that_it_rests_on_it_gets_no_package_and_no_neighbour(env,
     with using(env) as interp:
         assert interp.execute(READ, {"path": str(base / LIBRARY / "os.py")}) == "text"
         assert {interp.execute(READ, {"path": str(path)}) for path in private} == {"refused"}
+
+
+def test_the_systems_python_still_runs_where_the_host_runs_on_it(env, monkeypatch, tier):
+    command = ["/usr/bin/python3", "-c", "import sysconfig; print(sysconfig.get_path('stdlib'))"]
+    stdlib = subprocess.check_output(command, text=True).strip()
+    host = exposure.host_python()._replace(stdlib=stdlib)
+    monkeypatch.setattr(exposure, "host_python", lambda: host)
+    monkeypatch.setattr(exposure, "sys", SimpleNamespace(path=[stdlib]))
+    with using(env) as interp:
+        assert interp.execute("run(command)['stdout']", {"command": shlex.join(command)}) == f"{stdlib}\n"
 
 
 def test_what_is_no_environment_is_refused_with_the_reason(env, secret, tmp_path):

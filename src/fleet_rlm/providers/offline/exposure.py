@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fleet_rlm import driver
 from fleet_rlm.providers.offline.environments import Environment
-from fleet_rlm.providers.offline.python import Python, is_site_packages
+from fleet_rlm.providers.offline.python import Python, host_python, is_site_packages
 
 DRIVER = os.path.dirname(os.path.realpath(driver.__file__))
 
@@ -45,7 +45,7 @@ def _expose(
         folder
         for folder in _existing(host_folders)
         if folder not in python.site_packages
-        and (is_site_packages(folder) or not Path(folder).is_relative_to(python.stdlib))
+        and (is_site_packages(folder) or not Path(folder).is_relative_to(host_python().stdlib))
     }
     readable: list[str] = []
     listable: list[str] = []
