@@ -1,5 +1,6 @@
 """Confinement that ordinary code does not notice."""
 
+import shutil
 import sys
 import textwrap
 
@@ -277,14 +278,19 @@ def test_ordinary_code_works(name, tier):
     assert_prints(*(CELLS | SLOW_CELLS)[name])
 
 
-@pytest.mark.parametrize("name", MACHINE_CELLS)
-def test_the_namespace_tier_is_a_whole_machine(name, best_tier):
-    assert_prints(*MACHINE_CELLS[name][:2])
+@pytest.fixture(params=MACHINE_CELLS)
+def machine_cell(request, unavailable):
+    if request.param.startswith(("ps ", "pgrep ")) and not shutil.which("pgrep"):
+        unavailable("procps is not installed")
+    return MACHINE_CELLS[request.param]
 
 
-@pytest.mark.parametrize("name", MACHINE_CELLS)
-def test_the_plain_tier_says_what_to_do_instead(name, plain_tier):
-    code, _, hint = MACHINE_CELLS[name]
+def test_the_namespace_tier_is_a_whole_machine(machine_cell, best_tier):
+    assert_prints(*machine_cell[:2])
+
+
+def test_the_plain_tier_says_what_to_do_instead(machine_cell, plain_tier):
+    code, _, hint = machine_cell
     result = run(code)
     assert result.error
     assert hint in result.error + result.stderr

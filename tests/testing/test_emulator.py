@@ -14,6 +14,7 @@ import time
 import tracemalloc
 
 import httpx
+import psutil
 import pytest
 from daytona import AsyncDaytona, DaytonaConfig
 from daytona.v2 import ImageBuilder, Resources, SandboxEventsConfig, VolumeMount
@@ -498,8 +499,7 @@ async def test_latency_is_a_round_trip_and_a_new_connection_costs_one_more(http)
 
 
 def holdings():
-    children = subprocess.run(["pgrep", "-P", str(os.getpid())], capture_output=True, text=True).stdout.split()
-    return {*threading.enumerate()}, len(os.listdir("/dev/fd")), len(children)
+    return {*threading.enumerate()}, len(os.listdir("/dev/fd")), len(psutil.Process().children())
 
 
 @pytest.mark.parametrize("latency_ms", [0, 10])

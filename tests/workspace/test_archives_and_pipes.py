@@ -155,8 +155,9 @@ def test_the_agent_lists_searches_reads_and_loads_an_archive(provider, make_agen
     ],
 )
 def test_what_the_real_programs_pack_comes_out_without_links_and_secrets(command, tmp_path, caplog, unavailable):
-    if not shutil.which(command[:3]):
-        unavailable(f"{command[:3]} is not installed")
+    program = {"tar cjf": "bzip2", "tar cJf": "xz"}.get(command[:7], command[:3])
+    if not shutil.which(program):
+        unavailable(f"{program} is not installed")
     wanted = {"var/résumé 日本.log": LOG * 50, f"{'long' * 40}/empty": b"", "report.docx": zipped({"a": b"b"})}
     private = dict.fromkeys([".env", "var/.env.local", ".git/config", "__MACOSX/var/._a", "var/._a"], b"secret")
     for name, content in (wanted | private).items():
