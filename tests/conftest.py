@@ -1,6 +1,7 @@
 import gc
 import ipaddress
 import os
+import shutil
 import signal
 import sys
 
@@ -136,3 +137,14 @@ def provider(request, clean_environment, monkeypatch):
 def unavailable():
     """Call it, with the reason, to skip a test whose program is missing. In CI that is a failure."""
     return pytest.fail if os.environ.get("FLEET_RLM_TEST_NO_SKIPS") == "1" else pytest.skip
+
+
+@pytest.fixture(scope="session")
+def needs(unavailable):
+    """Call it with the name of a program that the test cannot do without."""
+
+    def needs(program):
+        if not shutil.which(program):
+            unavailable(f"needs {program} on PATH")
+
+    return needs

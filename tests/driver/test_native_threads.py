@@ -1,7 +1,6 @@
 """A copy of a worker lacks its native threads. Neither a rollback nor a fork may hang for that, or lose work unsaid."""
 
 import re
-import shutil
 import subprocess
 
 import pytest
@@ -35,9 +34,8 @@ twice(1)
 
 
 @pytest.fixture(scope="session")
-def binary(tmp_path_factory, unavailable):
-    if not shutil.which("cc"):
-        unavailable("there is no C compiler")
+def binary(tmp_path_factory, needs):
+    needs("cc")
     path = tmp_path_factory.mktemp("pool") / "libmadeup.so"
     subprocess.run(["cc", "-shared", "-fPIC", "-pthread", "-xc", "-", "-o", path], input=POOL.encode(), check=True)
     return path.read_bytes()

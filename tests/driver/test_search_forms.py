@@ -1,7 +1,6 @@
 """What a model passes that knows `rg` and the shell is taken, or it is told what is wrong."""
 
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -41,9 +40,8 @@ def tree(tmp_path, monkeypatch):
         "*.{py}",
     ],
 )
-def test_globs_choose_what_rg_does(globs, path, unavailable):
-    if not shutil.which("rg"):
-        unavailable("ripgrep is not installed")
+def test_globs_choose_what_rg_does(globs, path, needs):
+    needs("rg")
     command = ["rg", "--no-config", "--no-ignore", "--files", *(f"--glob={glob}" for glob in globs.split()), path]
     listed = subprocess.run(command, capture_output=True, text=True).stdout.split()
     assert find_files(globs.split(), path) == sorted(name.removeprefix("./") for name in listed)

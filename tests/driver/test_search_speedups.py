@@ -2,7 +2,6 @@
 
 import random
 import re
-import shutil
 import subprocess
 import sys
 import tracemalloc
@@ -44,13 +43,12 @@ def small_sizes(tmp_path, monkeypatch):
 
 
 @pytest.fixture(params=["rg", "no rg"])
-def started(request, monkeypatch, unavailable):
+def started(request, monkeypatch, needs):
     """The processes that were started, or None where there is no `rg` to start."""
     if request.param == "no rg":
         monkeypatch.setenv("PATH", "/nowhere")
         return None
-    if not shutil.which("rg"):
-        unavailable("ripgrep is not installed")
+    needs("rg")
     processes, start = [], subprocess.Popen
     monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: processes.append(start(*a, **k)) or processes[-1])
     return processes

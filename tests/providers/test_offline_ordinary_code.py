@@ -1,6 +1,5 @@
 """Confinement that ordinary code does not notice."""
 
-import shutil
 import sys
 import textwrap
 
@@ -279,9 +278,9 @@ def test_ordinary_code_works(name, tier):
 
 
 @pytest.fixture(params=MACHINE_CELLS)
-def machine_cell(request, unavailable):
-    if request.param.startswith(("ps ", "pgrep ")) and not shutil.which("pgrep"):
-        unavailable("procps is not installed")
+def machine_cell(request, needs):
+    if request.param.startswith(("ps ", "pgrep ")):
+        needs("pgrep")
     return MACHINE_CELLS[request.param]
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -52,11 +51,11 @@ def build(offline, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("installer", ["uv", "pip"])
 @pytest.mark.slow
-def test_a_sandbox_sees_the_snapshots_packages_and_not_the_hosts(build, offline, monkeypatch, unavailable, installer):
+def test_a_sandbox_sees_the_snapshots_packages_and_not_the_hosts(build, offline, monkeypatch, needs, installer):
     if installer == "pip":
         monkeypatch.setenv("PATH", "")
-    elif not shutil.which("uv"):
-        unavailable("needs uv")
+    else:
+        needs("uv")
     log = []
     assert build(on_log=log.append) == SnapshotInfo("small", "ready")
     assert any("tiny" in line for line in log)

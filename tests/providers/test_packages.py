@@ -3,7 +3,6 @@
 import io
 import logging
 import pickle
-import shutil
 import subprocess
 import sys
 import sysconfig
@@ -53,11 +52,11 @@ def index(tmp_path, monkeypatch):
 
 
 @pytest.fixture(params=["uv", "pip"])
-def installer(request, monkeypatch, unavailable):
+def installer(request, monkeypatch, needs):
     if request.param == "pip":
         monkeypatch.setenv("PATH", "")
-    elif not shutil.which("uv"):
-        unavailable("needs uv")
+    else:
+        needs("uv")
 
 
 def wheel(folder, name, version="1", needs=(), files=None):

@@ -6,7 +6,6 @@ import gzip
 import io
 import os
 import random
-import shutil
 import struct
 import subprocess
 import sys
@@ -142,22 +141,20 @@ def test_the_agent_lists_searches_reads_and_loads_an_archive(provider, make_agen
 
 
 @pytest.mark.parametrize(
-    "command",
+    ("program", "command"),
     [
-        "zip -qry a.zip .",
-        "zip -qry -Z bzip2 a.zip .",
-        "zip -qry -fz a.zip .",
-        "zip -qr - . -x link | cat > a.zip && zip -qy a.zip link",
-        "tar cf a.tar .",
-        "tar czf a.tgz --format=posix .",
-        "tar cjf a.tar.bz2 .",
-        "tar cJf a.TAR.XZ .",
+        ("zip", "zip -qry a.zip ."),
+        ("zip", "zip -qry -Z bzip2 a.zip ."),
+        ("zip", "zip -qry -fz a.zip ."),
+        ("zip", "zip -qr - . -x link | cat > a.zip && zip -qy a.zip link"),
+        ("tar", "tar cf a.tar ."),
+        ("tar", "tar czf a.tgz --format=posix ."),
+        ("bzip2", "tar cjf a.tar.bz2 ."),
+        ("xz", "tar cJf a.TAR.XZ ."),
     ],
 )
-def test_what_the_real_programs_pack_comes_out_without_links_and_secrets(command, tmp_path, caplog, unavailable):
-    program = {"tar cjf": "bzip2", "tar cJf": "xz"}.get(command[:7], command[:3])
-    if not shutil.which(program):
-        unavailable(f"{program} is not installed")
+def test_what_the_real_programs_pack_comes_out_without_links_and_secrets(program, command, tmp_path, caplog, needs):
+    needs(program)
     wanted = {"var/résumé 日本.log": LOG * 50, f"{'long' * 40}/empty": b"", "report.docx": zipped({"a": b"b"})}
     private = dict.fromkeys([".env", "var/.env.local", ".git/config", "__MACOSX/var/._a", "var/._a"], b"secret")
     for name, content in (wanted | private).items():
@@ -195,8 +192,8 @@ def test_an_encrypted_or_damaged_one_stays_packed_with_a_warning(tmp_path, caplo
     assert caplog.text.count("was not unpacked") == len(bad)
 
 
-@pytest.mark.skipif(not shutil.which("zip"), reason="zip is not installed")
-def test_code_opens_an_encrypted_one_and_the_preview_says_why_it_is_packed(provider, tmp_path, left_on_the_host):
+def test_code_opens_an_encrypted_one_and_the_preview_says_why_it_is_packed(provider, tmp_path, left_on_the_host, needs):
+    needs("zip")
     subprocess.run(["zip", "-qjP", "sesame", tmp_path / "a.zip", saved(tmp_path / "app.log", LOG)], check=True)
     code = "import zipfile; SUBMIT(answer=zipfile.ZipFile(CONTEXT_PATHS[0]).read('app.log', b'sesame').decode())"
     result = ask("What failed?", tmp_path / "a.zip", lm=(lm := ScriptedLM([step(code)])))
