@@ -68,6 +68,11 @@ def test_a_folder_is_what_git_would_add_without_env_files(tmp_path, git):
     assert not any(".git/" in name for _, name in select(root, "project"))
 
 
+def test_an_ignore_rule_with_a_backward_range_spoils_no_other(tmp_path):
+    root = fill(tmp_path / "root", {".gitignore": "*.[a-Z]\n*.log\n", "a.log": "", "a.py": ""})
+    assert [name for _, name in select(root, "root")] == ["root", "root/.gitignore", "root/a.py"]
+
+
 def test_what_cannot_be_sent_is_named_in_a_warning(tmp_path, caplog):
     root = fill(tmp_path / "root", {"a": "1", "../secret": "2"})
     (root / "inside").symlink_to("a")

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from pathspec import GitIgnoreSpec
 
 from fleet_rlm.errors import WorkspaceError
 from fleet_rlm.workspace.local_git import run_git
+from fleet_rlm.workspace.selection import parse_ignore_rules
 
 LONGEST_PATH = 4096
 _DEEPEST = 100
@@ -92,11 +92,7 @@ class KeptOut:
         contents = [_read(file) for file in _exclude_files(folder)] if _is_repo(folder) else []
         contents.append(self._ignore_files.get(folder, _read(folder / ".gitignore")))
         text = "\n".join(content.decode("utf-8-sig", "surrogateescape") for content in contents)
-        patterns: list[Any] = []
-        for line in re.split(r"\r?\n", _fold_letters(text) if folded else text):
-            with suppress(ValueError, re.error):  # git skips a line that is no pattern.
-                patterns += GitIgnoreSpec.from_lines([line]).patterns
-        return GitIgnoreSpec(patterns)
+        return parse_ignore_rules(re.split(r"\r?\n", _fold_letters(text) if folded else text))
 
     def _is_tracked(self, path: Path) -> bool:
         repo = next(filter(_is_repo, path.parents), None)

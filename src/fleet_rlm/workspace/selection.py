@@ -1,9 +1,11 @@
 """Which of the host's files `context_paths` means, and what each is called in the sandbox."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from pathspec import GitIgnoreSpec
 
@@ -65,6 +67,15 @@ def leads_out(link: Path, root: Path) -> bool:
     return link.readlink().is_absolute() or not Path(os.path.realpath(link)).is_relative_to(root)
 
 
+def parse_ignore_rules(lines: Iterable[str]) -> GitIgnoreSpec:
+    """git skips a line that is no pattern; pathspec refuses the whole file."""
+    patterns: list[Any] = []
+    for line in lines:
+        with suppress(ValueError, re.error):
+            patterns += GitIgnoreSpec.from_lines([line]).patterns
+    return GitIgnoreSpec(patterns)
+
+
 def _walk(root: Path, folder: Path, name: str, rules: _Rules, left_out: LeftOut) -> Iterator[Entry]:
     rules = _rules_in(folder) + rules
     try:
@@ -105,17 +116,8 @@ def _rules_in(folder: Path) -> _Rules:
             lines = path.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines()
             if any("\0" in line for line in lines):
                 raise WorkspaceError(f"{path} is not UTF-8, so what it keeps private is unknown. Save it as UTF-8.")
-            rules.append((os.path.join(folder, ""), GitIgnoreSpec.from_lines(filter(_is_pattern, lines))))
+            rules.append((os.path.join(folder, ""), parse_ignore_rules(lines)))
     return rules
-
-
-def _is_pattern(line: str) -> bool:
-    """git skips a line that is no pattern; pathspec refuses the whole file."""
-    try:
-        GitIgnoreSpec.from_lines([line])
-    except ValueError:
-        return False
-    return True
 
 
 def _is_ignored(path: str, rules: _Rules) -> bool:
