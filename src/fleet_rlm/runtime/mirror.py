@@ -33,16 +33,13 @@ from fleet_rlm.sandbox.provider import Provider
 from fleet_rlm.sandbox.spec import SandboxSpec
 from fleet_rlm.workspace import sources
 from fleet_rlm.workspace.changes import Changes
-from fleet_rlm.workspace.citations import (
-    SHARED_ROOTS,
-)
+from fleet_rlm.workspace.citations import SHARED_ROOTS
 from fleet_rlm.workspace.edits import Source, checkout_source, repo_origin
 from fleet_rlm.workspace.encodings import TextWarnings, check_encoding
 from fleet_rlm.workspace.inputs import Inputs
 from fleet_rlm.workspace.pipes import with_pipes_read
 from fleet_rlm.workspace.repos import check_out
 from fleet_rlm.workspace.selection import name_roots
-from fleet_rlm.workspace.sources import is_url
 from fleet_rlm.workspace.trees import left_behind, tree_at
 
 
@@ -315,8 +312,7 @@ class Mirror:
             return self._borrow(self._lender)
         inputs, provider = self._originals(), self.runtime.provider.name
         files = f" with {len(inputs):,} file{'s' * (len(inputs) != 1)}" if inputs else ""
-        commit = self._checkout and self._checkout.commit
-        _tell(f"Starting a sandbox ({provider}){files}", code=self._start_code, commit=commit)
+        _tell(f"Starting a sandbox ({provider}){files}", code=self._start_code, commit=self.commit)
         spec = sized(self.environment().spec, self.runtime.provider, inputs.size)
         if self._encoding:
             spec = spec.model_copy(update={"env": spec.env | {ENCODING_VARIABLE: self._encoding}})
@@ -330,7 +326,7 @@ class Mirror:
         return session
 
     def _borrow(self, lender: Callable[[], Any]) -> DaytonaSandboxSession:
-        _tell("Starting a sandbox", code=self._start_code, commit=self._checkout and self._checkout.commit)
+        _tell("Starting a sandbox", code=self._start_code, commit=self.commit)
         lent = lender()
         if not isinstance(lent, DaytonaInterpreter):
             lent.shutdown()
@@ -416,7 +412,7 @@ class Mirror:
         sources.check_alias(alias)
         if any(name.split("/")[0] == alias for name in self._context_names()):
             raise ValueError(f"{alias} is a name in the context. Use that, or load it under another alias.")
-        return source if is_url(source) else str(sources.permitted(source, [*self.roots, *self.context_paths]))
+        return source if sources.is_url(source) else str(sources.permitted(source, [*self.roots, *self.context_paths]))
 
     def _context_names(self) -> list[str]:
         with suppress(SandboxError):

@@ -104,7 +104,7 @@ class Pending:
 
     def catch_up(self, origin: str, checkout: Path) -> None:
         """Give a new checkout what was applied earlier, unless the user has committed it."""
-        if applied := self._applied.get(origin):
+        if applied := self.applied_to(origin):
             self._applied = self._applied | {origin: applied if self._apply_in(checkout, applied) else Changes()}
 
     def report(self, run: Run) -> None:

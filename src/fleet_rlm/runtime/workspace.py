@@ -13,13 +13,7 @@ from fleet_rlm.runs.run import warn_user
 from fleet_rlm.runtime.mirror import Mirror
 from fleet_rlm.workspace.applying import apply
 from fleet_rlm.workspace.changes import NAMES_FOR_MODEL, Changes
-from fleet_rlm.workspace.citations import (
-    Citation,
-    marked_where_changed,
-    prose,
-    under_roots,
-    without_sandbox_paths,
-)
+from fleet_rlm.workspace.citations import Citation, marked_where_changed, prose, under_roots, without_sandbox_paths
 from fleet_rlm.workspace.edits import repo_origin
 from fleet_rlm.workspace.merging import Side
 from fleet_rlm.workspace.pipes import is_spooled
@@ -49,17 +43,13 @@ class Workspace(Mirror):
             lines.append("Tools take these names as paths. Code finds them in CONTEXT_PATHS, commands in ../context/.")
         if changes := self.pending.of(self._loaded()):
             lines.append(f"Your edits so far, which the user has yet to apply: {changes.summary(NAMES_FOR_MODEL)}")
-        lines += filter(None, [self.guidance()])
+        if folder := tree or (self._checkout and self._checkout.folder):
+            lines += filter(None, [guidance(folder)])
         proven = [skill.recipe.question[:300] for skill in self.skills.trusted()[-10:]] if self.skills else []
         if proven:
             lines.append(f"rlm_query answers these prompts, word for word, at no cost: {proven}")
         sandbox = equipment.describe(session) if (session := self._session) else equipment.BEFORE_START
         return "\n".join([*(lines or ["Nothing is loaded."]), sandbox])
-
-    def guidance(self) -> str:
-        """The repo's AGENTS.md for the model's prompt, from the host's own copy. Empty if it has none."""
-        folder = self.tree or (self._checkout and self._checkout.folder)
-        return guidance(folder) if folder else ""
 
     def warn_of_unread_text(self, output: str) -> None:
         """Pass on to the user what the helpers' notes in `output` say of encodings and compression."""
