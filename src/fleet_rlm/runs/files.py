@@ -3,7 +3,6 @@
 import filecmp
 import itertools
 import os
-import re
 import shutil
 import threading
 from collections import defaultdict
@@ -22,7 +21,6 @@ from fleet_rlm.threads import spawn
 MAX_BYTES = 2**30
 _LAST_LOOK_SECONDS = 10
 _NAMES_SHOWN = 10
-_ODD = re.compile(r"[\x00-\x1f\x7f-\x9f\\\u2028-\u202e\u2066-\u2069\ud800-\udfff]|(?:^|/)\.{0,2}(?:/|$)")
 
 
 class RunFiles:
@@ -39,7 +37,7 @@ class RunFiles:
 
     def place(self, name: str) -> Path:
         """Where the file or folder of this relative name is to be written, before `add`."""
-        if _ODD.search(name):
+        if not is_legible(name) or "\\" in name or {"", ".", ".."} & set(name.split("/")):
             raise ValueError("its name is not a plain one")
         if why := self._new_files.why_not(self.folder, name):
             raise ValueError(why)

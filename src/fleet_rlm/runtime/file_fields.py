@@ -189,19 +189,16 @@ def with_frame_outputs(signature: Any) -> Any:
     """The signature, in a form that DSPy accepts if frames are among its outputs."""
     signature = dspy.ensure_signature(signature)
     for name, field in signature.output_fields.items():
-        if _holds_frame(annotation := _with_stand_ins(field.annotation)):
+        if (annotation := _with_stand_ins(field.annotation)) is not field.annotation:
             signature = signature.with_updated_fields(name, type_=annotation)
     return signature
 
 
 def _with_stand_ins(annotation: Any) -> Any:
+    """The very same object if it holds no frame."""
     if arguments := typing.get_args(annotation):
         changed, origin = tuple(map(_with_stand_ins, arguments)), typing.get_origin(annotation)
         if changed == arguments:
             return annotation
         return functools.reduce(operator.or_, changed) if origin is types.UnionType else origin[changed]
     return type(name, (_Frame,), {"kind": annotation}) if (name := frame_name(annotation)) else annotation
-
-
-def _holds_frame(annotation: Any) -> bool:
-    return _Frame in getattr(annotation, "__bases__", ()) or any(map(_holds_frame, typing.get_args(annotation)))
