@@ -15,7 +15,7 @@ from . import jobs
 from .cells import clip
 from .folders import folder
 from .helpers import HELPERS, files, processes, text, volume
-from .helpers.formats import MARKS, compression_of, encoding_of
+from .helpers.formats import MARKS, compression_of, encoding_of, unread_compression
 from .helpers.lines import declared_encoding, text_size, with_lf
 from .helpers.search import hits, line_pattern
 from .output import without_redraws
@@ -153,8 +153,6 @@ def _alike_at_start(old: list[str], new: list[str]) -> int:
 
 def _refuse_compressed(path: str) -> None:
     if os.path.isfile(path):
-        from .helpers.formats import unread_compression
-
         with open(path, "rb") as file:
             head = file.read(1024)
         if compression_of(head) or unread_compression(path, head):

@@ -221,9 +221,8 @@ class Edits:
         return replace(change, before=current, after=after)
 
     def _touched(self) -> dict[_File, str]:
-        rows = self._read(self._job("touched", roots=list(self.sources)), _LISTING_BYTES)
         touched = {}
-        for row in rows:
+        for row in self._rows("touched", _LISTING_BYTES, roots=list(self.sources)):
             match row:
                 case str(root), str(path), str(stamp) if root in self.sources:
                     Change(self.sources[root].tree, path, None, None)  # It refuses a path that leaves the tree.
@@ -286,9 +285,8 @@ class Edits:
     def _versions(self, files: list[_File], room: int) -> list[Version | str | None]:
         if not files:
             return []
-        wire = self._job("read", files=files, file_bytes=MAX_FILE_BYTES, room=room)
         versions: list[Version | str | None] = []
-        for row in self._read(wire, room + _LISTING_BYTES):
+        for row in self._rows("read", room + _LISTING_BYTES, files=files, file_bytes=MAX_FILE_BYTES, room=room):
             match row:
                 case ("file" | "executable" | "link" as mode, bytes(content)):
                     versions.append(Version(mode, content))
@@ -320,7 +318,8 @@ class Edits:
     def _job(self, action: str, **arguments: Any) -> Any:
         return self._driver.job("edits", min(_SECONDS, self._driver.timeout), action=action, **arguments)
 
-    def _read(self, wire: object, max_bytes: int) -> list[Any]:
+    def _rows(self, action: str, max_bytes: int, **arguments: Any) -> list[Any]:
+        wire = self._job(action, **arguments)
         try:
             rows = self._driver.transfer.read(str(wire), max_bytes=max_bytes)
         except TransferError as error:
