@@ -36,6 +36,16 @@ def _forget_loop() -> None:
 in_forked_child(_forget_loop)
 
 
+@contextlib.contextmanager
+def assigned(variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
+    """Give the variable this value in the block, and in the threads and tool calls that the block starts."""
+    outer = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(outer)
+
+
 class Cancelled(BaseException):
     """Unwinds work that was cancelled, as KeyboardInterrupt does for Ctrl-C. No `except Exception` swallows it."""
 
@@ -77,14 +87,9 @@ class CancelScope:
         """A scope that is cancelled with this one. If that has happened already, it is for clean-up, and is free."""
         return CancelScope() if self.cancelled else CancelScope(self)
 
-    @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
+    def current(self) -> contextlib.AbstractContextManager[None]:
         """Make this the scope around what the block starts. The block's own waits are not cut short."""
-        outer = _current_scope.set(self)
-        try:
-            yield
-        finally:
-            _current_scope.reset(outer)
+        return assigned(_current_scope, self)
 
     @contextlib.contextmanager
     def on_cancel(self, wake: Callable[[], object]) -> Iterator[None]:

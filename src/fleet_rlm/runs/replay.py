@@ -13,7 +13,7 @@ import secrets
 import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -31,6 +31,7 @@ from fleet_rlm.runs.redaction import MASK
 from fleet_rlm.sandbox.archives import everything_in
 from fleet_rlm.sandbox.file import File, HostPath
 from fleet_rlm.sandbox.tools import builtin_name
+from fleet_rlm.threads import assigned
 
 T = TypeVar("T")
 Row = dict[str, Any]
@@ -139,14 +140,9 @@ def place_in(run: object) -> Place | None:
     return place if place and place.replay.run is run else None
 
 
-@contextmanager
-def at(place: Place | None) -> Iterator[None]:
-    """Make it the place of the block, and of the threads and tool calls that the block starts."""
-    outer = _here.set(place)
-    try:
-        yield
-    finally:
-        _here.reset(outer)
+def at(place: Place | None) -> AbstractContextManager[None]:
+    """Make it the place of the block."""
+    return assigned(_here, place)
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from fleet_rlm.runs.nodes import Node
 from fleet_rlm.runs.redaction import Redactor
 from fleet_rlm.runs.runlog import RunLog, default_folder, new_run_id
 from fleet_rlm.runs.stream import EVENT_CHARACTERS, WHOLE_CHARACTERS, EventStream
+from fleet_rlm.threads import assigned
 
 logger = logging.getLogger(__name__)
 
@@ -62,12 +63,8 @@ class Run(BaseRun):
     @contextmanager
     def current(self) -> Iterator[None]:
         """Make this the run of the code in the block, and of the threads and tool calls that it starts."""
-        outer = _current_run.set(self)
-        try:
-            with self.scope.current(), Node(self.events, None):
-                yield
-        finally:
-            _current_run.reset(outer)
+        with assigned(_current_run, self), self.scope.current(), Node(self.events, None):
+            yield
 
     def ask_user(self, question: str, /, **details: Any) -> Reply:
         """Raise a `hitl_request`, and wait. No reply in time is a no."""
