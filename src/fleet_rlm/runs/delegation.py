@@ -1,9 +1,9 @@
 """Child RLMs: each works in a fresh worker of the same sandbox, on the budget of the run."""
 
 import contextvars
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import dspy
 from dspy import AdapterParseError, CodeInterpreterError
@@ -11,7 +11,6 @@ from dspy import AdapterParseError, CodeInterpreterError
 from fleet_rlm.runs.budget import BudgetExceeded
 from fleet_rlm.runs.models import explain
 from fleet_rlm.runs.nodes import current_node
-from fleet_rlm.runs.observed import ObservedRLM
 from fleet_rlm.runs.replay import as_child, place_in
 from fleet_rlm.runs.run import Run
 
@@ -28,17 +27,10 @@ def concurrently(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     return [result.result() for result in results]
 
 
-def delegate(
-    run: Run, factory: Callable[[], Any], signature: Any, tasks: Sequence[Mapping[str, Any]]
-) -> list[dspy.Prediction | str]:
-    """Run a child RLM on each set of inputs. Where one fails, the reason stands in place of its prediction."""
-    return run_children(run, lambda inputs, depth: ObservedRLM(signature, run, factory, depth=depth)(**inputs), tasks)
-
-
 def run_children(
     run: Run, solve: Callable[[T, int], dspy.Prediction], tasks: Sequence[T]
 ) -> list[dspy.Prediction | str]:
-    """As `delegate`, where `solve` takes a task and its depth."""
+    """Have `solve` run a child on each task, at the depth given. Where one fails, the reason stands in its place."""
     node = current_node.get()
     depth = node.depth + 1 if node else 1
     if not ((place := place_in(run)) and place.is_closed):  # Children that are only replayed were counted then.

@@ -8,9 +8,9 @@ from typing import Any
 import dspy
 
 from fleet_rlm.runs.budget import Budget, Meter
-from fleet_rlm.runs.delegation import concurrently, delegate
+from fleet_rlm.runs.delegation import concurrently, run_children
 from fleet_rlm.runs.models import choose_models
-from fleet_rlm.runs.observed import Resident
+from fleet_rlm.runs.observed import ObservedRLM, Resident
 from fleet_rlm.runs.run import Run, current_run
 
 
@@ -56,7 +56,9 @@ class ModelQueries:
         contexts = [Resident(f"_load_context({file!r})") for file in files]
         tasks = [{"prompt": prompt, "context": context} for prompt, context in zip(prompts, contexts, strict=True)]
         with self._run() as run:
-            results = delegate(run, factory, SubTask, tasks)
+            results = run_children(
+                run, lambda task, depth: ObservedRLM(SubTask, run, factory, depth=depth)(**task), tasks
+            )
         return [(False, result) if isinstance(result, str) else (True, _answer(result)) for result in results]
 
     @contextmanager
