@@ -34,7 +34,7 @@ class Record:
     def __init__(self, folder: Path, rows: Iterable[dict[str, Any]] = ()) -> None:
         """With no more than this it is in memory only."""
         self.folder, self.rows = folder, list(rows)
-        self._room, self._writing = 0, threading.Lock()
+        self._room, self._writing = 0, threading.RLock()
         self._lock: Any = None
 
     @classmethod
@@ -98,7 +98,9 @@ class Record:
     def close(self) -> None:
         """Let another process have it."""
         with self._writing:
-            self._unlock()
+            if self._lock:
+                self._lock.release()
+            self._lock = None
 
     def _load(self) -> None:
         self.rows = list(read_rows(self.folder / _ROWS)) if (self.folder / _ROWS).exists() else []
@@ -111,12 +113,7 @@ class Record:
 
     def _give_up(self, error: OSError) -> None:
         logger.warning("The run cannot be recorded in %s: %s.", self.folder.parent, error.strerror)
-        self._unlock()
-
-    def _unlock(self) -> None:
-        if self._lock:
-            self._lock.release()
-        self._lock = None
+        self.close()
 
 
 def has_record(runs_folder: Path, run_id: str) -> bool:

@@ -59,11 +59,8 @@ class Running(Closing, Generic[T]):
         """Stop the run, from any thread. `close` also waits for its end."""
         self._run.cancel()
 
-    def __iter__(self) -> Iterator[StreamEvent]:
-        return self.events()
-
-    def __aiter__(self) -> AsyncIterator[StreamEvent]:
-        return self.aevents()
+    __iter__ = events
+    __aiter__ = aevents
 
     def result(self, on_event: Callable[[StreamEvent], object] | None = None) -> T:
         """Wait for the end, with `on_event` called on this thread. A cancelled run raises `CancelledError`."""

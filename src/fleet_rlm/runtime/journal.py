@@ -96,9 +96,9 @@ class Journal:
                     self._places_v1 = {key: index for index, key in enumerate(keys_of(self._inputs, normal_form_v1))}
                 index = (self._places if "result" in row else self._places_v1).get(row["key"])
                 if index is not None and index not in self.finished:
-                    self.finished[index] = self._revive(index, row)
+                    self.finished[index] = self._revive(row)
 
-    def _revive(self, index: int, row: dict[str, Any]) -> Any:
+    def _revive(self, row: dict[str, Any]) -> Any:
         try:
             return self._rebuild(unpacked(row["result"])) if "result" in row else self._revive_v1(row)
         except Exception as error:

@@ -25,7 +25,7 @@ from fleet_rlm.runtime.file_fields import FileFieldsRLM, with_frame_outputs
 from fleet_rlm.runtime.start import start_run
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.results import CellEvent
-from fleet_rlm.threads import in_thread
+from fleet_rlm.threads import async_twin, in_thread
 
 _DSPY_LLM_CALLS = 50
 
@@ -100,9 +100,7 @@ class RLM(FileFieldsRLM):
         """Finish a recorded call that was cut short, given the same inputs. What was answered is not asked again."""
         return self._as_a_run(inputs, run_id)
 
-    async def aresume(self, run_id: str, /, **inputs: Any) -> dspy.Prediction:
-        """As `resume`, without blocking the event loop."""
-        return await in_thread(lambda: self._as_a_run(inputs, run_id))
+    aresume = async_twin(resume)
 
     def within(self, run: Run, depth: int = 0) -> Self:
         """A copy for one call as a part of `run`, with that run's models and budget. It shares the predictors."""
