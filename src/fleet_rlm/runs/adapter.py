@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import dspy
 from dspy.utils.exceptions import AdapterParseError
@@ -54,12 +54,18 @@ class _TolerantAdapter(dspy.XMLAdapter):
         return super().format_user_message_content(signature, inputs, prefix, suffix, main_request)
 
     def format_field_structure(self, signature: type[dspy.Signature]) -> str:
-        texts = _format_texts(signature)
-        return texts.structure if texts else super().format_field_structure(signature)
+        return self._output_format(dspy.XMLAdapter.format_field_structure, signature)
 
     def user_message_output_requirements(self, signature: type[dspy.Signature]) -> str:
-        texts = _format_texts(signature)
-        return texts.requirements if texts else super().user_message_output_requirements(signature)
+        return self._output_format(dspy.XMLAdapter.user_message_output_requirements, signature)
+
+    def _output_format(self, describe: Callable[..., str], signature: Any) -> str:
+        """DSPy would build each output's JSON schema again for every message of every prompt."""
+        outputs = tuple((name, field.annotation) for name, field in signature.output_fields.items())
+        # Only classes make a sound key: `Literal["a", "b"]` equals `Literal["b", "a"]`, and reads differently.
+        if outputs and all(isinstance(kind, type) for _, kind in outputs):
+            return _described(describe, outputs)
+        return describe(self, signature)
 
     def parse(self, signature: type[dspy.Signature], completion: str) -> dict[str, Any]:
         with self._computing():
@@ -114,23 +120,10 @@ def _remembering(content: _Content) -> type[dspy.Signature]:
     return cast(type[dspy.Signature], twin)
 
 
-class _FormatTexts(NamedTuple):
-    structure: str
-    requirements: str
-
-
-def _format_texts(signature: type[dspy.Signature]) -> _FormatTexts | None:
-    """DSPy would build each output's JSON schema again for every message of every prompt."""
-    outputs: Any = tuple((name, field.annotation) for name, field in signature.output_fields.items())
-    # Only classes make a sound key: `Literal["a", "b"]` equals `Literal["b", "a"]`, and reads differently.
-    return _texts_for(outputs) if outputs and all(isinstance(kind, type) for _, kind in outputs) else None
-
-
-@functools.lru_cache(maxsize=64)
-def _texts_for(outputs: tuple[tuple[str, type], ...]) -> _FormatTexts:
+@functools.lru_cache(maxsize=128)
+def _described(describe: Callable[..., str], outputs: tuple[tuple[str, type], ...]) -> str:
     fields: dict[str, Any] = {name: (kind, dspy.OutputField()) for name, kind in outputs}
-    signature, adapter = dspy.make_signature(fields), dspy.XMLAdapter()
-    return _FormatTexts(adapter.format_field_structure(signature), adapter.user_message_output_requirements(signature))
+    return describe(dspy.XMLAdapter(), dspy.make_signature(fields))
 
 
 def _element(name: str, text: str) -> str | None:
