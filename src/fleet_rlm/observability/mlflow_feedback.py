@@ -67,16 +67,13 @@ def _row(trace: Any) -> dict[str, Any] | None:
     root = next((span for span in trace.data.spans if span.parent_id is None), None)
     if not (root and "fleet_rlm.run_id" in trace.info.tags and "question" in root.inputs):
         return None
-    said = {note.name: note.value for note in sorted(trace.info.assessments, key=_when) if note.valid is not False}
+    notes = sorted(trace.info.assessments, key=lambda note: note.last_update_time_ms)
+    said = {note.name: note.value for note in notes if note.valid is not False}
     expected = said.get(EXPECTED)
     if expected is None and said.get(VERDICT) is True and trace.info.state == "OK":
         expected = None if root.outputs.get("stopped_by") else root.outputs.get("answer", root.outputs["text"])
     given = {name: root.inputs.get(name) for name in ("question", "paths", "repo_url", "repo_ref", "output")}
     return None if expected is None else {"run_id": trace.info.client_request_id, **given, "expected": expected}
-
-
-def _when(assessment: Any) -> int:
-    return int(assessment.last_update_time_ms)
 
 
 def _info(client: Any, run_id: str) -> Any:

@@ -1,6 +1,6 @@
 """A run's events and model calls as a tree of spans. The events are nested, redacted and bounded already."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -34,12 +34,6 @@ class Span:
         """Put `child` under this span, or under its cell if that had begun."""
         (self.cell if self.cell and child.start >= self.cell.start else self).children.append(child)
         return child
-
-    def walk(self, parent: "Span | None" = None) -> Iterator[tuple["Span", "Span | None"]]:
-        """This span and all below it, each with its parent."""
-        yield self, parent
-        for child in self.children:
-            yield from child.walk(self)
 
 
 def grow(root: Span, events: Sequence[StreamEvent], calls: Sequence["ModelCall"], redactor: Redactor) -> None:

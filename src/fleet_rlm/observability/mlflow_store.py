@@ -1,6 +1,7 @@
 """The MLflow experiment that the settings name. None of MLflow's global state is used, so a program keeps its own."""
 
 import hashlib
+import itertools
 import json
 import logging
 import re
@@ -71,9 +72,7 @@ class Experiment:
         """Save the tree of spans as the run's trace."""
         from mlflow.entities import TraceInfo, TraceLocation, TraceState
 
-        tree = list(root.walk())
-        numbers = {id(span): number for number, (span, _) in enumerate(tree, 1)}
-        spans = [_encoded(span, trace_id(run_id), numbers[id(span)], numbers.get(id(above))) for span, above in tree]
+        spans = list(_encoded(root, trace_id(run_id), itertools.count(1)))
         for start in range(0, len(spans), _SPANS_PER_REQUEST):
             self.traces.log_spans(self.id, spans[start : start + _SPANS_PER_REQUEST])
         usage = root.outputs["usage"]
@@ -131,9 +130,11 @@ def _open(settings: MlflowSettings) -> Experiment:
     return Experiment(uri, made, client)
 
 
-def _encoded(span: Span, trace: str, number: int, parent: int | None) -> Any:
+def _encoded(span: Span, trace: str, numbers: Iterator[int], parent_id: str | None = None) -> Iterator[Any]:
+    """The span and all below it, as MLflow's."""
     from mlflow.entities import Span as MlflowSpan
 
+    span_id = f"{next(numbers):016x}"
     attributes = span.attributes | {
         "mlflow.traceRequestId": trace,
         "mlflow.spanType": span.type,
@@ -144,11 +145,11 @@ def _encoded(span: Span, trace: str, number: int, parent: int | None) -> Any:
         {"name": note.kind, "time_unix_nano": note.timestamp.timestamp() * 1e9, "attributes": {"text": note.text}}
         for note in span.notes
     ]
-    return MlflowSpan.from_dict(
+    yield MlflowSpan.from_dict(
         {
             "trace_id": trace,
-            "span_id": f"{number:016x}",
-            "parent_span_id": parent and f"{parent:016x}",
+            "span_id": span_id,
+            "parent_span_id": parent_id,
             "name": span.name,
             "start_time_unix_nano": span.start * 1e9,
             "end_time_unix_nano": span.end * 1e9,
@@ -157,3 +158,5 @@ def _encoded(span: Span, trace: str, number: int, parent: int | None) -> Any:
             "events": notes,
         }
     )
+    for child in span.children:
+        yield from _encoded(child, trace, numbers, span_id)
