@@ -58,7 +58,7 @@ def ask(
     max_iters: options.MaxIters = 20,
     skills: options.UseSkills = False,
     scope: options.Scope = None,
-    provider: options.Provider = options.AUTO,
+    provider: options.Provider = "auto",
     sandbox_spec: Any = None,
     as_json: options.Json = False,
 ) -> None:
@@ -147,7 +147,7 @@ def ask(
             instructions=told,
             budget=budget,
             max_iters=max_iters,
-            provider=provider.value,
+            provider=provider,
             sandbox_spec=sandbox_spec,
             on_event=show,
             skills=fleet_rlm.Skills(scope=scope) if skills or scope else None,

@@ -15,7 +15,7 @@ from fleet_rlm.cli.console import fail, print_json, printable, quiet_libraries
 def daytona_smoke(
     repo: Annotated[str, typer.Option(help="A git URL or folder.")],
     ref: options.Ref = None,
-    provider: options.Provider = options.AUTO,
+    provider: options.Provider = "auto",
     uncommitted: options.Uncommitted = False,
 ) -> None:
     """Take a sandbox through its whole life. It needs no model, and prints a JSON report."""
@@ -23,18 +23,18 @@ def daytona_smoke(
         raise typer.BadParameter("--repo is empty.")
     from fleet_rlm.interpreter.smoke import run_smoke
 
-    report = run_smoke(repo, ref, provider.value, uncommitted)
+    report = run_smoke(repo, ref, provider, uncommitted)
     print_json(asdict(report))
     if report.error_message:
         fail(report.error_message)
 
 
-def doctor(as_json: options.Json = False, provider: options.Provider = options.AUTO) -> None:
+def doctor(as_json: options.Json = False, provider: options.Provider = "auto") -> None:
     """Check the set-up. Tries the provider, confinement and model, and shows how to get what is missing."""
     from fleet_rlm.interpreter.diagnostics import diagnose
 
     quiet_libraries()
-    findings = diagnose(provider.value, call_models=True)
+    findings = diagnose(provider, call_models=True)
     if as_json:
         print_json([asdict(finding) for finding in findings])
     else:

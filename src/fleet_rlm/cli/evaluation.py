@@ -30,7 +30,7 @@ def evaluate(
     journal: Annotated[Path | None, typer.Option(help="A file of finished questions, to resume from.")] = None,
     budget: Any = None,
     max_iters: options.MaxIters = 20,
-    provider: options.Provider = options.AUTO,
+    provider: options.Provider = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Score ask on a dataset, with its cost and time. Each limit is for one question."""
@@ -60,7 +60,7 @@ def evaluate(
             journal=journal,
             budget=budget,
             max_iters=max_iters,
-            provider=provider.value,
+            provider=provider,
         ).to_dict()
     if as_json:
         print_json(report)

@@ -25,7 +25,7 @@ _CUT = re.compile(r"^\[\.\.\. [\d,]+ bytes of output cut \.\.\.\]$", re.MULTILIN
 @options.with_sandbox_spec
 def execute(
     source: Annotated[str, typer.Argument(metavar="[CODE|FILE|-]", help="Python code, a file, or - for stdin.")] = "-",
-    provider: options.Provider = options.AUTO,
+    provider: options.Provider = "auto",
     sandbox_spec: Any = None,
     repo: options.Repo = None,
     ref: options.Ref = None,
@@ -42,7 +42,7 @@ def execute(
     code = _read_code(source)
     quiet_libraries()
     with fleet_rlm.DaytonaInterpreter(
-        provider=provider.value,
+        provider=provider,
         sandbox_spec=sandbox_spec,
         repo_url=repo,
         repo_ref=ref,

@@ -3,7 +3,6 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,25 +12,15 @@ import fleet_rlm
 from fleet_rlm.providers.registry import PROVIDERS, is_provider_name, provider_choices
 
 
-@dataclass(frozen=True)
-class ProviderChoice:
-    """A provider's name. An enum would need every installed package searched at each start."""
-
-    value: str
-
-    def __str__(self) -> str:
-        return self.value
-
-
-def _provider_choice(name: object) -> ProviderChoice:
-    if not is_provider_name(str(name)):
+def _provider_name(name: str) -> str:
+    """An enum would need every installed package searched at each start."""
+    if not is_provider_name(name):
         raise typer.BadParameter(f"{name!r} is not one of {', '.join(map(repr, provider_choices()))}.")
-    return ProviderChoice(str(name))
+    return name
 
 
-AUTO = ProviderChoice("auto")
 _WHERE = f"Where the sandbox runs: auto, {', '.join(PROVIDERS)}, or one that you have installed."
-Provider = Annotated[ProviderChoice, typer.Option(help=_WHERE, parser=_provider_choice, metavar="NAME")]
+Provider = Annotated[str, typer.Option(help=_WHERE, parser=_provider_name, metavar="NAME")]
 Repo = Annotated[str | None, typer.Option(help="A git URL or folder to check out as the workspace.")]
 Ref = Annotated[str | None, typer.Option(help="The repo's branch, tag or commit.")]
 Uncommitted = Annotated[

@@ -11,14 +11,14 @@ app = typer.Typer(help="See and remove the sandboxes that fleet-rlm made.", no_a
 
 
 @app.command("list")
-def list_sandboxes(provider: options.Provider = options.AUTO, as_json: options.Json = False) -> None:
+def list_sandboxes(provider: options.Provider = "auto", as_json: options.Json = False) -> None:
     """List our sandboxes and their owners."""
     from fleet_rlm.interpreter.runtime import choose_provider
     from fleet_rlm.sandbox.labels import is_orphan, owner
 
     rows = [
         {"id": item.id, "state": item.state, "owner": owner(item.labels), "orphan": is_orphan(item.labels)}
-        for item in choose_provider(provider.value).list_sandboxes()
+        for item in choose_provider(provider).list_sandboxes()
     ]
     print_rows(rows, as_json=as_json, if_none="There are no sandboxes.")
 
@@ -26,14 +26,14 @@ def list_sandboxes(provider: options.Provider = options.AUTO, as_json: options.J
 @app.command()
 def prune(
     everything: Annotated[bool, typer.Option("--all", help="Also those in use, detached or owned elsewhere.")] = False,
-    provider: options.Provider = options.AUTO,
+    provider: options.Provider = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Delete our sandboxes whose owner was a process on this machine that has ended."""
     from fleet_rlm.interpreter.runtime import choose_provider
     from fleet_rlm.sandbox.labels import is_orphan
 
-    chosen = choose_provider(provider.value)
+    chosen = choose_provider(provider)
     found = chosen.list_sandboxes()
     doomed = [item.id for item in found if everything or is_orphan(item.labels)]
     for sandbox_id in doomed:

@@ -24,7 +24,7 @@ def http_command(*, opens_browser: bool) -> Callable[..., None]:
         host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
         port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
         roots: Roots = None,
-        provider: options.Provider = options.AUTO,
+        provider: options.Provider = "auto",
         sandbox_spec: Any = None,
         skills: options.UseSkills = False,
     ) -> None:
@@ -60,7 +60,7 @@ def serve_mcp(
     ] = None,
     max_total_tokens: Annotated[int | None, typer.Option(min=1, help="Tokens in all.  [default: --max-tokens]")] = None,
     max_total_cost: Annotated[float | None, typer.Option(help="US dollars in all.  [default: --max-cost]")] = None,
-    provider: options.Provider = options.AUTO,
+    provider: options.Provider = "auto",
     sandbox_spec: Any = None,
     skills: options.UseSkills = False,
 ) -> None:
@@ -92,11 +92,11 @@ def _need(extra: str) -> None:
         fail(f'This needs the extra {extra}. In a clone, run: pip install ".[{extra}]"')
 
 
-def _checked(provider: options.ProviderChoice) -> str:
+def _checked(provider: str) -> str:
     from fleet_rlm.config.providers import resolve_provider
 
-    resolve_provider(provider.value)
-    return provider.value
+    resolve_provider(provider)
+    return provider
 
 
 def _log_problems() -> None:

@@ -14,9 +14,9 @@ app = typer.Typer(help="Manage snapshots: ready-made Pythons with packages.", no
 
 
 @app.command("list")
-def list_snapshots(provider: options.Provider = options.AUTO, as_json: options.Json = False) -> None:
+def list_snapshots(provider: options.Provider = "auto", as_json: options.Json = False) -> None:
     """List the snapshots and their states."""
-    rows = [asdict(snapshot) for snapshot in fleet_rlm.list_snapshots(provider=provider.value)]
+    rows = [asdict(snapshot) for snapshot in fleet_rlm.list_snapshots(provider=provider)]
     print_rows(rows, as_json=as_json, if_none="There are no snapshots. `fleet-rlm snapshot build` makes the default.")
 
 
@@ -26,7 +26,7 @@ def build(
     package: Annotated[list[str] | None, typer.Option("--package", "-p", help="A pip requirement. Repeatable.")] = None,
     base_image: Annotated[str | None, typer.Option(help="A registry image with Python and pip. Not offline.")] = None,
     timeout: Annotated[float, typer.Option(help="Seconds to wait.")] = 1800,
-    provider: options.Provider = options.AUTO,
+    provider: options.Provider = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Build a snapshot and print its name. With no arguments: the default, with dspy, numpy, pandas and matplotlib."""
@@ -35,7 +35,7 @@ def build(
         print(printable(line), file=sys.stderr, flush=True)
 
     built = fleet_rlm.build_snapshot(
-        name, packages=package or None, base_image=base_image, on_log=show, timeout=timeout, provider=provider.value
+        name, packages=package or None, base_image=base_image, on_log=show, timeout=timeout, provider=provider
     )
     if as_json:
         print_json(asdict(built))
@@ -44,8 +44,8 @@ def build(
 
 
 @app.command()
-def rm(name: str, provider: options.Provider = options.AUTO, as_json: options.Json = False) -> None:
+def rm(name: str, provider: options.Provider = "auto", as_json: options.Json = False) -> None:
     """Delete a snapshot."""
-    fleet_rlm.delete_snapshot(name, provider=provider.value)
+    fleet_rlm.delete_snapshot(name, provider=provider)
     if as_json:
         print_json({"deleted": [name]})

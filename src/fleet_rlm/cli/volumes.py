@@ -25,8 +25,8 @@ Name = Annotated[str, typer.Argument(metavar="VOLUME")]
 
 
 @contextmanager
-def _opened(name: str, provider: options.ProviderChoice, *, create: bool = False) -> Iterator["Files"]:
-    runtime = fleet_rlm.DaytonaSandboxRuntime(provider=provider.value)
+def _opened(name: str, provider: str, *, create: bool = False) -> Iterator["Files"]:
+    runtime = fleet_rlm.DaytonaSandboxRuntime(provider=provider)
     if not create and name not in runtime.list_volumes():
         fail(f"There is no volume {name!r}. `fleet-rlm volume ls` lists them.")
     with runtime.create_session(volume_name=name) as session:
@@ -39,12 +39,12 @@ def ls(
     path: Annotated[str, typer.Argument()] = ".",
     depth: Annotated[int, typer.Option(min=1, help="Levels of folders to list.")] = 8,
     limit: Annotated[int, typer.Option(min=1, help="Entries to list.")] = 2000,
-    provider: options.Provider = options.AUTO,
+    provider: options.Provider = "auto",
     as_json: options.Json = False,
 ) -> None:
     """List the volumes, or the files in one."""
     if name is None:
-        names = fleet_rlm.DaytonaSandboxRuntime(provider=provider.value).list_volumes()
+        names = fleet_rlm.DaytonaSandboxRuntime(provider=provider).list_volumes()
         print_rows([{"name": name} for name in names], as_json=as_json, if_none="There are no volumes.")
         return
     with _opened(name, provider) as volume:
@@ -58,7 +58,7 @@ def ls(
 
 
 @app.command()
-def cat(name: Name, path: str, provider: options.Provider = options.AUTO) -> None:
+def cat(name: Name, path: str, provider: options.Provider = "auto") -> None:
     """Print a file."""
     with _opened(name, provider) as volume, tempfile.TemporaryDirectory() as folder:
         head, copy = volume.read_head(path), Path(folder, "file")
@@ -80,7 +80,7 @@ def put(
     name: Name,
     source: Path,
     path: Annotated[str, typer.Argument(help="With a final /, the folder to put it in.")] = "./",
-    provider: options.Provider = options.AUTO,
+    provider: options.Provider = "auto",
 ) -> None:
     """Copy a file or folder to a volume, which is made if need be."""
     if not source.exists():
@@ -91,7 +91,7 @@ def put(
 
 @app.command()
 def get(
-    name: Name, path: str, target: Annotated[Path, typer.Argument()] = Path(), provider: options.Provider = options.AUTO
+    name: Name, path: str, target: Annotated[Path, typer.Argument()] = Path(), provider: options.Provider = "auto"
 ) -> None:
     """Copy a file or folder from a volume. If the target is a folder, it goes in there."""
     inside = PurePosixPath(path).name if PurePosixPath(path).name not in ("", "..") else name
@@ -105,13 +105,13 @@ def rm(
     path: Annotated[str | None, typer.Argument()] = None,
     recursive: Annotated[bool, typer.Option("--recursive", "-r", help="Remove a folder and all in it.")] = False,
     everything: Annotated[bool, typer.Option("--all", help="Delete the whole volume.")] = False,
-    provider: options.Provider = options.AUTO,
+    provider: options.Provider = "auto",
 ) -> None:
     """Remove a file, a folder or a whole volume."""
     if everything == (path is not None):
         raise typer.BadParameter("give a path, or --all to delete the whole volume.")
     if path is None:
-        fleet_rlm.DaytonaSandboxRuntime(provider=provider.value).delete_volume(name)
+        fleet_rlm.DaytonaSandboxRuntime(provider=provider).delete_volume(name)
     else:
         with _opened(name, provider) as volume:
             volume.remove(path, recursive=recursive)

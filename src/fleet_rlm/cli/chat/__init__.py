@@ -44,7 +44,7 @@ def chat(
     max_iters: options.MaxIters = 20,
     skills: options.UseSkills = False,
     scope: options.Scope = None,
-    provider: options.Provider = options.AUTO,
+    provider: options.Provider = "auto",
     sandbox_spec: Any = None,
 ) -> None:
     """Talk with an agent that works in a sandbox. The limits are for each turn."""
@@ -70,7 +70,7 @@ def chat(
         signal.signal(signal.SIGHUP, signal.getsignal(signal.SIGTERM))
     with closing(store.Conversation(store.find(resume or "") if resumes else None)) as conversation:
         saved = conversation.saved
-        given = store.SandboxOptions.given(provider.value, encoding, sandbox_spec)
+        given = store.SandboxOptions.given(provider, encoding, sandbox_spec)
         sandbox = conversation.sandbox = given.over(saved.sandbox) if saved else given
         if volume is None and has_volumes(sandbox.provider):
             volume = saved.volume if saved else DEFAULT_VOLUME
