@@ -27,7 +27,15 @@ def print_json(data: object) -> None:
     print(json.dumps(data, indent=2, default=str))
 
 
-def print_rows(rows: Sequence[Mapping[str, object]], *, as_json: bool, if_none: str) -> None:
+def print_result(data: object, text: str, *, as_json: bool) -> None:
+    """A command's result: `data` as JSON, or else `text`."""
+    if as_json:
+        print_json(data)
+    else:
+        write(f"{text}\n", sys.stdout)
+
+
+def print_rows(rows: Sequence[Mapping[str, object]], *, as_json: bool = False, if_none: str = "") -> None:
     """As a table or as JSON. An empty table is `if_none`, on stderr."""
     if as_json:
         print_json(rows)

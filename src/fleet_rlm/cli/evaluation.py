@@ -106,4 +106,4 @@ def _show(report: dict[str, Any]) -> None:
     for mode, total in report["totals"].items():
         counts = [f"{total[name]} {name}" for name in ("stopped", "too_long", "failed") if total[name]]
         rows.append(row("(all)", mode, total, ", ".join([f"{total['questions']} asked", *counts])))
-    print_rows(rows, as_json=False, if_none="")
+    print_rows(rows)

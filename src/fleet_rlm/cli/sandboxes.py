@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from fleet_rlm.cli import options
-from fleet_rlm.cli.console import print_json, print_rows
+from fleet_rlm.cli.console import print_result, print_rows
 
 app = typer.Typer(help="See and remove the sandboxes that fleet-rlm made.", no_args_is_help=True)
 
@@ -38,10 +38,6 @@ def prune(
     doomed = [item.id for item in found if everything or is_orphan(item.labels)]
     for sandbox_id in doomed:
         chosen.delete_sandbox(sandbox_id)
-    if as_json:
-        print_json({"deleted": doomed})
-    else:
-        kept = len(found) - len(doomed)
-        print(
-            f"Deleted {len(doomed)}." + (f" Kept {kept} that may be in use; --all deletes those too." if kept else "")
-        )
+    kept = len(found) - len(doomed)
+    advice = f" Kept {kept} that may be in use; --all deletes those too." if kept else ""
+    print_result({"deleted": doomed}, f"Deleted {len(doomed)}.{advice}", as_json=as_json)

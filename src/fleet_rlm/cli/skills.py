@@ -1,6 +1,5 @@
 """`fleet-rlm skills`."""
 
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,7 +7,7 @@ import typer
 
 import fleet_rlm
 from fleet_rlm.cli import options
-from fleet_rlm.cli.console import print_json, print_rows, write
+from fleet_rlm.cli.console import print_result, print_rows
 
 if TYPE_CHECKING:
     from fleet_rlm.runtime.skills.store import Skill
@@ -31,12 +30,11 @@ def list_skills(folder: Folder = None, as_json: options.Json = False) -> None:
 def show(skill_id: Id, folder: Folder = None, as_json: options.Json = False) -> None:
     """Show a skill's state and cells."""
     skill = fleet_rlm.Skills(folder).store.find(skill_id)
-    facts = _summary(skill) | {"task_sig": skill.task_sig, "builds on": ", ".join(skill.recipe.parts) or "nothing"}
-    if as_json:
-        print_json(_summary(skill) | {"task_sig": skill.task_sig} | skill.recipe.model_dump())
-        return
-    cells = (f"\n# Cell {number}\n{cell.code}\n" for number, cell in enumerate(skill.recipe.cells, 1))
-    write("".join([*(f"{name}: {value}\n" for name, value in facts.items()), *cells]), sys.stdout)
+    facts = _summary(skill) | {"task_sig": skill.task_sig}
+    lines = [f"{name}: {value}" for name, value in facts.items()]
+    lines.append(f"builds on: {', '.join(skill.recipe.parts) or 'nothing'}")
+    lines += [f"\n# Cell {number}\n{cell.code}" for number, cell in enumerate(skill.recipe.cells, 1)]
+    print_result(facts | skill.recipe.model_dump(), "\n".join(lines), as_json=as_json)
 
 
 @app.command()
@@ -54,10 +52,7 @@ def report(folder: Folder = None, as_json: options.Json = False) -> None:
     from fleet_rlm.runtime.skills.report import report
 
     findings = report(fleet_rlm.Skills(folder).store)
-    if as_json:
-        print_json(findings)
-    else:
-        write("\n".join(findings or ["There are too few runs to say anything."]) + "\n", sys.stdout)
+    print_result(findings, "\n".join(findings) or "There are too few runs to say anything.", as_json=as_json)
 
 
 def _summary(skill: "Skill") -> dict[str, str]:

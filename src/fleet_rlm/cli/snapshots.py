@@ -8,7 +8,7 @@ import typer
 
 import fleet_rlm
 from fleet_rlm.cli import options
-from fleet_rlm.cli.console import print_json, print_rows, printable
+from fleet_rlm.cli.console import print_json, print_result, print_rows, printable
 
 app = typer.Typer(help="Manage snapshots: ready-made Pythons with packages.", no_args_is_help=True)
 
@@ -37,10 +37,7 @@ def build(
     built = fleet_rlm.build_snapshot(
         name, packages=package or None, base_image=base_image, on_log=show, timeout=timeout, provider=provider
     )
-    if as_json:
-        print_json(asdict(built))
-    else:
-        print(printable(built.name))
+    print_result(asdict(built), printable(built.name), as_json=as_json)
 
 
 @app.command()

@@ -52,7 +52,7 @@ def ls(
     if as_json:
         print_json(asdict(tree))
         return
-    print_rows([asdict(entry) for entry in tree.entries], as_json=False, if_none="It is empty.")
+    print_rows([asdict(entry) for entry in tree.entries], if_none="It is empty.")
     if tree.truncated:
         print("There is more: raise --depth or --limit.", file=sys.stderr)
 
