@@ -57,58 +57,54 @@ class ReplayRLM(ObservedRLM):
         raise ReplayFailed("it submitted no answer")
 
 
-class Replayer:
-    """Surveys one task's input, and runs on it the recipes that fit."""
+def survey_for(task: Task, cells: Sequence[Cell]) -> Survey:
+    """Look for the words that the code names, in any case: it may search without regard to that."""
+    named = {word for word, role, _ in roles(statements(cells)) if role != "chosen"}
+    named = {word for word in named if len(word) > 1 and stem(word) not in NEUTRAL}
+    longest = sorted(named, key=lambda word: (-len(word), word))[:_ANCHORS]
+    spellings = [[word, word.upper(), word.title(), word.lower()] for word in longest]
+    survey = take_survey(task, list({each for ways in spellings for each in ways}))
+    present = [[each for each in ways if each in survey.found] for ways in spellings]
+    survey.found = [ways[0] for ways in present if ways]
+    return survey
 
-    def __init__(self, task: Task) -> None:
-        self.task, self.run = task, task.run
 
-    def survey_for(self, cells: Sequence[Cell]) -> Survey:
-        """Look for the words that the code names, in any case: it may search without regard to that."""
-        named = {word for word, role, _ in roles(statements(cells)) if role != "chosen"}
-        named = {word for word in named if len(word) > 1 and stem(word) not in NEUTRAL}
-        longest = sorted(named, key=lambda word: (-len(word), word))[:_ANCHORS]
-        spellings = [[word, word.upper(), word.title(), word.lower()] for word in longest]
-        survey = self.survey(list({each for ways in spellings for each in ways}))
-        present = [[each for each in ways if each in survey.found] for ways in spellings]
-        survey.found = [ways[0] for ways in present if ways]
-        return survey
+def take_survey(task: Task, anchors: Sequence[str]) -> Survey:
+    """What the input looks like, and which of these words it holds."""
+    return task.run.call(lambda: Survey.of(task.session, task.paths, anchors))
 
-    def survey(self, anchors: Sequence[str]) -> Survey:
-        """What the input looks like, and which of these words it holds."""
-        return self.run.call(lambda: Survey.of(self.task.session, self.task.paths, anchors))
 
-    def replay(self, recipe: Recipe, signature: Any, survey: Survey) -> dspy.Prediction:
-        """Run a recipe on the input that was surveyed. Raises `ReplayFailed` if it does not fit."""
-        if change := recipe.layout.change_in(survey):
-            raise ReplayFailed(change)
-        task = self.task
-        misfits: list[ReplayFailed] = []
-        tools = [self.tool(recipe.parts, misfits)] if recipe.parts else []
-        rlm = ReplayRLM(recipe.cells, signature, self.run, task.factory, depth=task.depth, tools=[*task.tools, *tools])
-        prediction: dspy.Prediction = rlm(**task.inputs(recipe.question))
-        if refusal := self.run.meter.refusal:  # Some of its queries were refused, so its answer is not whole.
-            raise refusal
-        if misfits:  # Its code caught the error, and went on without that part.
-            raise misfits[0]
-        return prediction
+def replay(task: Task, recipe: Recipe, signature: Any, survey: Survey) -> dspy.Prediction:
+    """Run a recipe on the input that was surveyed. Raises `ReplayFailed` if it does not fit."""
+    if change := recipe.layout.change_in(survey):
+        raise ReplayFailed(change)
+    misfits: list[ReplayFailed] = []
+    tools = [skill_tool(task, recipe.parts, misfits)] if recipe.parts else []
+    rlm = ReplayRLM(recipe.cells, signature, task.run, task.factory, depth=task.depth, tools=[*task.tools, *tools])
+    prediction: dspy.Prediction = rlm(**task.inputs(recipe.question))
+    if refusal := task.run.meter.refusal:  # Some of its queries were refused, so its answer is not whole.
+        raise refusal
+    if misfits:  # Its code caught the error, and went on without that part.
+        raise misfits[0]
+    return prediction
 
-    def tool(
-        self, recipes: dict[str, Recipe], misfits: list[ReplayFailed], on_use: Callable[[str], None] = lambda _: None
-    ) -> Callable[..., Any]:
-        """A tool that replays one of these recipes. Each failure is also added to `misfits`."""
 
-        def use_skill(skill_id: str) -> Any:
-            """Run a proven skill on these files, with no model. Returns its answer."""
-            if not (recipe := recipes.get(skill_id)):
-                raise ValueError(f"The skills are {', '.join(recipes)}.")
-            signature = self.task.signature.with_updated_fields("answer", Any)
-            try:
-                answer = self.replay(recipe, signature, self.survey(recipe.layout.anchors)).answer
-            except ReplayFailed as error:
-                misfits.append(error)
-                raise
-            on_use(skill_id)
-            return answer
+def skill_tool(
+    task: Task, recipes: dict[str, Recipe], misfits: list[ReplayFailed], on_use: Callable[[str], None] = lambda _: None
+) -> Callable[..., Any]:
+    """A tool that replays one of these recipes. Each failure is also added to `misfits`."""
 
-        return use_skill
+    def use_skill(skill_id: str) -> Any:
+        """Run a proven skill on these files, with no model. Returns its answer."""
+        if not (recipe := recipes.get(skill_id)):
+            raise ValueError(f"The skills are {', '.join(recipes)}.")
+        signature = task.signature.with_updated_fields("answer", Any)
+        try:
+            answer = replay(task, recipe, signature, take_survey(task, recipe.layout.anchors)).answer
+        except ReplayFailed as error:
+            misfits.append(error)
+            raise
+        on_use(skill_id)
+        return answer
+
+    return use_skill

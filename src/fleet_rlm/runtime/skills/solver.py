@@ -16,7 +16,7 @@ from fleet_rlm.runs.budget import BudgetExceeded
 from fleet_rlm.runs.observed import has_failed
 from fleet_rlm.runtime.skills.code import literals
 from fleet_rlm.runtime.skills.layout import Layout
-from fleet_rlm.runtime.skills.replay import Replayer, ReplayFailed, statements
+from fleet_rlm.runtime.skills.replay import ReplayFailed, replay, skill_tool, statements, survey_for, take_survey
 from fleet_rlm.runtime.skills.store import PLAYBOOK, TASKS, Cell, Recipe, Skill, Skills, digest
 from fleet_rlm.runtime.skills.vetting import objection
 from fleet_rlm.runtime.skills.words import agree, claims
@@ -59,9 +59,8 @@ class _Attempt:
         self.used: dict[str, Recipe] = {}
         self.row: dict[str, Any] = {"path": "llm", "status": "failed", "turns": 0, "playbook_seeded": False}
         self.notes = self.store.playbook(self.scope)
-        self.replayer = Replayer(task)
         self.started = monotonic()
-        self.before = self.replayer.survey(self.skill.recipe.layout.anchors if self.skill else [])
+        self.before = take_survey(task, self.skill.recipe.layout.anchors if self.skill else [])
 
     def solve(self) -> dspy.Prediction:
         try:
@@ -100,13 +99,13 @@ class _Attempt:
             self._fail(skill, "its answer differs from the model's")
         elif digest(claims(replayed.answer)) != skill.recipe.answer_digest:  # The old answer would prove nothing.
             # If it was learnt on a day without errors, this is the first sight of the word that it looks for.
-            anchors = sorted({*skill.recipe.layout.anchors, *self.replayer.survey_for(skill.recipe.cells).found})
+            anchors = sorted({*skill.recipe.layout.anchors, *survey_for(self.task, skill.recipe.cells).found})
             self._record("promote", skill, "it agreed with the model on new input", anchors=anchors)
 
     def _try(self, skill: Skill, purpose: str) -> dspy.Prediction | None:
         self.run.emit("status", f"{purpose} the skill {skill.id}", code="skill_start", skill=skill.id)
         try:
-            return self.replayer.replay(skill.recipe, self.task.signature, self.before)
+            return replay(self.task, skill.recipe, self.task.signature, self.before)
         except ReplayFailed as error:
             self._fail(skill, str(error))
             return None
@@ -123,7 +122,7 @@ class _Attempt:
 
         self.row["playbook_seeded"] = bool(notes)
         prediction = self.task.explore(
-            "\n\n".join(guidance), [self.replayer.tool(self.offered, [], on_use)] if self.offered else []
+            "\n\n".join(guidance), [skill_tool(self.task, self.offered, [], on_use)] if self.offered else []
         )
         self.row["turns"] = len(prediction.trajectory)
         return prediction
@@ -149,7 +148,7 @@ class _Attempt:
             return
         steps = prediction.trajectory
         cells = [Cell(code=step["code"], failed=has_failed(step["output"])) for step in steps]
-        before, after = self.before, self.replayer.survey_for(cells)
+        before, after = self.before, survey_for(self.task, cells)
         task = " ".join([self.task.question, self.task.instructions or "", self.fields, *self.used])
         why_not = objection(task, steps, prediction.answer, before)
         if after.digest != before.digest:
