@@ -145,7 +145,8 @@ def _apply(chat: Session, rest: str) -> None:
 
 def _undo(chat: Session, rest: str) -> None:
     """Take back the last turn's edits, in the sandbox."""
-    _takes_nothing("undo", rest)
+    if rest:  # Whoever names a file must not get all of them.
+        raise ConfigurationError("/undo takes no argument: it acts on all the files at once.")
     undone = chat.agent.undo_changes()
     chat.view.say(f"Undone in the sandbox: {', '.join(undone.paths)}" if undone else "There is nothing to undo.")
     chat.note_changes()
@@ -216,12 +217,6 @@ def _context(chat: Session) -> dict[str, str]:
     workspace.drop_missing_context()
     paths = workspace.context_paths
     return {name: path for path, (_, name) in zip(paths, name_roots(paths), strict=True)}
-
-
-def _takes_nothing(command: str, rest: str) -> None:
-    """Whoever names a file must not get all of them."""
-    if rest:
-        raise ConfigurationError(f"/{command} takes no argument: it acts on all the files at once.")
 
 
 def _one_of(command: str, choice: str) -> str:

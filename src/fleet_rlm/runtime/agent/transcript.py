@@ -30,15 +30,8 @@ class Transcript:
         # To drop each turn as it is forgotten would miss the cache every time.
         forgotten = conversation.forgotten_turns - self._start.forgotten_turns
         room = min(_CARRIED_CHARACTERS, max_tokens // 4) if max_tokens else _CARRIED_CHARACTERS
-        return (
-            forgotten <= len(conversation.turns) // 4
-            and self.size - len(repr([self._start, self._inputs["tools"]])) <= room
-        )
-
-    @property
-    def size(self) -> int:
-        """In characters, roughly."""
-        return len(repr([self.steps, self.unsent]))
+        carried = len(repr([self.steps, self.unsent])) - len(repr([self._start, self._inputs["tools"]]))
+        return forgotten <= len(conversation.turns) // 4 and carried <= room
 
     def begin_turn(self, inputs: dict[str, Any], *, has_news: bool) -> None:
         """Only what has changed is said again. With `has_news`, the workspace is, whatever it says."""
