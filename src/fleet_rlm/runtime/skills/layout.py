@@ -3,13 +3,10 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Self
 
-from pydantic import BaseModel, ValidationError
-
-from fleet_rlm.errors import SandboxError
-from fleet_rlm.interpreter.session import DaytonaSandboxSession
+from pydantic import BaseModel
 
 _MOST = 0.8
 _FEW_SHAPES = 5
@@ -31,14 +28,6 @@ class Survey(BaseModel):
     """`CRLF`, `BOM` and `compression or another encoding`, if a sample has them."""
     found: list[str]
     """Those of the words asked for that are anywhere in the input."""
-
-    @classmethod
-    def of(cls, session: DaytonaSandboxSession, paths: Sequence[str], words: Sequence[str] = ()) -> Self:
-        """Have the sandbox sample these paths, and look in them for these words."""
-        try:
-            return cls.model_validate(session.driver.job("survey", paths=list(paths), words=list(words)))
-        except ValidationError:
-            raise SandboxError("The sandbox's reply about its files is malformed.") from None
 
     @property
     def lines(self) -> list[str]:

@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import dspy
+from pydantic import ValidationError
 
+from fleet_rlm.errors import SandboxError
 from fleet_rlm.runs.observed import PRINTED, ObservedRLM, has_failed
 from fleet_rlm.runs.run import Run
 from fleet_rlm.runtime.skills.code import live, roles
@@ -71,7 +73,11 @@ def survey_for(task: Task, cells: Sequence[Cell]) -> Survey:
 
 def take_survey(task: Task, anchors: Sequence[str]) -> Survey:
     """What the input looks like, and which of these words it holds."""
-    return task.run.call(lambda: Survey.of(task.session, task.paths, anchors))
+    reply = task.run.call(lambda: task.session.driver.job("survey", paths=list(task.paths), words=list(anchors)))
+    try:
+        return Survey.model_validate(reply)
+    except ValidationError:
+        raise SandboxError("The sandbox's reply about its files is malformed.") from None
 
 
 def replay(task: Task, recipe: Recipe, signature: Any, survey: Survey) -> dspy.Prediction:
