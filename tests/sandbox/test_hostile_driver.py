@@ -47,7 +47,7 @@ class Liar:
         return io.BytesIO(self.file)
 
     def driver(self):
-        return Driver(self, self.connection, LIMITS, 1)
+        return Driver(self, self.connection, 1)
 
     def run(self):
         worker = self.driver().worker()
@@ -87,7 +87,7 @@ def test_a_cell_gives_a_result_or_a_typed_error(script, file):
 def test_a_bad_greeting_is_a_typed_error(kind, body):
     connection = Liar([(kind, body)]).driver().connection
     try:
-        greeting = Greeter(connection, LIMITS).greet(float("inf"))
+        greeting = Greeter(connection).greet(float("inf"))
     except SandboxLost:
         return
     assert vars(greeting) == json.loads(body)

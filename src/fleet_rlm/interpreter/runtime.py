@@ -97,11 +97,11 @@ class DaytonaSandboxRuntime:
         deadline = monotonic() + self._timeout
         with phases("sandbox_create"):
             connection = Connection(limits)
-            greeter = Greeter(connection, limits)
+            greeter = Greeter(connection)
             sandbox = provider.create(
                 SandboxRequest(spec, connection, self._timeout, limits.outage_seconds, volume_name, greeter.take_hello)
             )
-            driver = Driver(sandbox, connection, limits, self._timeout)
+            driver = Driver(sandbox, connection, self._timeout)
             driver.spec = spec if spec.python else sandbox_spec or spec
             session = DaytonaSandboxSession(provider.name, sandbox, driver, phases)
         try:
@@ -139,11 +139,11 @@ class DaytonaSandboxRuntime:
         sandbox = attaching(provider).attach(
             known.address, connection, timeout=self._timeout, outage_seconds=limits.outage_seconds
         )
-        driver = Driver(sandbox, connection, limits, self._timeout)
+        driver = Driver(sandbox, connection, self._timeout)
         session = DaytonaSandboxSession(provider.name, sandbox, driver, Phases())
         session.recall(known)
         try:
-            driver.greeting = Greeter(connection, limits).greet(monotonic() + self._timeout)
+            driver.greeting = Greeter(connection).greet(monotonic() + self._timeout)
         except BaseException:
             session.abandon()
             raise

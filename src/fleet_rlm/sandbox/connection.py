@@ -39,7 +39,7 @@ class Connection:
 
     def __init__(self, limits: Limits) -> None:
         self.error: SandboxError | None = None
-        self._limits = limits
+        self.limits = limits
         self._send_lines: Callable[[bytes], None] = lambda _: None
         self._reconnect: Callable[[], None] = lambda: None
         self._listeners: dict[str, Listener] = {}
@@ -87,7 +87,7 @@ class Connection:
             return
         with self._lock:
             lines = b"".join([self._link.send(message.encode()) for message in messages])
-        if self._link.backlog > 4096 + 2 * self._limits.tool_calls:
+        if self._link.backlog > 4096 + 2 * self.limits.tool_calls:
             self.end(SandboxLost("The sandbox broke the protocol: it does not acknowledge what it is sent."))
         else:
             self._send_lines(lines)
@@ -159,8 +159,8 @@ class Connection:
             self._last_beat = monotonic()
             # Beats are counted, not seconds, so that a host that was suspended does not blame the sandbox.
             self._missed_beats += 1
-        if self._missed_beats * self._beat > self._limits.outage_seconds:
-            self._give_up(f"has not answered for {self._limits.outage_seconds:g} s (Limits.outage_seconds)")
+        if self._missed_beats * self._beat > self.limits.outage_seconds:
+            self._give_up(f"has not answered for {self.limits.outage_seconds:g} s (Limits.outage_seconds)")
             return
         if self._missed_beats % _BEATS_BEFORE_RECONNECT == 0:
             self._reconnect()

@@ -9,7 +9,7 @@ from fleet_rlm.sandbox.connection import Connection
 from fleet_rlm.sandbox.copies_in import CopiesIn
 from fleet_rlm.sandbox.greeting import Greeting
 from fleet_rlm.sandbox.provider import Sandbox
-from fleet_rlm.sandbox.spec import Limits, SandboxSpec
+from fleet_rlm.sandbox.spec import SandboxSpec
 from fleet_rlm.sandbox.transfer import Transfer
 from fleet_rlm.sandbox.worker import Worker
 
@@ -23,10 +23,10 @@ class Driver:
     spec: SandboxSpec | None = None
     """What the sandbox was made with, unless it was taken over."""
 
-    def __init__(self, sandbox: Sandbox, connection: Connection, limits: Limits, timeout: float) -> None:
+    def __init__(self, sandbox: Sandbox, connection: Connection, timeout: float) -> None:
         self.timeout = timeout
-        self.limits = limits
-        self._transfer = Transfer(sandbox, limits, timeout, CopiesIn(self._fill).place)
+        self.limits = connection.limits
+        self._transfer = Transfer(sandbox, self.limits, timeout, CopiesIn(self._fill).place)
         self.connection = connection
         connection.bind(sandbox)
 
@@ -38,7 +38,7 @@ class Driver:
 
     def worker(self, name: str | None = None) -> Worker:
         """A handle on a new worker, or on the one of this name."""
-        return Worker(self.connection, self.transfer, self.limits, name)
+        return Worker(self.connection, self.transfer, name)
 
     def unpack(self, archive: str, place: str, **options: Any) -> None:
         """Put in its place what `transfer.put_files` has sent, or an archive from `transfer.put`."""

@@ -7,7 +7,6 @@ from queue import SimpleQueue
 
 from fleet_rlm.errors import SandboxError
 from fleet_rlm.sandbox.connection import Connection
-from fleet_rlm.sandbox.spec import Limits
 from fleet_rlm.threads import cancellable
 
 
@@ -25,9 +24,9 @@ class Greeting:
 class Greeter:
     """Listens from before the sandbox is made, since its provider may send the hello along with the driver."""
 
-    def __init__(self, connection: Connection, limits: Limits) -> None:
+    def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._hello = f"hello - - {limits.model_dump_json()}"
+        self._hello = f"hello - - {connection.limits.model_dump_json()}"
         self._taken = b""
         self._greetings: SimpleQueue[Greeting | None] = SimpleQueue()
         connection.listen("-", self)

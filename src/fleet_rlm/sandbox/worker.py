@@ -12,7 +12,6 @@ from fleet_rlm.errors import SandboxError, SandboxLost
 from fleet_rlm.sandbox.cell import Cell
 from fleet_rlm.sandbox.connection import Connection
 from fleet_rlm.sandbox.results import CellResult
-from fleet_rlm.sandbox.spec import Limits
 from fleet_rlm.sandbox.tools import ToolServer
 from fleet_rlm.sandbox.transfer import Input, Transfer
 from fleet_rlm.threads import cancellable
@@ -23,12 +22,11 @@ _STOPPING_SECONDS = 2
 class Worker:
     """Runs one cell at a time. The process behind it may be replaced by its standby; the name stays."""
 
-    def __init__(self, connection: Connection, transfer: Transfer, limits: Limits, name: str | None = None) -> None:
+    def __init__(self, connection: Connection, transfer: Transfer, name: str | None = None) -> None:
         self.name = name or os.urandom(4).hex()
         self._connection = connection
         self._transfer = transfer
-        self._limits = limits
-        self._tools = ToolServer(transfer, self._reply, limits.tool_calls)
+        self._tools = ToolServer(transfer, self._reply, connection.limits.tool_calls)
         self._cell: Cell | None = None
         self._error: SandboxError | None = None
         self._inputs: dict[str, Input] = {}
@@ -79,7 +77,7 @@ class Worker:
 
     def fork(self, cell: Cell) -> "Worker":
         """A new worker with a copy of this one's variables."""
-        copy = Worker(self._connection, self._transfer, self._limits)
+        copy = Worker(self._connection, self._transfer)
         try:
             opening = copy.opening(checkpoints=False, forked=True)
             if error := self.run(cell, {"fork": copy.name}, before=(opening,)).error:
@@ -159,7 +157,7 @@ class Worker:
 
     def _follow(self, cell: Cell) -> None:
         # The supervisor keeps the time. This deadline is for one that fails to.
-        deadline = monotonic() + cell.timeout + _STOPPING_SECONDS + self._limits.outage_seconds
+        deadline = monotonic() + cell.timeout + _STOPPING_SECONDS + self._connection.limits.outage_seconds
         if self._error:
             cell.end("gone")
         cell.follow(lambda: self._connection.wait(cell.events, deadline + cell.waits_for_move * MOVING_SECONDS))
