@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import re
 from collections.abc import Callable
+from typing import Literal
 
 from daytona.v2 import Image, ImageBuilder
 from daytona.v2 import errors as sdk
@@ -14,7 +15,7 @@ from fleet_rlm.providers.daytona.specs import dockerfile
 from fleet_rlm.providers.daytona.v2.client import Client
 from fleet_rlm.sandbox.snapshots import SnapshotInfo, SnapshotRecipe
 
-_FAILED = ("failed", "error")
+_SETTLED: dict[str, Literal["ready", "failed"]] = {"ready": "ready", "failed": "failed", "error": "failed"}
 
 
 def registered_name(reference: str) -> str:
@@ -75,7 +76,7 @@ async def _submit(
     async def attempt() -> bool:
         nonlocal submitted
         image = await _get(client, name)
-        if image and (submitted or image.status not in _FAILED):
+        if image and (submitted or _describe(image).state != "failed"):
             return image.status == "ready" and not submitted
         if image:  # or one bad day at the registry would block the name for good
             await _delete(client, image)
@@ -109,7 +110,7 @@ async def _follow_log(client: Client, name: str, on_line: Callable[[str], object
 async def _settled(client: Client, patience: Patience, name: str) -> Image | None:
     while True:
         image = await client.call(lambda: _get(client, name), patience)
-        if image is None or image.status in ("ready", *_FAILED):
+        if image is None or image.status in _SETTLED:
             return image
         # This wait hides failures by retrying them, so it is short and the plain read above judges.
         with client.translated(), contextlib.suppress(sdk.RequestTimeoutError, sdk.NotFoundError):
@@ -131,7 +132,4 @@ async def _delete(client: Client, image: Image) -> None:
 
 
 def _describe(image: Image) -> SnapshotInfo:
-    name = image.name or image.id
-    if image.status == "ready":
-        return SnapshotInfo(name, "ready")
-    return SnapshotInfo(name, "failed" if image.status in _FAILED else "building")
+    return SnapshotInfo(image.name or image.id, _SETTLED.get(image.status, "building"))
