@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, Protocol, TypeVar
-from weakref import WeakSet
 
 WARM_EVERY_SECONDS = 3.0
 """The SDK drops a connection that has been idle for 5 s, and most model calls take longer."""
@@ -115,10 +115,7 @@ class _ExitProofExecutor(ThreadPoolExecutor):
         return future
 
 
-_exit_proof_loops: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
-
-
+@functools.cache
 def _survive_exit(loop: asyncio.AbstractEventLoop) -> None:
-    if loop not in _exit_proof_loops:
-        _exit_proof_loops.add(loop)
-        loop.set_default_executor(_ExitProofExecutor(thread_name_prefix="fleet-rlm-io"))
+    """Once for each loop."""
+    loop.set_default_executor(_ExitProofExecutor(thread_name_prefix="fleet-rlm-io"))
