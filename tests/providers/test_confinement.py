@@ -563,5 +563,5 @@ def test_a_set_up_that_hangs_ends_at_the_time_limit_and_leaves_nothing(tier, pre
     pretend("landlock.abi = __import__('signal').pause")
     monkeypatch.setattr(tempfile, "tempdir", str(folder.parent))
     with pytest.raises(SandboxError, match="did not start"):
-        run("true", namespaces=True, remove_folder=True, timeout=1)
+        run("true", namespaces=True, record=folder, timeout=1)
     assert not folder.exists() and not list(folder.parent.glob("*canary*"))

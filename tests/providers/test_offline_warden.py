@@ -121,7 +121,7 @@ def test_daemons_end_with_the_command(spawn, folder):
 def test_kill_ends_everything(tier, spawn, folder, script):
     reading, writing = os.pipe()
     with open(reading, "rb") as output:
-        jailed = spawn("sh", "-c", f"{script}; sleep 600", HOP, stdout=writing, remove_folder=True, namespaces=True)
+        jailed = spawn("sh", "-c", f"{script}; sleep 600", HOP, stdout=writing, record=folder, namespaces=True)
         os.close(writing)
         assert output.readline() == b"up\n"
         jailed.kill()
@@ -134,7 +134,7 @@ def test_kill_ends_everything(tier, spawn, folder, script):
 def test_a_hostile_folder_is_removed(tier, spawn, folder, tmp_path):
     (tmp_path / "kept").mkdir()
     (tmp_path / "kept" / "file").touch()
-    process = spawn("python", "-c", LITTER, str(tmp_path / "kept"), remove_folder=True, namespaces=True).process
+    process = spawn("python", "-c", LITTER, str(tmp_path / "kept"), record=folder, namespaces=True).process
     assert process.communicate()[1] == b""
     assert not folder.exists()
     assert (tmp_path / "kept" / "file").exists()

@@ -28,7 +28,6 @@ DEFAULT_MEMORY_MIB = 8192
 DEFAULT_FILE_SIZE_MIB = 16384
 MAX_PROCESSES = 2048 + 32 * (os.cpu_count() or 1)
 """With threads, of which numerical libraries start one for each processor."""
-STOP_FIFO = "stop"
 _RETRY_NAMESPACES_SECONDS = 60
 # A fork copies the table of pages, so large values are checkpointed faster in large pages. Other C libraries ignore it.
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
@@ -118,7 +117,6 @@ def spawn(
     file_size_mib: int | None = None,
     allow_unconfined: bool = False,
     namespaces: bool = False,
-    remove_folder: bool = False,
     record: Path | None = None,
     timeout: float = 60,
     stdin: Stream = PIPE,
@@ -162,8 +160,7 @@ def spawn(
         processes=MAX_PROCESSES,
         canary=os.path.join(tempfile.gettempdir(), f"fleet-rlm-canary-{os.urandom(8).hex()}"),
         host_pid=os.getpid(),
-        stop_fifo=os.path.abspath(record / STOP_FIFO) if record else None,
-        remove=([root] if remove_folder else []) + ([os.path.abspath(record)] if record else []),
+        record=os.path.abspath(record) if record else None,
     )
 
     def start(*, own_machine: bool) -> Jailed:

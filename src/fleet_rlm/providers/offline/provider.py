@@ -22,6 +22,7 @@ from fleet_rlm.config.providers import OfflineSettings
 from fleet_rlm.errors import ConfigurationError, ImageError, SandboxError
 from fleet_rlm.providers.offline import launch
 from fleet_rlm.providers.offline.environments import Environment, environment_at
+from fleet_rlm.providers.offline.jail.plan import STOP_FIFO
 from fleet_rlm.providers.offline.jail.removal import remove_tree
 from fleet_rlm.providers.offline.sandbox import OfflineSandbox
 from fleet_rlm.providers.offline.shelf import Shelf
@@ -170,6 +171,6 @@ def _records() -> list[Path]:
 def _reach_warden(record: Path) -> IO[bytes] | None:
     """The warden's FIFO, if it lives. Unlike a process id, this cannot come to mean another process."""
     try:
-        return open(os.open(record / launch.STOP_FIFO, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0)
+        return open(os.open(record / STOP_FIFO, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0)
     except OSError:
         return None

@@ -1,5 +1,7 @@
 """What the host tells the warden."""
 
+STOP_FIFO = "stop"
+
 
 class Plan:
     """Not a dataclass, because importing `dataclasses` would double the time that a sandbox takes to start."""
@@ -27,8 +29,8 @@ class Plan:
     canary: str
     host_pid: int
     """The warden's parent, which is 0 for the one inside the namespaces."""
-    stop_fifo: str | None
-    remove: list[str]
+    record: str | None
+    """A folder in which the warden holds `STOP_FIFO` open, and which it removes at the end."""
 
     def __init__(self, **fields: object) -> None:
         vars(self).update(fields)

@@ -16,7 +16,7 @@ import time
 from . import broker, libc, namespaces, processes
 from .canary import Canary
 from .confinement import Confinement
-from .plan import Plan
+from .plan import STOP_FIFO, Plan
 from .removal import remove_tree
 
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
@@ -70,8 +70,8 @@ def _fork_under_watch(plan: Plan, host: int, canary: Canary) -> int:
             processes.end_child(child)
         elif plan.host_pid:
             processes.end_descendants(child)
-        for folder in plan.remove:
-            remove_tree(folder)
+        if plan.record:
+            remove_tree(plan.record)
     os._exit(status)
 
 
@@ -91,9 +91,7 @@ def _become_first_process(plan: Plan, host: int, canary: Canary) -> int:
 
 def _as_seen_inside(plan: Plan) -> Plan:
     readable, writable = [*plan.readable, *namespaces.OWN_READABLE], [*plan.writable, *namespaces.OWN_WRITABLE]
-    return Plan(
-        **vars(plan) | {"readable": readable, "writable": writable, "host_pid": 0, "stop_fifo": None, "remove": []}
-    )
+    return Plan(**vars(plan) | {"readable": readable, "writable": writable, "host_pid": 0, "record": None})
 
 
 def _become_command(plan: Plan, report_to: int, canary: Canary, hosts_canary: Canary) -> None:
@@ -157,12 +155,12 @@ def _watch(plan: Plan, command: int, host: int, reports: _socket.socket, canary:
         reports.close()
         canary.remove()
     if plan.namespaces and (not report or marshal.loads(report)[1]):
-        plan.remove, plan.stop_fifo = [], None  # The host tries again in the same folders, without namespaces.
+        plan.record = None  # The host tries again in the same folders, without namespaces.
     listener = struct.unpack("i", rights[0][2])[0] if rights else None
     stop = None
-    if plan.stop_fifo:
-        os.mkfifo(plan.stop_fifo, 0o600)
-        stop = os.open(plan.stop_fifo, os.O_RDWR)
+    if plan.record:
+        os.mkfifo(f"{plan.record}/{STOP_FIFO}", 0o600)
+        stop = os.open(f"{plan.record}/{STOP_FIFO}", os.O_RDWR)
     os.close(0)
     os.close(1)
     if not report:
