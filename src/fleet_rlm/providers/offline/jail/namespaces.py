@@ -7,6 +7,7 @@ import resource
 import struct
 
 from . import libc, mounts
+from .confinement import set_limit
 from .plan import Plan
 from .syscalls import NUMBERS
 
@@ -85,18 +86,13 @@ def _make_dev(root: mounts.NewRoot, plan: Plan) -> None:
 def _make_proc(root: mounts.NewRoot, plan: Plan) -> None:
     root.mount("proc", "/proc")
     if bounds_processes(plan.as_root):
-        resource.setrlimit(resource.RLIMIT_NPROC, (_within_own_limit(plan.processes),) * 2)
+        set_limit(resource.RLIMIT_NPROC, plan.processes)
         if plan.as_root:  # On an older kernel this would set the host's.
             _write(root / "/proc/sys/kernel/pid_max", str(_RESERVED_PIDS + plan.processes))
     os.mkdir(empty := root / "/.empty")
     for entry in list(os.scandir(root / "/proc")):
         if entry.name not in _OPEN_IN_PROC:
             mounts.cover(entry.path, empty if entry.is_dir() else "/dev/null")
-
-
-def _within_own_limit(processes: int) -> int:
-    ceiling = resource.getrlimit(resource.RLIMIT_NPROC)[1]
-    return processes if ceiling == resource.RLIM_INFINITY else min(processes, ceiling)
 
 
 def _write(path: str, text: str) -> None:
