@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterable
 from contextlib import suppress
 
 from fleet_rlm.errors import WorkspaceError
+from fleet_rlm.providers.offline.jail.descriptors import closing
 from fleet_rlm.sandbox.archives import Entry, OnUnreadable
 
 _KERNEL_CHUNK_BYTES = 2**26
@@ -48,20 +49,15 @@ def copy_entries(
         if source is None:
             make_folder(name)
             continue
-        try:
-            mode = 0o755 if status.st_mode & stat.S_IXUSR else 0o644
-            target = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode, dir_fd=folder)
-            try:
-                done = 0
-                while done < status.st_size:
-                    if not (count := _copy_part(source, target, done, status.st_size - done)):
-                        raise WorkspaceError(f"{path} shrank while it was being sent. Try again.")
-                    done += count
-                    yield count
-            finally:
-                os.close(target)
-        finally:
-            os.close(source)
+        mode = 0o755 if status.st_mode & stat.S_IXUSR else 0o644
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+        with closing(source), closing(os.open(name, flags, mode, dir_fd=folder)) as target:
+            done = 0
+            while done < status.st_size:
+                if not (count := _copy_part(source, target, done, status.st_size - done)):
+                    raise WorkspaceError(f"{path} shrank while it was being sent. Try again.")
+                done += count
+                yield count
     # Last, so that nothing is written through one. A folder of the same name holds files that were asked for by name.
     for destination, name in links:
         with suppress(FileExistsError):

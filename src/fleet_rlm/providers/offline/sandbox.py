@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO
 
@@ -17,6 +17,7 @@ from fleet_rlm.errors import SandboxError, SandboxLost
 from fleet_rlm.providers.offline import launch
 from fleet_rlm.providers.offline.copying import copy_entries
 from fleet_rlm.providers.offline.environments import Environment
+from fleet_rlm.providers.offline.jail.descriptors import open_folder
 from fleet_rlm.providers.offline.jail.removal import remove_tree
 from fleet_rlm.providers.offline.python import Python
 from fleet_rlm.sandbox.archives import Entry, OnUnreadable
@@ -213,15 +214,10 @@ class OfflineSandbox:
                 remove_tree(str(self._root.parent))
 
 
-@contextlib.contextmanager
-def _made_folder(path: Path) -> Iterator[int]:
+def _made_folder(path: Path) -> contextlib.AbstractContextManager[int]:
     with contextlib.suppress(FileExistsError):
         path.mkdir()
-    folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        yield folder
-    finally:
-        os.close(folder)
+    return open_folder(path)
 
 
 def _usable_mib(limit: int | None) -> int:

@@ -11,6 +11,7 @@ import os
 import struct
 
 from . import libc, processes
+from .descriptors import closing
 from .syscalls import NUMBERS
 
 _RECEIVE, _SEND = 0xC0502100, 0xC0182101
@@ -61,7 +62,7 @@ def _change_metadata(caller: int, name: str, arguments: list[int], writable: lis
     follow = not (name == "utimensat" and arguments[3] & _AT_SYMLINK_NOFOLLOW)
 
     file = os.open(_as_seen_by(caller, start, path), os.O_PATH | (0 if follow or not path else os.O_NOFOLLOW))
-    try:
+    with closing(file):
         pinned = f"/proc/self/fd/{file}"
         name_of_file = os.readlink(pinned)
         if not f"{name_of_file}/".startswith(tuple(f"{folder}/" for folder in writable)):
@@ -74,8 +75,6 @@ def _change_metadata(caller: int, name: str, arguments: list[int], writable: lis
             libc.call("utimensat", _AT_FDCWD, pinned.encode(), times, 0)
         else:
             os.chmod(pinned, value & 0o1777)  # never set-user-ID
-    finally:
-        os.close(file)
 
 
 def _as_seen_by(caller: int, start: int, address: int) -> str:

@@ -5,6 +5,7 @@ import stat
 import struct
 
 from . import libc
+from .descriptors import closing
 from .plan import Plan
 
 TRUNCATE_ABI = 3
@@ -49,13 +50,10 @@ def restrict(plan: Plan, version: int) -> None:
         **({"/dev/tty": _USE_FILE | _IOCTL} if plan.namespaces else {}),
         **dict.fromkeys(plan.writable, ~(_MAKE_CHAR | _MAKE_BLOCK)),
     }
-    ruleset = libc.call("syscall", _CREATE_RULESET, handled, len(handled), 0)
-    try:
+    with closing(libc.call("syscall", _CREATE_RULESET, handled, len(handled), 0)) as ruleset:
         for path, rights in grants.items():
             _grant(ruleset, path, rights & known)
         libc.call("syscall", _RESTRICT_SELF, ruleset, 0)
-    finally:
-        os.close(ruleset)
 
 
 def _grant(ruleset: int, path: str, rights: int) -> None:
@@ -63,9 +61,7 @@ def _grant(ruleset: int, path: str, rights: int) -> None:
         target = os.open(path, os.O_PATH)
     except OSError:
         return  # not on this machine, or out of the user's own reach
-    try:
+    with closing(target):
         if not stat.S_ISDIR(os.fstat(target).st_mode):
             rights &= _EXECUTE | _USE_FILE | _IOCTL
         libc.call("syscall", _ADD_RULE, ruleset, 1, struct.pack("=Qi", rights, target), 0)
-    finally:
-        os.close(target)

@@ -5,6 +5,7 @@ import os
 import struct
 
 from . import libc
+from .descriptors import closing
 
 _READ_ONLY, _NO_SETUID, _BIND, _RECURSIVE, _PRIVATE = 1, 2, 0x1000, 0x4000, 0x40000
 _MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE = 442, -100, 0x8000
@@ -78,13 +79,9 @@ class NewRoot:
 
     def _overlay(self, path: str) -> None:
         """Not a bind mount, through which the host's Unix sockets would answer. Our own files go on top."""
-        folders = [os.open(layer, os.O_PATH) for layer in (self / path, path)]
-        try:
-            layers = ":".join(f"/proc/self/fd/{folder}" for folder in folders)  # A name could hold ":" or ",".
+        with closing(os.open(self / path, os.O_PATH)) as ours, closing(os.open(path, os.O_PATH)) as hosts:
+            layers = f"/proc/self/fd/{ours}:/proc/self/fd/{hosts}"  # A name could hold ":" or ",".
             _mount("overlay", self / path, "overlay", _READ_ONLY | _NO_SETUID, f"lowerdir={layers}")
-        finally:
-            for folder in folders:
-                os.close(folder)
 
 
 def _is_in(path: str, *folders: str) -> bool:
