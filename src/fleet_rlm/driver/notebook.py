@@ -13,6 +13,18 @@ if TYPE_CHECKING:
     from typing import Any
 
 _CO_COROUTINE = 0x80
+# The first that matches decides. Field 0 is what its group took, and `pip` is that as a call of pip.
+_INSTEAD_OF_IPYTHON = {
+    r"[!%](?:pip3?|conda|uv pip) +(install .*)": "run({pip!r}), which needs a sandbox with pip and a network",
+    r"%cd +(.*)": "os.chdir({0!r})",
+    r"(?:\w+ *= *)?!(?!=)(.+)|%((?:ls|pwd|cat)\b.*)": "run({0!r}), which returns exit_code, stdout and stderr",
+    r"%%(ba)?sh\b": 'run("""the script""")',
+    r"%%?time": "time.perf_counter() before and after, or timeit.timeit(...)",
+    r"%(matplotlib|(re)?load_ext|autoreload)": "the cell without that line",
+    r"%%?[a-z]": "Python, or run(command) for a shell command",
+    r"\?{1,2}([\w.]+)$|([\w.]+)\?{1,2}$": "help({0})",
+    r">>>": "the code without its prompts",
+}
 
 
 class Notebook:
@@ -74,25 +86,9 @@ def _awaits(code: CodeType) -> bool:
 
 def advice_for(line: str) -> str:
     """For a line that does not compile: the plain Python, if it is IPython's syntax."""
-    line = line.strip()
-    if match := re.match(r"[!%](?:pip3?|conda|uv pip) +(install .*)", line):
-        instead = f"run({'python -m pip ' + match[1]!r}), which needs a sandbox with pip and a network"
-    elif match := re.match(r"%cd +(.*)", line):
-        instead = f"os.chdir({match[1]!r})"
-    elif match := re.match(r"(?:\w+ *= *)?!(?!=)(.+)|%((?:ls|pwd|cat)\b.*)", line):
-        instead = f"run({(match[1] or match[2]).strip()!r}), which returns exit_code, stdout and stderr"
-    elif re.match(r"%%(ba)?sh\b", line):
-        instead = 'run("""the script""")'
-    elif re.match(r"%%?time", line):
-        instead = "time.perf_counter() before and after, or timeit.timeit(...)"
-    elif re.match(r"%(matplotlib|(re)?load_ext|autoreload)", line):
-        instead = "the cell without that line"
-    elif re.match(r"%%?[a-z]", line):
-        instead = "Python, or run(command) for a shell command"
-    elif match := re.fullmatch(r"\?{1,2}([\w.]+)|([\w.]+)\?{1,2}", line):
-        instead = f"help({match[1] or match[2]})"
-    elif line.startswith(">>>"):
-        instead = "the code without its prompts"
-    else:
-        return ""
-    return f"\nCells are plain Python, without IPython's syntax. Write {instead}."
+    for syntax, instead in _INSTEAD_OF_IPYTHON.items():
+        if match := re.match(syntax, line.strip()):
+            taken = match[match.lastindex or 0]
+            advice = instead.format(taken.strip(), pip=f"python -m pip {taken}")
+            return f"\nCells are plain Python, without IPython's syntax. Write {advice}."
+    return ""
