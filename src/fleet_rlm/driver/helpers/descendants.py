@@ -21,14 +21,12 @@ def new_mark() -> int:
 
 def put_mark(pid: int, mark: int) -> None:
     """On a process that has not started any other yet."""
-
     if sys.platform == "linux":
         with suppress(OSError, ValueError):
             resource.prlimit(pid, _RLIMIT_LOCKS, (mark, resource.getrlimit(_RLIMIT_LOCKS)[1]))
 
 
 def marked(mark: int) -> set[int]:
-
     found: set[int] = set()
     if sys.platform == "linux":
         for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
@@ -40,7 +38,6 @@ def marked(mark: int) -> set[int]:
 
 def kill_marked(mark: int) -> None:
     """Until a search finds no new one: a process can fork between being found and being killed."""
-
     seen = {os.getpid()}
     while found := marked(mark) - seen:
         for pid in found:

@@ -10,7 +10,7 @@ from itertools import islice
 
 from ..folders import folder
 from .copies import ARCHIVES, BINARY_DOCUMENTS, NOTICE, UNPACKED, text_copy
-from .formats import BadFile
+from .formats import BadFile, unread_compression
 from .lines import FALSE_ENDS, count_lfs, declared_encoding, has_false_ends, head_of, is_context, open_lines
 
 TYPE_CHECKING = False
@@ -141,8 +141,6 @@ def has_text(path: str, head: bytes, left_out: LeftOut) -> bool:
 def _unread_compression(path: str, head: bytes) -> str | None:
     if head.isascii() and b"\0" not in head:  # Most files, and at no cost.
         return None
-    from .formats import unread_compression
-
     return unread_compression(path, head)
 
 

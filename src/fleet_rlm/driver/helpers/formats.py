@@ -93,10 +93,12 @@ def has_signature(head: bytes) -> bool:
     return any(re.match(start, head[:1024], re.DOTALL) for start in (*_UNREAD_COMPRESSION, *_KINDS))
 
 
-def is_utf8(sample: bytes) -> bool:
-    """It may end within a character."""
+def is_utf8(sample: bytes, *, whole: bool = False) -> bool:
+    """Unless it is `whole`, it may end within a character."""
+    if sample.isascii():
+        return True
     try:
-        codecs.getincrementaldecoder("utf-8")().decode(sample)
+        codecs.utf_8_decode(sample, "strict", whole)
     except UnicodeDecodeError:
         return False
     return True

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import io
 import os
+from contextlib import suppress
 
 from ..folders import STARTED_WITH
 from .copies import is_text_copy
@@ -59,11 +60,8 @@ def open_utf8(path: str | os.PathLike[str], encoding: str | None = None) -> IO[b
 def head_of(path: str | os.PathLike[str], size: int = 1024, encoding: str | None = None) -> bytes:
     """The start of what `open_utf8` gives, or as much as there is before a fault."""
     head = b""
-    try:
-        with open_utf8(path, encoding) as file:
-            head = file.read(size)
-    except BadFile:
-        pass
+    with suppress(BadFile), open_utf8(path, encoding) as file:
+        head = file.read(size)
     return head
 
 
@@ -79,15 +77,12 @@ def _has_only_crs(path: str | os.PathLike[str], encoding: str | None) -> bool:
     if not os.path.isfile(path):
         return False
     has_cr = False
-    try:
-        with open_utf8(path, encoding) as file:
-            while block := file.read(_BLOCK_BYTES):
-                if b"\n" in block:
-                    has_cr = False
-                    break
-                has_cr = has_cr or b"\r" in block
-    except BadFile:  # The reader will come to that.
-        pass
+    with suppress(BadFile), open_utf8(path, encoding) as file:  # The reader will come to a fault.
+        while block := file.read(_BLOCK_BYTES):
+            if b"\n" in block:
+                has_cr = False
+                break
+            has_cr = has_cr or b"\r" in block
     return has_cr
 
 

@@ -11,13 +11,7 @@ from ..output import without_redraws
 from .copies import ARCHIVES, UNPACKED
 from .files import as_stored, as_text
 from .formats import BadFile, binary_kind, compression_of, encoding_of, is_utf8, unread_compression
-from .lines import (
-    FALSE_ENDS,
-    declared_encoding,
-    has_false_ends,
-    open_utf8,
-    with_lf,
-)
+from .lines import FALSE_ENDS, declared_encoding, has_false_ends, open_utf8, with_lf
 
 _SAMPLE_BYTES = 2**20
 _WINDOW_BYTES = 2**15

@@ -39,7 +39,6 @@ class _Finished(dict[str, "Any"]):
     """Code gets the output as it was written. A model that prints all this is spared the redraws."""
 
     def __repr__(self) -> str:
-
         return repr({key: without_redraws(value) if isinstance(value, str) else value for key, value in self.items()})
 
 
@@ -104,7 +103,6 @@ def start_background_process(command: str, *, cwd: str | None = None) -> str:
 
 def read_process_logs(process_id: str, max_bytes: int | None = 20_000) -> dict[str, Any]:
     """Return {output, omitted_bytes, running, exit_code}: the last max_bytes of a background process's output."""
-
     home = _home(process_id)
     running = _is_running(home)  # asked first, so that the output of a process that has ended is complete
     with open(f"{home}/log", "rb") as log:
@@ -123,7 +121,6 @@ def read_process_logs(process_id: str, max_bytes: int | None = 20_000) -> dict[s
 
 def kill_process(process_id: str, grace_seconds: float = 2) -> dict[str, Any]:
     """Stop a background process and its children (SIGTERM, then SIGKILL). Returns what read_process_logs does."""
-
     from . import descendants
 
     home = _home(process_id)
@@ -212,7 +209,6 @@ def shell() -> str:
 
 
 def _signal_group(group: int, number: int) -> None:
-
     with suppress(ProcessLookupError):
         os.killpg(group, number)
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from . import files
 from .copies import NOTICE
-from .formats import compression_of, encoding_of
+from .formats import compression_of, encoding_of, is_utf8
 from .lines import count_lfs, declared_encoding
 from .needles import Needles
 
@@ -68,7 +68,7 @@ class Scan:
         is_small = len(head) < _LARGE_BYTES
         is_ordinary = (
             (b"\n" in head or (is_small and b"\r" not in head))
-            and _is_utf_8(head if is_small else head[: head.rfind(b"\n")])
+            and is_utf8(head if is_small else head[: head.rfind(b"\n")], whole=True)
             and not compression_of(head)
             and encoding_of(head, declared_encoding(path)) == "utf-8"
             and not head.startswith(NOTICE.encode())
@@ -122,7 +122,7 @@ class Scan:
             self._left_out["what cannot be read"].add(path)
 
     def _check_bytes(self, path: str, data: bytes) -> None:
-        if not _is_utf_8(data):
+        if not is_utf8(data, whole=True):
             files.note_bad_bytes(path, self._left_out)
 
     def _lines_in(self, blocks: Iterable[tuple[int, bytes]]) -> Iterator[tuple[int, str]]:
@@ -164,10 +164,3 @@ def _next_block(file: IO[AnyStr]) -> AnyStr:
 def _split(first: int, data: bytes) -> list[str]:
     text = data.decode("utf-8-sig" if first == 1 else "utf-8", "replace")
     return text.replace("\r\n", "\n").removesuffix("\n").split("\n") if text else []
-
-
-def _is_utf_8(data: bytes) -> bool:
-    try:
-        return data.isascii() or bool(data.decode())
-    except UnicodeDecodeError:
-        return False
