@@ -16,6 +16,7 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from operator import methodcaller
 from time import clock_gettime, monotonic
 from typing import Any, NoReturn
 
@@ -156,11 +157,11 @@ def _items(runner: Runner, own_builtins: dict[str, object]) -> list[_Item]:
     items: list[_Item] = [("", _settle, (runner, state, runner._host.fields, dict(os.environ), sys.path, sources))]
     with suppress(OSError):
         items.append(("the working folder", os.chdir, (os.getcwd(),)))
-    items.append(("the buffers of add_buffer", _update, (text, "_buffers", text._buffers)))
+    items.append(("the buffers of add_buffer", setattr, (text, "_buffers", text._buffers)))
     if random := sys.modules.get("random"):
-        items.append(("the state of random", _call, (random, "setstate", random.getstate())))
+        items.append(("the state of random", methodcaller("setstate", random.getstate()), (random,)))
     if random := sys.modules.get("numpy.random"):
-        items.append(("the state of numpy.random", _call, (random, "set_state", random.get_state())))
+        items.append(("the state of numpy.random", methodcaller("set_state", random.get_state()), (random,)))
     for module, own in (builtins, own_builtins), (sys.modules["__main__"], {}):
         for name, value in vars(module).items():
             is_last_value = module is builtins and name == "_"
@@ -176,11 +177,3 @@ def _settle(runner: Runner, state: Any, fields: Any, environment: Any, path: Any
     os.environ.update(environment)
     sys.path[:] = path
     linecache.cache.update(sources)
-
-
-def _update(module: object, name: str, entries: dict[str, object]) -> None:
-    getattr(module, name).update(entries)
-
-
-def _call(module: object, name: str, argument: object) -> None:
-    getattr(module, name)(argument)

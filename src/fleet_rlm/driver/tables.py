@@ -1,15 +1,10 @@
 """What counts as a frame; and Arrow's tables and polars' frames as Arrow streams, and back."""
 
-from __future__ import annotations
-
 import importlib
 import struct
 import sys
 from io import BytesIO
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from typing import Any
 
 _IN_SANDBOX = __package__ == "_fleet_rlm"
 _FRAMES = {("pandas", "DataFrame"), ("pandas", "Series"), ("polars", "DataFrame"), ("pyarrow", "Table")}

@@ -23,7 +23,7 @@ _PIECE = 2**20
 _ITEM_BYTES = 8
 _LEAF = {"$": "leaf", "v": 0}
 _LEAF_TYPES = (str, bytes, memoryview)
-_SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_CONTAINERS = {"dict": dict, "tuple": tuple, "set": set, "frozenset": frozenset}
 
 # `json.dumps` would build this anew for every message, which costs more than encoding a small one.
 _encode = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
@@ -240,10 +240,8 @@ def _reduce(value: Any) -> tuple[str, Any]:
 
 
 def _revive(tag: str, content: Any) -> Any:
-    if tag in _SEQUENCES:
-        return _SEQUENCES[tag](content)
-    if tag == "dict":
-        return dict(content)
+    if tag in _CONTAINERS:
+        return _CONTAINERS[tag](content)
     if tag in ("numpy", "pandas", "table"):
         from .arrays import revive_numpy, revive_pandas
         from .tables import revive_table

@@ -1,16 +1,11 @@
 """The lines of large files that hold a needle, from `rg`. It is given the files by name, so it passes over none."""
 
-from __future__ import annotations
-
 import os
 import re
 import subprocess
+from collections.abc import Iterator
 
 from .needles import FOLDS, Needles
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
 
 _OPTIONS = (
     "--no-config --text --encoding=none --no-mmap --threads=1 --line-buffered "
