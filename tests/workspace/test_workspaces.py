@@ -68,9 +68,12 @@ def test_a_folder_is_what_git_would_add_without_env_files(tmp_path, git):
     assert not any(".git/" in name for _, name in select(root, "project"))
 
 
-def test_an_ignore_rule_with_a_backward_range_spoils_no_other(tmp_path):
-    root = fill(tmp_path / "root", {".gitignore": "*.[a-Z]\n*.log\n", "a.log": "", "a.py": ""})
-    assert [name for _, name in select(root, "root")] == ["root", "root/.gitignore", "root/a.py"]
+def test_an_ignore_rule_with_a_backward_range_means_what_it_does_to_git(tmp_path, git):
+    files = dict.fromkeys(["x.a", "x.b", "x.Z", "x.5", "z-a.log"], "")
+    root = fill(tmp_path / "root", {".gitignore": "*.[a-Z0-9]\nz-a.log\n", **files})
+    git(root, "init", "-q")
+    sent = {path.name for path, _ in select(root, "root") if path.is_file()}
+    assert sent == set(git(root, "ls-files", "-o", "--exclude-standard").split()) == {".gitignore", "x.b", "x.Z"}
 
 
 def test_what_cannot_be_sent_is_named_in_a_warning(tmp_path, caplog):

@@ -71,9 +71,15 @@ def parse_ignore_rules(lines: Iterable[str]) -> GitIgnoreSpec:
     """git skips a line that is no pattern; pathspec refuses the whole file."""
     patterns: list[Any] = []
     for line in lines:
+        rule = re.sub(r"\[[^][]*]", _without_backward_ranges, line)
         with suppress(ValueError, re.error):
-            patterns += GitIgnoreSpec.from_lines([line]).patterns
+            patterns += GitIgnoreSpec.from_lines([rule]).patterns
     return GitIgnoreSpec(patterns)
+
+
+def _without_backward_ranges(brackets: re.Match[str]) -> str:
+    """To git, `[a-Z]` is `[a]`."""
+    return re.sub(r"(\w)-(\w)", lambda ends: ends[1] if ends[1] > ends[2] else ends[0], brackets[0])
 
 
 def _walk(root: Path, folder: Path, name: str, rules: _Rules, left_out: LeftOut) -> Iterator[Entry]:
