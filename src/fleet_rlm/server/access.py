@@ -1,4 +1,4 @@
-"""What belongs to a user, and what on this machine a user may name. `path` and `repo` block."""
+"""What belongs to a user, and what on this machine a user may name. `path`, `repo` and `made_by` block."""
 
 import hashlib
 import json
@@ -13,6 +13,7 @@ from urllib.request import url2pathname
 
 from fleet_rlm.errors import WorkspaceError
 from fleet_rlm.interpreter.runtime import has_volumes
+from fleet_rlm.runs.runlog import RunLog
 from fleet_rlm.runtime.skills.store import Skills
 from fleet_rlm.server.auth import Identity
 from fleet_rlm.server.config import MCPRuntimeConfig
@@ -62,6 +63,15 @@ class Access:
     def volume_name(self) -> str | None:
         """The volume that each of the user's sandboxes has, if the provider has volumes."""
         return f"user-{self.key}" if has_volumes(self.config.provider) else None
+
+    def run_log(self, run_id: str) -> RunLog:
+        """That of one of the user's runs."""
+        return RunLog(self.runs_folder, run_id)
+
+    def made_by(self, run_id: str) -> dict[str, Path]:
+        """The files in a run's folder, by their names there. A run that failed has made files too."""
+        folder = self.run_log(run_id).artifacts
+        return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
 
     def run_options(self) -> dict[str, Any]:
         """The keywords that every run of this user has, be it a turn, `ask` or a module."""

@@ -5,11 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from fleet_rlm.hosts import real_path_in
-from fleet_rlm.runs.runlog import RunLog
 from fleet_rlm.server.access import Access
 from fleet_rlm.server.conversations.quota import sizes_in
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.storage.records import Artifact, Folder, Upload
+from fleet_rlm.stored import make_private_folder
 
 
 class ConversationFiles:
@@ -19,7 +19,7 @@ class ConversationFiles:
         """Only for an id that the store has found to be this user's."""
         self._folder = access.folder / "conversations" / conversation_id
         self.uploads_folder = self._folder / "uploads"
-        self._runs_folder = access.runs_folder
+        self._access = access
 
     def upload_paths(self) -> list[str]:
         """Where the uploads are on this machine."""
@@ -39,21 +39,21 @@ class ConversationFiles:
     def note_run(self, run_id: str) -> None:
         """A user's runs share a folder, so an empty file says which are this conversation's."""
         with suppress(OSError):  # As with its log, a full disk does not cost the run.
-            (self._made("runs") / run_id).touch()
+            make_private_folder(self._folder)
+            (self._folder / "runs").mkdir(exist_ok=True)
+            (self._folder / "runs" / run_id).touch()
 
     def artifacts(self, run_id: str) -> list[Artifact]:
         """The files that a run made."""
-        folder = RunLog(self._runs_folder, run_id).artifacts
-        paths = sorted(filter(Path.is_file, folder.rglob("*")))
         return [
-            Artifact(turn_id=run_id, name=_printable(path.relative_to(folder)), size_bytes=path.stat().st_size)
-            for path in paths
+            Artifact(turn_id=run_id, name=name.encode(errors="replace").decode(), size_bytes=path.stat().st_size)
+            for name, path in self._access.made_by(run_id).items()
         ]
 
     def artifact(self, run_id: str, name: str) -> Path:
         """Where one of those is, if the run is this conversation's."""
         if run_id in self._run_ids():
-            folder = RunLog(self._runs_folder, run_id).artifacts
+            folder = self._access.run_log(run_id).artifacts
             with suppress(OSError, ValueError):
                 if (path := real_path_in(folder, name)).is_file():
                     return path
@@ -62,19 +62,10 @@ class ConversationFiles:
     def delete(self) -> None:
         """Delete the uploads, and every run's log and artifacts."""
         for run_id in self._run_ids():
-            log = RunLog(self._runs_folder, run_id)
+            log = self._access.run_log(run_id)
             log.path.unlink(missing_ok=True)
             shutil.rmtree(log.artifacts, ignore_errors=True)
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _run_ids(self) -> list[str]:
         return [path.name for path in self._folder.glob("runs/*")]
-
-    def _made(self, name: str) -> Path:
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (folder := self._folder / name).mkdir(exist_ok=True)
-        return folder
-
-
-def _printable(path: Path) -> str:
-    return path.as_posix().encode(errors="replace").decode()

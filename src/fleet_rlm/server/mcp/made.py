@@ -14,7 +14,6 @@ from mcp import MCPError, types
 
 from fleet_rlm.hosts import real_path_in
 from fleet_rlm.runs.files import RunFiles
-from fleet_rlm.runs.runlog import RunLog
 from fleet_rlm.server.access import Access
 from fleet_rlm.server.mcp.paths import under_root
 from fleet_rlm.workspace.changes import Change, Changes, Tree
@@ -64,13 +63,6 @@ def made(access: Access, run_id: str, files: Mapping[str, Path], changes: Change
     return Made(data, blocks)
 
 
-def made_by_run(access: Access, run_id: str, changes: Changes) -> Made:
-    """From its folder, since a run that failed has made files too."""
-    files = run_files(access, run_id)
-    found = sorted(filter(Path.is_file, files.folder.rglob("*")))
-    return made(access, run_id, {path.relative_to(files.folder).as_posix(): path for path in found}, changes)
-
-
 def run_files(access: Access, run_id: str, warnings: list[str] | None = None) -> RunFiles:
     """The folder of one of the user's runs. Why a file could not be kept is added to `warnings`."""
 
@@ -78,13 +70,13 @@ def run_files(access: Access, run_id: str, warnings: list[str] | None = None) ->
         if kind == "warning" and warnings is not None:
             warnings.append(text)
 
-    return RunFiles(RunLog(access.runs_folder, run_id).artifacts, emit)
+    return RunFiles(access.run_log(run_id).artifacts, emit)
 
 
 def read_resource(access: Access, uri: str) -> types.TextResourceContents | types.BlobResourceContents:
     """A file that one of this user's calls made."""
     if match := _URI.fullmatch(uri):
-        folder = run_files(access, match[1]).folder
+        folder = access.run_log(match[1]).artifacts
         with suppress(OSError, ValueError):
             if (path := real_path_in(folder, unquote(match[2]))).is_file():
                 if path.stat().st_size > _RESOURCE_BYTES:

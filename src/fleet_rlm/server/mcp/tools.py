@@ -27,7 +27,7 @@ from fleet_rlm.sandbox.results import CellResult
 from fleet_rlm.server.access import Access, offered
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.mcp import working_folder
-from fleet_rlm.server.mcp.made import Made, made, made_by_run, run_files
+from fleet_rlm.server.mcp.made import Made, made, run_files
 from fleet_rlm.server.mcp.paths import expand, without_roots
 from fleet_rlm.server.sandboxes import UserSandbox
 from fleet_rlm.server.services import Caller
@@ -243,7 +243,7 @@ async def _follow(events: AsyncIterator[StreamEvent], call: Call) -> tuple[Strea
 
 def _run_result(call: Call, last: StreamEvent, warnings: list[str], changes: Changes, **more: Any) -> CallToolResult:
     run_id = last.id.rpartition(".")[0]
-    work = made_by_run(call, run_id, changes)
+    work = made(call, run_id, call.made_by(run_id), changes)
     data: dict[str, Any] = {"run_id": run_id} | last.payload | more | work.data
     if warnings:
         data["warnings"] = warnings

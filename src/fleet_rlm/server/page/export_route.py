@@ -7,7 +7,6 @@ from fastapi.responses import HTMLResponse, Response
 
 from fleet_rlm.config.concern import known_secrets
 from fleet_rlm.runs.redaction import Redactor
-from fleet_rlm.runs.runlog import RunLog
 from fleet_rlm.server.conversations.service import Conversation
 from fleet_rlm.server.page.export import ExportedTurn, turns_as_html
 from fleet_rlm.server.routes import CurrentCaller
@@ -33,7 +32,7 @@ def _as_html(caller: Caller, conversation: Conversation) -> str:
         return redactor.text(text, sys.maxsize)
 
     turns = [
-        ExportedTurn(redacted(turn.message), turn.events, RunLog(caller.runs_folder, turn.id).artifacts)
+        ExportedTurn(redacted(turn.message), turn.events, caller.run_log(turn.id).artifacts)
         for turn in conversation.turns
     ]
     title = redacted(conversation.title) or "Untitled"

@@ -9,7 +9,6 @@ from fleet_rlm.config.services import MlflowSettings
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.observability.extras import mlflow_settings
 from fleet_rlm.observability.mlflow_feedback import TEXT_CHARACTERS, log_feedback
-from fleet_rlm.runs.runlog import RunLog
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.routes import CurrentCaller
 
@@ -53,7 +52,7 @@ async def give_feedback(caller: CurrentCaller, feedback: Feedback) -> Saved:
         raise ApiError(409, "mlflow_off", "Feedback is kept in MLflow, which is off. Set MLFLOW_ENABLED=1.")
 
     def give() -> str | None:
-        if caller.config.is_shared and not RunLog(caller.runs_folder, feedback.run_id).path.exists():
+        if caller.config.is_shared and not caller.run_log(feedback.run_id).path.exists():
             raise ApiError(404, "not_found", "You have no such run.")
         return log_feedback(**feedback.model_dump(), user=f"{caller.identity.tenant}/{caller.identity.user}")
 
