@@ -5,11 +5,12 @@ from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+from fleet_rlm.config.concern import Concern
+from fleet_rlm.interpreter.session import DaytonaSandboxSession
 from fleet_rlm.server.access import Access
 from fleet_rlm.server.config import MCPRuntimeConfig
 from fleet_rlm.server.conversations.service import Conversations
 from fleet_rlm.server.sandboxes import Sandboxes
-from fleet_rlm.server.trials import Trials
 from fleet_rlm.server.work import Work
 from fleet_rlm.threads import in_thread
 
@@ -22,7 +23,8 @@ class Services(NamedTuple):
     conversations: Conversations
     sandboxes: Sandboxes
     work: Work
-    trials: Trials
+    trials: dict[type[Concern], tuple[Concern | None, str | None]]
+    """The last test of the model and of the sandbox: the settings that it tried, and why it failed, if it did."""
 
 
 @asynccontextmanager
@@ -33,7 +35,7 @@ async def open_services(config: MCPRuntimeConfig) -> AsyncIterator[Services]:
         aclosing(Sandboxes(config)) as sandboxes,
         aclosing(Work(config)) as work,
     ):
-        yield Services(conversations, sandboxes, work, Trials())
+        yield Services(conversations, sandboxes, work, {})
 
 
 @dataclass(frozen=True)
@@ -45,3 +47,12 @@ class Caller(Access):
     async def in_thread(self, function: Callable[[], T]) -> T:
         """Call a blocking function, as one of the calls that this user may have running."""
         return await self.services.work.run(self.identity, lambda: in_thread(function))
+
+    async def in_sandbox(self, function: Callable[[DaytonaSandboxSession], T]) -> T:
+        """As `in_thread`, with the user's own sandbox, which is started if need be."""
+
+        async def call() -> T:
+            async with self.services.sandboxes.use(self.identity) as sandbox:
+                return await in_thread(lambda: function(sandbox.interpreter.session))
+
+        return await self.services.work.run(self.identity, call)

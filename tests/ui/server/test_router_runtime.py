@@ -43,6 +43,19 @@ def test_a_setting_that_breaks_later_is_a_finding(api, env_file):
     assert "DAYTONA_API_KEY" in trial["detail"]
 
 
+def test_a_failed_test_is_in_the_status_until_its_settings_change(api, env_file):
+    client = api()
+    trial = client.post("runtime/tests/lm").json()
+    assert client.get("runtime/status").json()["failed_tests"] == [trial["detail"]]
+    env_file.write_text("DSPY_LM_MAX_TOKENS=1234")
+    assert client.get("runtime/status").json()["failed_tests"] == []
+
+
+def test_the_users_sandbox_is_described(api):
+    sandbox = api().get("runtime/sandbox").json()
+    assert (sandbox["provider"], sandbox["python"][:2], sandbox["added"]) == ("offline", "3.", [])
+
+
 def test_a_shared_servers_settings_are_read_only(api, env_file):
     client = api(shared=True)
     assert client.get("runtime/settings").json()["editable"] is False

@@ -16,6 +16,7 @@ from fleet_rlm.config.models import ModelSettings
 from fleet_rlm.config.providers import DaytonaSettings
 from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.interpreter.diagnostics import Finding, diagnose, try_models, try_sandbox
+from fleet_rlm.interpreter.session import DaytonaSandboxSession
 from fleet_rlm.providers.automatic import provider_name
 from fleet_rlm.runs.models import choose_models
 from fleet_rlm.sandbox.spec import SandboxSpec
@@ -105,7 +106,7 @@ async def status(caller: CurrentCaller, request: Request) -> Status:
             model=model,
             roots=list(map(str, config.roots)),
             findings=findings,
-            failed_tests=caller.services.trials.failures(),
+            failed_tests=_failed_trials(caller),
         )
 
     return await caller.in_thread(look)
@@ -132,19 +133,17 @@ async def change_settings(caller: CurrentCaller, body: SettingsChange) -> Change
 async def read_sandbox(caller: CurrentCaller) -> Equipment:
     """From the caller's own sandbox, which is started if need be."""
 
-    async def ask() -> Equipment:
-        async with caller.services.sandboxes.use(caller.identity) as sandbox:
-            session = await in_thread(lambda: sandbox.interpreter.session)
-            greeting = session.driver.greeting
-            return Equipment(
-                provider=session.provider,
-                isolation=session.isolation,
-                python=greeting.python[:20].encode(errors="replace").decode(),
-                added=_packages(caller.config.sandbox_spec),
-                packages=sorted(greeting.packages or ()),
-            )
+    def describe(session: DaytonaSandboxSession) -> Equipment:
+        greeting = session.driver.greeting
+        return Equipment(
+            provider=session.provider,
+            isolation=session.isolation,
+            python=greeting.python[:20].encode(errors="replace").decode(),
+            added=_packages(caller.config.sandbox_spec),
+            packages=sorted(greeting.packages or ()),
+        )
 
-    return await caller.services.work.run(caller.identity, ask)
+    return await caller.in_sandbox(describe)
 
 
 @router.post("/tests/lm")
@@ -172,11 +171,24 @@ def _packages(spec: SandboxSpec | None) -> list[str]:
 
 
 async def _trial(caller: Caller, concern: type[Concern], attempt: Callable[[], str]) -> Trial:
-    note_outcome = await in_thread(lambda: caller.services.trials.begin(concern))
+    tested = await in_thread(lambda: _current(concern))
     started = monotonic()
     try:
         ok, detail = True, await caller.in_thread(attempt)
     except CodeInterpreterError as error:
         ok, detail = False, str(error)
-    note_outcome(None if ok else detail)
+    caller.services.trials[concern] = tested, None if ok else detail
     return Trial(ok=ok, detail=detail, seconds=round(monotonic() - started, 3))
+
+
+def _failed_trials(caller: Caller) -> list[str]:
+    """Why each last test failed, unless its settings have changed since."""
+    last = list(caller.services.trials.items())
+    return [failure for concern, (tested, failure) in last if failure and tested and tested == _current(concern)]
+
+
+def _current(concern: type[Concern]) -> Concern | None:
+    try:
+        return concern.load()
+    except ConfigurationError:  # The status has a finding for that.
+        return None

@@ -104,14 +104,10 @@ async def _pieces(caller: Caller, path: str, size: int) -> AsyncIterator[bytes]:
 
 
 async def _use(caller: Caller, use: Callable[[Files], T]) -> T:
-    async def attempt() -> T:
-        async with caller.services.sandboxes.use(caller.identity) as sandbox:
-            return await in_thread(lambda: use(sandbox.interpreter.session.volume))
-
     try:
         with suppress(SandboxLost):  # The volume has outlived it.
-            return await caller.services.work.run(caller.identity, attempt)
-        return await caller.services.work.run(caller.identity, attempt)
+            return await caller.in_sandbox(lambda session: use(session.volume))
+        return await caller.in_sandbox(lambda session: use(session.volume))
     except FileNotFoundError:
         raise ApiError(404, "not_found", "Your volume has no such file or folder.") from None
     except OSError as error:
