@@ -1,6 +1,7 @@
 """The account: its images, volumes and sandboxes, and the clock on which their leases end."""
 
 import asyncio
+import itertools
 import os
 import secrets
 import subprocess
@@ -19,9 +20,21 @@ from fleet_rlm.testing.emulator.images import Image, Images
 from fleet_rlm.testing.emulator.log import Log
 from fleet_rlm.testing.emulator.process import Process
 from fleet_rlm.testing.emulator.refusal import Refusal
-from fleet_rlm.testing.emulator.volumes import Volume, Volumes
 
 _HOOK_FOLDER = "/.emulator"
+
+
+@dataclass(eq=False)
+class Volume:
+    """A folder of the host that outlives the sandboxes which mount it."""
+
+    name: str
+    object_store: bool
+    """Whether Python in a sandbox is refused what an object store cannot do."""
+    id: str = field(default_factory=lambda: f"vol_{secrets.token_hex(8)}")
+    number: int = field(default_factory=itertools.count().__next__)
+    created_at: float = field(default_factory=time.time)
+    disk: Disk = field(default_factory=Disk, repr=False)
 
 
 @dataclass(eq=False)
@@ -49,6 +62,8 @@ class Sandbox:
     """How the 0.x API reports that it did not start."""
     disk: Disk = field(default_factory=Disk, repr=False)
     processes: dict[str, Process] = field(default_factory=dict, repr=False)
+    sessions: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
+    """Those of the 0.x API, each with its commands by their ids."""
     starting: asyncio.Lock = field(default_factory=asyncio.Lock, repr=False)
     """Held while a process starts, so that deletion cannot miss it."""
     deleted: asyncio.Event = field(default_factory=asyncio.Event, repr=False)
@@ -86,7 +101,7 @@ class Cloud:
     def __init__(self, images: Images, *, max_sandboxes: int | None, log_bytes: int, allow_unconfined: bool) -> None:
         self.api_key = f"dtn_{secrets.token_hex(24)}"
         self.images = images
-        self.volumes = Volumes()
+        self.volumes: list[Volume] = []
         self.sandboxes: dict[str, Sandbox] = {}
         """Every one ever made, oldest first."""
         self.running: dict[Sandbox, asyncio.TimerHandle] = {}
@@ -115,13 +130,11 @@ class Cloud:
         image: str | None,
         body: dict[str, Any],
         *,
-        labels: dict[str, str],
-        env: dict[str, str],
         memory_mib: int | None,
         lease_seconds: int,
         mounts: Mapping[str, Volume],
     ) -> Sandbox:
-        """A running sandbox, if its image is ready and the quota has room."""
+        """A running sandbox, if its image is ready and the quota has room. Both APIs have `labels` and `env`."""
         source = self.images.bootable(image)
         if self._closed:
             raise Refusal("SERVICE_UNAVAILABLE", "the emulator is stopping")
@@ -129,7 +142,7 @@ class Cloud:
         if most is not None and count >= most:
             message = f"the limit of {most} sandboxes is reached"
             raise Refusal("LIMIT_EXCEEDED", message, limit="max_sandboxes", current=count, max=most)
-        sandbox = Sandbox(source, body, labels, env, memory_mib, self.now(), mounts)
+        sandbox = Sandbox(source, body, body.get("labels", {}), body.get("env", {}), memory_mib, self.now(), mounts)
         if mounts:
             with sandbox.disk.write(f"{_HOOK_FOLDER}/sitecustomize.py", atomic=False) as hook:
                 hook.write(Path(object_store.__file__).read_bytes())
@@ -157,11 +170,27 @@ class Cloud:
             self._deletions.add(deletion)
             deletion.add_done_callback(self._deletions.discard)
 
-    def delete_volume(self, volume: Volume) -> None:
-        """Delete a volume, unless a running sandbox has it."""
+    def create_volume(self, name: str, *, object_store: bool) -> Volume:
+        """An empty volume, if the name is free."""
+        if any(volume.name == name for volume in self.volumes):
+            raise Refusal("CONFLICT", f"a volume named {name} already exists")
+        self.volumes.append(volume := Volume(name, object_store))
+        return volume
+
+    def get_volume(self, name_or_id: str) -> Volume:
+        """The volume, or a refusal."""
+        for volume in self.volumes:
+            if name_or_id in (volume.name, volume.id):
+                return volume
+        raise Refusal("VOLUME_NOT_FOUND", f"volume {name_or_id} not found")
+
+    def delete_volume(self, name_or_id: str) -> None:
+        """Delete a volume and its files, unless a running sandbox has it."""
+        volume = self.get_volume(name_or_id)
         if any(volume in sandbox.mounts.values() for sandbox in self.running):
             raise Refusal("CONFLICT", f"volume {volume.name} is in use by a sandbox")
         self.volumes.remove(volume)
+        volume.disk.erase()
 
     async def close(self) -> None:
         """Delete all sandboxes and volumes, and make no more."""
@@ -169,8 +198,8 @@ class Cloud:
         for sandbox in list(self.running):
             self.delete(sandbox)
         await asyncio.gather(*self._deletions)
-        for volume in list(self.volumes.all):
-            self.volumes.remove(volume)
+        while self.volumes:
+            self.volumes.pop().disk.erase()
 
     async def start_process(
         self,
@@ -220,6 +249,7 @@ class Cloud:
         async with sandbox.starting:
             await asyncio.gather(*(process.kill() for process in sandbox.processes.values()))
         sandbox.processes.clear()
+        sandbox.sessions.clear()
         sandbox.disk.erase()
         sandbox.status = "deleted"
         sandbox.deleted.set()

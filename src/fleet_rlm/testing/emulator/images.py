@@ -112,11 +112,10 @@ class Images:
             image.building = asyncio.create_task(_build(image, base, requirements))
         return image
 
-    def delete(self, name_or_id: str) -> None:
+    def delete(self, image: Image) -> None:
         """Remove one of the account's images, and stop its build."""
-        image = self.get(name_or_id)
         if not image.reference:
-            raise Refusal("FORBIDDEN", f"{name_or_id} is a platform image")
+            raise Refusal("FORBIDDEN", f"{image.id} is a platform image")
         self.all.remove(image)
         if image.building:
             image.building.cancel()

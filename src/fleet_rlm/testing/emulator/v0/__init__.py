@@ -12,7 +12,6 @@ from fleet_rlm.testing.emulator.wire import CLOUD, SANDBOX
 def install(app: web.Application) -> None:
     """Call this before another API is installed, whose middlewares then never see these requests."""
     app.middlewares.append(_admit)
-    app[sessions.SESSIONS] = {}
     app.add_routes([*sandboxes.routes, *snapshots.routes, *volumes.routes, *sessions.routes, *files.v0_routes])
 
 

@@ -43,8 +43,6 @@ async def _create(request: web.Request) -> web.Response:
         sandbox = cloud.create(
             "no-python" if error else built.id if built else body.get("snapshot"),
             body,
-            labels=body.get("labels", {}),
-            env=body.get("env", {}),
             memory_mib=body.get("memory", 0) * 1024 or None,
             lease_seconds=_seconds(body.get("autoStopInterval", 15)),
             mounts=mounts,

@@ -23,9 +23,6 @@ _CLOSE_DELAY_SECONDS = 1
 _ACTIVITY_SECONDS = 50
 _FIRST_SDK_WITH_PREFIXES = [0, 27]
 
-Session = dict[str, Command]
-SESSIONS = web.AppKey("sessions", dict[Sandbox, dict[str, Session]])
-
 
 class _LogSocket(web.WebSocketResponse):
     async def write(self, data: Any) -> None:
@@ -38,9 +35,7 @@ routes = web.RouteTableDef()
 @routes.post(_SESSIONS)
 async def _create(request: web.Request) -> web.Response:
     name = (await read(request, models.CreateSessionRequest))["sessionId"]
-    for gone in request.app[SESSIONS].keys() - request.app[CLOUD].running.keys():
-        del request.app[SESSIONS][gone]
-    sessions = _sessions(request)
+    sessions = request[SANDBOX].sessions
     if name in sessions:
         raise Refusal("CONFLICT", "session already exists")
     sessions[name] = {}
@@ -49,7 +44,7 @@ async def _create(request: web.Request) -> web.Response:
 
 @routes.get(_SESSIONS)
 async def _search(request: web.Request) -> web.Response:
-    sessions = _sessions(request).items()
+    sessions = request[SANDBOX].sessions.items()
     found = [{"sessionId": name, "commands": [*map(_describe, session.values())]} for name, session in sessions]
     return reply(models.Session, found)
 
@@ -57,7 +52,7 @@ async def _search(request: web.Request) -> web.Response:
 @routes.delete(f"{_SESSIONS}/{{session}}")
 async def _delete(request: web.Request) -> web.Response:
     session = _session(request)
-    del _sessions(request)[request.match_info["session"]]
+    del request[SANDBOX].sessions[request.match_info["session"]]
     await asyncio.gather(*(command.kill() for command in session.values()))
     return web.Response(status=204)
 
@@ -133,12 +128,8 @@ async def _wait_for_change(cloud: Cloud, sandbox: Sandbox, command: Command) -> 
             cloud.renew(sandbox, sandbox.lease_seconds)
 
 
-def _sessions(request: web.Request) -> dict[str, Session]:
-    return request.app[SESSIONS].setdefault(request[SANDBOX], {})
-
-
-def _session(request: web.Request) -> Session:
-    session = _sessions(request).get(request.match_info["session"])
+def _session(request: web.Request) -> dict[str, Command]:
+    session = request[SANDBOX].sessions.get(request.match_info["session"])
     if session is None:
         raise Refusal("NOT_FOUND", "session not found")
     return session

@@ -48,7 +48,7 @@ async def _get(request: web.Request) -> web.Response:
 
 @routes.delete("/api/snapshots/{id}")
 async def _delete(request: web.Request) -> web.Response:
-    request.app[CLOUD].images.delete(_find(request).id)
+    request.app[CLOUD].images.delete(_find(request))
     return web.Response()
 
 

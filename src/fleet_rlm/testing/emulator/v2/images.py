@@ -66,7 +66,7 @@ async def _delete(request: web.Request) -> web.Response:
     image = _find(request)
     if any(sandbox.source is image for sandbox in cloud.running):
         raise Refusal("CONFLICT", f"image {image.id} is in use by a sandbox")
-    cloud.images.delete(image.id)
+    cloud.images.delete(image)
     return web.Response(status=204)
 
 

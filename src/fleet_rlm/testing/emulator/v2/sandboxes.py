@@ -34,12 +34,10 @@ async def _create(request: web.Request) -> web.Response:
         if {**sandbox.body, "wait_seconds": 0} != {**body, "wait_seconds": 0}:
             raise Refusal("IDEMPOTENCY_KEY_REUSED", "this key was used with other arguments")
     else:
-        mounts = {each["mount_path"]: cloud.volumes.get(each["volume"]) for each in body.get("volumes", [])}
+        mounts = {each["mount_path"]: cloud.get_volume(each["volume"]) for each in body.get("volumes", [])}
         sandbox = cloud.create(
             body.get("image"),
             body,
-            labels=body.get("labels", {}),
-            env=body.get("env", {}),
             memory_mib=body.get("memory_max_mib"),
             lease_seconds=body.get("lifecycle_policy", {}).get("timeout_seconds") or _DEFAULT_LEASE_SECONDS,
             mounts=mounts,
