@@ -14,67 +14,6 @@ import pydantic_core
 
 
 @dataclass(frozen=True)
-class _CutOff:
-    reply: "Reply"
-
-
-@dataclass(frozen=True)
-class _Refusal:
-    reason: str
-
-
-class RateLimited(dspy.lm15.RateLimitError):
-    """A limit on tokens a minute, which the server words as each vendor does."""
-
-
-Reply = str | Mapping[str, Any] | BaseException | _CutOff | _Refusal
-"""Text to send as it is, output fields to write as the prompt asks, or an exception to raise."""
-Replies = Iterable[Reply] | Callable[[str], Reply]
-"""Replies in order, or a function from the prompt's text to its reply."""
-
-
-def use_tool(name: str, /, **args: Any) -> Reply:
-    """The reply with which the chat agent, or any `dspy.ReAct`, calls a tool."""
-    return {"next_thought": f"I will use {name}.", "tool_calls": {"tool_calls": [{"name": name, "args": args}]}}
-
-
-def say(text: str) -> Reply:
-    """The reply with which the chat agent ends its turn."""
-    return use_tool("submit", assistant_response=text)
-
-
-def cut_off(reply: Reply) -> Reply:
-    """`reply`, stopped by the limit on its length. Its last native tool call loses the end of its arguments."""
-    if not isinstance(reply, str | Mapping):
-        raise TypeError(f"Only text or output fields can be cut off, not {reply!r}")
-    return _CutOff(reply)
-
-
-def refuse(reason: str) -> Reply:
-    """The vendor's refusal, or its content filter."""
-    if not reason:
-        raise ValueError("A refusal needs a reason")
-    return _Refusal(reason)
-
-
-def rate_limit(seconds: float) -> Reply:
-    """The vendor's 429 for too many tokens a minute, which says to wait this long."""
-    if not 0 <= seconds < math.inf:
-        raise ValueError(f"seconds must be a finite number from 0, not {seconds!r}")
-    return RateLimited("Rate limit reached on input tokens per minute.", status=429, retry_after=seconds)
-
-
-def steps(codes: Iterable[str]) -> list[Reply]:
-    """A step of an RLM for each piece of code."""
-    return [{"plan": f"Step {number}.", "code": code} for number, code in enumerate(codes, 1)]
-
-
-def tokens(text: str) -> list[str]:
-    """A word with the space before it stands in for a token."""
-    return re.findall(r"\s*\S+|\s+", text)
-
-
-@dataclass(frozen=True)
 class Call:
     """A native tool call."""
 
@@ -105,11 +44,67 @@ class Answer:
         return sum(len(tokens(text)) for text in (self.text, self.thought, *(call.arguments for call in self.calls)))
 
 
+@dataclass(frozen=True)
+class _CutOff:
+    reply: "Reply"
+
+
+class RateLimited(dspy.lm15.RateLimitError):
+    """A limit on tokens a minute, which the server words as each vendor does."""
+
+
+Reply = str | Mapping[str, Any] | BaseException | _CutOff | Answer
+"""Text to send as it is, output fields to write as the prompt asks, or an exception to raise."""
+Replies = Iterable[Reply] | Callable[[str], Reply]
+"""Replies in order, or a function from the prompt's text to its reply."""
+
+
+def use_tool(name: str, /, **args: Any) -> Reply:
+    """The reply with which the chat agent, or any `dspy.ReAct`, calls a tool."""
+    return {"next_thought": f"I will use {name}.", "tool_calls": {"tool_calls": [{"name": name, "args": args}]}}
+
+
+def say(text: str) -> Reply:
+    """The reply with which the chat agent ends its turn."""
+    return use_tool("submit", assistant_response=text)
+
+
+def cut_off(reply: Reply) -> Reply:
+    """`reply`, stopped by the limit on its length. Its last native tool call loses the end of its arguments."""
+    if not isinstance(reply, str | Mapping):
+        raise TypeError(f"Only text or output fields can be cut off, not {reply!r}")
+    return _CutOff(reply)
+
+
+def refuse(reason: str) -> Reply:
+    """The vendor's refusal, or its content filter."""
+    if not reason:
+        raise ValueError("A refusal needs a reason")
+    return Answer(reason, finish="content_filter")
+
+
+def rate_limit(seconds: float) -> Reply:
+    """The vendor's 429 for too many tokens a minute, which says to wait this long."""
+    if not 0 <= seconds < math.inf:
+        raise ValueError(f"seconds must be a finite number from 0, not {seconds!r}")
+    return RateLimited("Rate limit reached on input tokens per minute.", status=429, retry_after=seconds)
+
+
+def steps(codes: Iterable[str]) -> list[Reply]:
+    """A step of an RLM for each piece of code."""
+    return [{"plan": f"Step {number}.", "code": code} for number, code in enumerate(codes, 1)]
+
+
+def tokens(text: str) -> list[str]:
+    """A word with the space before it stands in for a token."""
+    return re.findall(r"\s*\S+|\s+", text)
+
+
 class Script:
     """The replies of one model, and the prompts that it has seen."""
 
     def __init__(self, replies: Replies) -> None:
-        if isinstance(replies, str | Mapping | BaseException | _CutOff | _Refusal):
+        if isinstance(replies, str | Mapping | BaseException | _CutOff | Answer):
             raise TypeError("replies must be a list or a function; put a single reply in a list")
         self._replies = replies if callable(replies) else list(replies)
         self._lock = threading.Lock()
@@ -157,8 +152,8 @@ def _answer(reply: Reply, prompt: str, has_tools: bool, thinks: bool) -> Answer:
         raise reply
     if isinstance(reply, str):
         return Answer(reply)
-    if isinstance(reply, _Refusal):
-        return Answer(reply.reason, finish="content_filter")
+    if isinstance(reply, Answer):
+        return reply
     if isinstance(reply, _CutOff):
         whole = _answer(reply.reply, prompt, has_tools, thinks)
         return replace(whole, calls=(*whole.calls[:-1], *map(_cut, whole.calls[-1:])), finish="length")

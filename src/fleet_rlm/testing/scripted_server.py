@@ -14,7 +14,7 @@ from urllib.parse import unquote
 from fleet_rlm.testing.replies import RateLimited, Replies, Script, steps
 from fleet_rlm.testing.vendors import APIS
 from fleet_rlm.testing.vendors.prompt_cache import PromptCache
-from fleet_rlm.testing.vendors.shape import Api, Failure, Json, Received
+from fleet_rlm.testing.vendors.shape import Failure, Json, Received
 
 
 class ScriptedServer:
@@ -85,46 +85,43 @@ class _Handler(BaseHTTPRequestHandler):
         except ValueError:
             body = None
         self.server.received.append(request := Received(self.path, self.headers, body))
-        path = unquote(self.path.partition("?")[0])
-        for api in APIS.values():
-            if self.command == "POST" and re.fullmatch(api.path, path):
-                self._serve(api, request)
-                return
-        self._fail(APIS["chat"].error(HTTPStatus.NOT_FOUND, f"Invalid URL ({self.command} {path})"))
+        match self._respond(request):
+            case Failure(status, error, headers):
+                self._send(status, json.dumps(error), headers)
+            case str(events):
+                self._send(HTTPStatus.OK, events, {"Content-Type": "text/event-stream"})
+            case whole:
+                self._send(HTTPStatus.OK, json.dumps(whole), {})
 
     do_GET = do_POST
 
-    def _serve(self, api: Api, request: Received) -> None:
+    def _respond(self, request: Received) -> Failure | Json | str:
+        """Text is a stream of events."""
+        path = unquote(self.path.partition("?")[0])
+        api = next((api for api in APIS.values() if re.fullmatch(api.path, path)), None)
+        if not api or self.command != "POST":
+            return APIS["chat"].error(HTTPStatus.NOT_FOUND, f"Invalid URL ({self.command} {path})")
         try:
             prompt = api.read(request)
-            objection = next(api.objections(request, prompt), None)
+            if objection := next(api.objections(request, prompt), None):
+                return objection
         except (LookupError, TypeError, AttributeError) as error:
-            objection = api.error(HTTPStatus.BAD_REQUEST, f"The body lacks a field, or has a wrong one: {error!r}")
-        if objection:
-            self._fail(objection)
-            return
+            return api.error(HTTPStatus.BAD_REQUEST, f"The body lacks a field, or has a wrong one: {error!r}")
 
         texts = [block.text for block in prompt.blocks if block.role != "tools"]
         has_tools = len(texts) < len(prompt.blocks)
         try:
             answer = self.server.script.answer("\n\n".join(texts), has_tools=has_tools, thinks=prompt.thinks)
         except RateLimited as limit:
-            self._fail(api.rate_limit(prompt.model, limit.retry_after or 0))
-            return
+            return api.rate_limit(prompt.model, limit.retry_after or 0)
         except Exception as error:
             status = getattr(error, "status", None) or HTTPStatus.BAD_REQUEST
-            self._fail(api.error(status, f"{type(error).__name__}: {error}"))
-            return
+            return api.error(status, f"{type(error).__name__}: {error}")
 
         usage = self.server.cache.usage(api, prompt, answer)
         if prompt.streams:
-            events = "".join(map(_event, api.stream(request, prompt, answer, usage)))
-            self._send(HTTPStatus.OK, events, {"Content-Type": "text/event-stream"})
-        else:
-            self._send(HTTPStatus.OK, json.dumps(api.whole(prompt, answer, usage)), {})
-
-    def _fail(self, failure: Failure) -> None:
-        self._send(failure.status, json.dumps(failure.body), failure.headers)
+            return "".join(map(_event, api.stream(request, prompt, answer, usage)))
+        return api.whole(prompt, answer, usage)
 
     def _send(self, status: int, body: str, headers: Mapping[str, str]) -> None:
         content = body.encode()
