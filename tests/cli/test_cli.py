@@ -42,6 +42,46 @@ def test_exec_reports_errors_and_submissions(cli):
     assert ". is a folder" in cli("exec", ".").stderr
 
 
+SIGTERM_AT_A_BAD_MOMENT = """
+import asyncio, signal, sys, time
+from fleet_rlm import cli
+
+class Garbage:
+    def __del__(self):
+        signal.raise_signal(signal.SIGTERM)
+
+def in_a_finalizer():
+    Garbage()
+    time.sleep(600)
+
+def as_asyncio_wakes_a_task():
+    def on_event(frame, event, _):
+        if (event, frame.f_code.co_name) == ("call", "_run"):
+            signal.raise_signal(signal.SIGTERM)
+
+    async def wait():
+        sys.setprofile(on_event)
+        await asyncio.sleep(0)
+
+    asyncio.run(wait())
+
+def app():
+    try:
+        globals()[sys.argv[1]]()
+    finally:
+        print("cleaned up")
+
+cli.app, cli._CLEAN_UP_SECONDS = app, 1
+cli.main()
+"""
+
+
+@pytest.mark.parametrize("moment", ["in_a_finalizer", "as_asyncio_wakes_a_task"])
+def test_sigterm_ends_a_command_wherever_it_lands(moment):
+    done = subprocess.run([sys.executable, "-c", SIGTERM_AT_A_BAD_MOMENT, moment], capture_output=True, timeout=20)
+    assert (done.returncode, done.stdout) == (143, b"cleaned up\n")
+
+
 def test_control_codes_are_spelled_out():
     assert printable("\x1b[2Jok\ré\r\n\t\x9b") == "\\x1b[2Jok\\ré\r\n\t\\x9b"
 

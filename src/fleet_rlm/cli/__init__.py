@@ -26,6 +26,8 @@ from fleet_rlm.cli import (
 )
 from fleet_rlm.cli.console import fail
 
+_CLEAN_UP_SECONDS = 30
+
 app = typer.Typer(
     help="Run Python, and DSPy's Recursive Language Models, in Daytona or offline sandboxes.",
     no_args_is_help=True,
@@ -66,9 +68,20 @@ def _options(
     pass
 
 
+def _exit_on_signal(number: int, _: object) -> None:
+    """By an exception, so that sandboxes are deleted.
+
+    It comes again until the process has ended: Python drops one that lands in a finalizer, and asyncio can hang on one.
+    """
+    if sys.platform != "win32":
+        signal.signal(signal.SIGALRM, lambda _, frame: _exit_on_signal(number, frame))
+        signal.alarm(_CLEAN_UP_SECONDS)
+    sys.exit(128 + number)
+
+
 def main() -> None:
     """Run the command line. An expected failure is one line on stderr, not a traceback."""
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that sandboxes are deleted.
+    signal.signal(signal.SIGTERM, _exit_on_signal)
     gc.set_threshold(50_000)  # Imports make many objects and little garbage.
     atexit.register(gc.freeze)  # Or Python's exit would search them all, several times.
     if sys.platform == "win32":
