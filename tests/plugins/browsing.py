@@ -12,14 +12,16 @@ from fleet_rlm.server import ServerRuntimeConfig
 from fleet_rlm.testing.scripted import ScriptedLM
 
 TOKEN = "the-token"
+# The shell draws no toolbar for each window, which halves what a test costs.
+BROWSERS = ["chromium-headless-shell", "chromium", "chromium-browser", "google-chrome"]
 
 expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
 def browser(unavailable):
-    if not (path := next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)):
-        unavailable("needs Chromium on PATH: apt install chromium")
+    if not (path := next(filter(None, map(shutil.which, BROWSERS)), None)):
+        unavailable("needs Chromium on PATH: apt install chromium-headless-shell")
     with sync_playwright() as playwright:
         yield (launched := playwright.chromium.launch(executable_path=path))
         launched.close()
