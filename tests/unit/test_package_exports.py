@@ -11,13 +11,18 @@ import fleet_rlm
 HEAVY = "{'dspy', 'daytona', 'daytona_sdk', 'pydantic', 'httpx'}"
 
 
-def loaded_by(code):
-    report = f"import sys; print(sorted({HEAVY} & sys.modules.keys()))"
+def loaded_by(code, among=HEAVY):
+    report = f"import sys; print(sorted({among} & sys.modules.keys()))"
     return subprocess.check_output([sys.executable, "-c", f"{code}\n{report}"], text=True).splitlines()[-1]
 
 
 def test_importing_the_package_or_its_commands_loads_neither_dspy_nor_an_sdk():
     assert loaded_by("import fleet_rlm, fleet_rlm.cli; fleet_rlm.chunk_by_size") == "[]"
+
+
+def test_importing_the_package_does_not_load_typing():
+    # A .pth file may have loaded it already.
+    assert loaded_by("import sys; sys.modules.pop('typing', None); import fleet_rlm", among={"typing"}) == "[]"
 
 
 @pytest.mark.slow

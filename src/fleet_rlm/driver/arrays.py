@@ -1,10 +1,14 @@
 """numpy's and pandas' values as plain data, and back. No pickle is involved, so the host can read them safely."""
 
+from __future__ import annotations
+
 import datetime
 import importlib
 import sys
-from contextlib import suppress
-from typing import Any
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 
 def reduce_numpy(value: Any) -> tuple[str, Any] | None:
@@ -104,8 +108,10 @@ def revive_pandas(kind: str, *parts: Any) -> Any:
         case "index", name, array, frequency:
             index = pandas.Index(array, name=name, dtype=array.dtype, tupleize_cols=False)
             if frequency:
-                with suppress(ValueError):  # One with holidays cannot be rebuilt from its name. The times are there.
+                try:
                     index.freq = frequency
+                except ValueError:  # One with holidays cannot be rebuilt from its name. The times are all there.
+                    return index
             return index
         case "categorical", codes, categories, ordered:
             return pandas.Categorical.from_codes(codes, categories, ordered)

@@ -1,10 +1,15 @@
 """What counts as a frame; and Arrow's tables and polars' frames as Arrow streams, and back."""
 
+from __future__ import annotations
+
 import importlib
 import struct
 import sys
 from io import BytesIO
-from typing import Any
+
+TYPE_CHECKING = False  # `import fleet_rlm` loads this, and typing is slow.
+if TYPE_CHECKING:
+    from typing import Any
 
 _IN_SANDBOX = __package__ == "_fleet_rlm"
 _FRAMES = {("pandas", "DataFrame"), ("pandas", "Series"), ("polars", "DataFrame"), ("pyarrow", "Table")}
