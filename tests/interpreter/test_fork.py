@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from fleet_rlm import DaytonaInterpreter, ExecutionCrashed
+from fleet_rlm import DaytonaInterpreter, ExecutionCrashed, SandboxError
 
 
 @pytest.mark.contract
@@ -26,6 +26,29 @@ def test_each_can_crash_or_shut_down_without_the_other(interp):
     interp.shutdown()
     with copy, copy.fork() as grandchild:
         assert copy.execute("x") == grandchild.execute("x") == "1"
+
+
+def test_a_fork_that_is_slow_to_start_outlives_a_crash_of_the_original(interp):
+    interp.execute("import os, time\nx = 1\nos.register_at_fork(after_in_child=lambda: time.sleep(0.3))")
+    with interp.fork() as copy:
+        with pytest.raises(ExecutionCrashed):
+            interp.execute("os.killpg(0, 9)")
+        assert copy.execute("x") == "1"
+
+
+def test_a_fork_that_dies_as_it_starts_is_an_error(interp):
+    interp.execute("""
+import os
+forks = []
+def end_grandchildren():
+    forks.append(1)
+    if len(forks) == 2:
+        os._exit(1)
+os.register_at_fork(after_in_child=end_grandchildren)
+""")
+    with pytest.raises(SandboxError, match="could not be forked"):
+        interp.fork()
+    assert interp.execute("forks") == "[]"
 
 
 def test_forks_run_at_the_same_time(interp):

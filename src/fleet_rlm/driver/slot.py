@@ -120,8 +120,8 @@ class Slot:
         return self._flush_at if self._moving or self._flush_at < self._act_at else self._act_at
 
     def on_exit(self, pid: int, status: int | None) -> None:
-        if pid == self.pid:
-            self._poller.drain(self._up)  # Its last words may end the cell, or name a standby or an heir.
+        if pid == self.pid or not self.pid:
+            self._poller.drain(self._up)  # Its last words may end the cell, or name itself, a standby or an heir.
         if pid == self.pid:
             self._on_death("did not stop when interrupted, and was killed" if self._killed else _explain(status))
         elif pid == self._standby:

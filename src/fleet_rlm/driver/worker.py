@@ -150,12 +150,18 @@ class Worker:
             return {"error": f"The interpreter could not be forked: {error}"}
         # Forking twice makes the supervisor the copy's parent.
         try:
+            reading, writing = os.pipe()
             if os.fork():
-                os._exit(0)
+                # Until it is announced, the copy ends with the original's group, and the supervisor would not notice.
+                os.close(writing)
+                os._exit(0 if os.read(reading, 1) else 1)
+            self._connect(name)
+            self._announce()
+            os.write(writing, b".")
         except OSError:
             os._exit(1)
-        self._connect(name)
-        self._announce()
+        os.close(reading)
+        os.close(writing)
         self._restore(checkpoint, forked=True)
         return None
 
