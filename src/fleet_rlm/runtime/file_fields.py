@@ -29,6 +29,7 @@ from fleet_rlm.runs.observed import ObservedRLM
 from fleet_rlm.sandbox.copies import CopiesOut, plain_name, validated
 from fleet_rlm.sandbox.file import FOR_A_MODEL, File, fetching, holds_file
 from fleet_rlm.stored import make_private_folder
+from fleet_rlm.threads import assigned
 
 _wrapping_up: ContextVar[bool] = ContextVar("wrapping_up", default=False)
 
@@ -93,12 +94,8 @@ class FileFieldsRLM(ObservedRLM):
                 self._run.emit("warning", str(error), code="artifact_lost", name=path[:300])
                 return None
 
-        outer = _wrapping_up.set(True)
-        try:
-            with fetching(fetch):
-                prediction = super()._wrap_up(reason, cause)
-        finally:
-            _wrapping_up.reset(outer)
+        with assigned(_wrapping_up, True), fetching(fetch):
+            prediction = super()._wrap_up(reason, cause)
         for name, field in self.signature.output_fields.items():
             if holds_file(field.annotation) and not _is_whole(prediction[name], field.annotation):
                 prediction[name] = None

@@ -3,8 +3,8 @@
 import dataclasses
 import os
 import typing
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -13,6 +13,7 @@ from pydantic import BaseModel, RootModel
 from pydantic_core import PydanticSerializationUnexpectedValue, core_schema
 
 from fleet_rlm.driver.tables import frame_name
+from fleet_rlm.threads import assigned
 
 Fetch = Callable[[str], "File | None"]
 """Copies out what is at a sandbox's path. Its `ValueError` is for the model to read."""
@@ -86,14 +87,9 @@ class File(RootModel[str], frozen=True):  # A model, as those are what DSPy can 
         return {"type": "string", "description": "The path of a file or folder that exists in the sandbox."}
 
 
-@contextmanager
-def fetching(fetch: Fetch) -> Iterator[None]:
+def fetching(fetch: Fetch) -> AbstractContextManager[None]:
     """In this block, text that is validated as a `File` is a sandbox's path, and becomes `fetch`'s copy of it."""
-    outer = _fetch.set(fetch)
-    try:
-        yield
-    finally:
-        _fetch.reset(outer)
+    return assigned(_fetch, fetch)
 
 
 def holds_file(annotation: Any, seen: tuple[Any, ...] = ()) -> bool:

@@ -19,6 +19,7 @@ from fleet_rlm.server.auth import Identity
 from fleet_rlm.server.config import MCPRuntimeConfig
 from fleet_rlm.server.errors import ApiError
 from fleet_rlm.server.public_git import public_environment
+from fleet_rlm.threads import assigned
 from fleet_rlm.workspace.citations import SHARED_ROOTS
 from fleet_rlm.workspace.sources import permitted
 
@@ -81,11 +82,8 @@ class Access:
     @contextmanager
     def hiding_folders(self) -> Iterator[None]:
         """Start runs and make agents in this block, so that a shared server's citations do not show its folders."""
-        outer = SHARED_ROOTS.set(self.config.roots if self.config.is_shared else None)
-        try:
+        with assigned(SHARED_ROOTS, self.config.roots if self.config.is_shared else None):
             yield
-        finally:
-            SHARED_ROOTS.reset(outer)
 
     def path(self, path: str) -> Path:
         """The real path of a file or folder under the offered roots."""
