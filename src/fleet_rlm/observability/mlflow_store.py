@@ -19,6 +19,7 @@ from fleet_rlm.errors import ConfigurationError
 from fleet_rlm.observability.extras import load_mlflow
 from fleet_rlm.observability.mlflow_spans import TOKEN_COUNTS, Span
 from fleet_rlm.runs.redaction import Redactor
+from fleet_rlm.stored import make_private_folder
 
 _PROBE_SECONDS = 5
 _LOCK_SECONDS = 60
@@ -33,7 +34,7 @@ def trace_id(run_id: str) -> str:
 
 def local_folder(settings: MlflowSettings) -> Path:
     """MLflow's place in the data folder, made if need be."""
-    (folder := settings.home / "mlflow").mkdir(mode=0o700, parents=True, exist_ok=True)
+    make_private_folder(folder := settings.home / "mlflow")
     return folder
 
 

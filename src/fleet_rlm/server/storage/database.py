@@ -12,6 +12,7 @@ import tenacity
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from fleet_rlm.errors import ConfigurationError
+from fleet_rlm.stored import make_private_folder
 
 _WAIT_SECONDS = 10
 _MIGRATION_LOCK = 0x666C656574
@@ -57,7 +58,7 @@ def _engine(address: str) -> sa.Engine:
         raise ConfigurationError("DATABASE_URL must be postgresql://user:password@host/name or sqlite:///file.")
     path = Path(str(url.database))
     try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_private_folder(path.parent)
         if not path.exists():  # Closing a file that is open in SQLite would drop its locks.
             path.touch(mode=0o600)
     except OSError as error:
