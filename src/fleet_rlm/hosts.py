@@ -110,14 +110,15 @@ def link_or_copy(source: str, path: Path) -> None:
 
 
 def remove_folder(folder: str | Path) -> None:
-    """As much of it as can be removed. Windows keeps read-only files, such as git's, until they are made writable."""
-    shutil.rmtree(folder, ignore_errors=True)
-    if IS_WINDOWS and os.path.exists(folder):
-        for path in Path(folder).rglob("*"):
+    """As much of it as can be removed. It takes passes, as the children of a git that was stopped go on writing."""
+    for _ in range(5):
+        shutil.rmtree(folder, ignore_errors=True)
+        if not os.path.exists(folder):
+            return
+        for path in Path(folder).rglob("*") if IS_WINDOWS else ():  # It keeps read-only files, such as git's.
             with suppress(OSError):
                 if path.is_file() and not path.is_symlink():
                     path.chmod(stat.S_IWRITE)
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def open_temporary(path: Path) -> IO[bytes]:

@@ -106,3 +106,21 @@ def test_cancelling_at_any_moment_leaves_no_sandbox(provider, repo, delay, tmp_p
     # The `provider` fixture checks Daytona's side. An emulator may still be starting a command that was given up.
     emulators = () if provider == "offline" else ("emulator", "canary")
     assert [path for path in scratch.iterdir() if not any(word in path.name for word in emulators)] == []
+
+
+@pytest.mark.parametrize("uncommitted", [False, True])
+def test_a_checkout_is_removed_though_a_stopped_gits_child_still_writes(repo, uncommitted, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(scratch := tmp_path / "scratch"))
+    scratch.mkdir()
+    rmdir, late = os.rmdir, ["tmp_idx", "pack.keep"]
+
+    def after_a_late_write(path, *, dir_fd=None):
+        if path == "pack" and late:
+            os.close(os.open(f"pack/{late.pop()}", os.O_CREAT, dir_fd=dir_fd))
+        rmdir(path, dir_fd=dir_fd)
+
+    monkeypatch.setattr(os, "rmdir", after_a_late_write)
+    with DaytonaInterpreter(provider="offline", repo_url=repo, uncommitted=uncommitted) as interp:
+        interp.execute("1")
+    assert not late
+    assert not list(scratch.glob("fleet-rlm-repo-*"))

@@ -144,8 +144,11 @@ class DaytonaSandboxSession(Files, Closing):
 
     def adopt_tree(self, tree: Path) -> None:
         """Replace the workspace with the history of the user's folder. Its files follow with `update_context`."""
-        with tempfile.TemporaryDirectory(prefix="fleet-rlm-repo-") as folder:
-            self.adopt_checkout(Path(folder), copy_history(tree, Path(folder), self.driver.timeout))
+        folder = Path(tempfile.mkdtemp(prefix="fleet-rlm-repo-"))
+        try:
+            self.adopt_checkout(folder, copy_history(tree, folder, self.driver.timeout))
+        finally:
+            remove_folder(folder)
         self.working_tree = self._project = tree
         self._has_tree = True
 
