@@ -55,7 +55,8 @@ def show() -> list[Setting]:
     """Each setting that can be changed here."""
     files = _read()
     usable, withheld = applying(files.saved, os.environ, files.env), _withheld_keys(files)
-    settings = [_shown(name, files.env, usable) for name in WRITABLE]
+    choices = {"FLEET_RLM_PROVIDER": provider_choices(), "DSPY_LM_CACHE": ["False", "True"]}
+    settings = [_shown(name, files.env, usable, choices.get(name)) for name in WRITABLE]
     for setting in settings:
         is_in_use = setting.source == "user" and setting.name not in withheld
         setting.unused = bool(_find(files.saved, setting.name)) and not is_in_use
@@ -123,7 +124,7 @@ def _find(variables: Mapping[str, str], name: str) -> str:
     return next(filter(None, map(variables.get, WRITABLE[name])), "")
 
 
-def _shown(name: str, file: Mapping[str, str], saved: Mapping[str, str]) -> Setting:
+def _shown(name: str, file: Mapping[str, str], saved: Mapping[str, str], choices: list[str] | None) -> Setting:
     exported, in_file, users = (_find(variables, name) for variables in (os.environ, file, saved))
     try:
         value = Settings.given({name: exported or in_file or users}, {}).masked()[name]
@@ -134,7 +135,7 @@ def _shown(name: str, file: Mapping[str, str], saved: Mapping[str, str]) -> Sett
         value=None if value is None else str(value),
         secret=name.endswith("_KEY"),
         source="environment" if exported else "file" if in_file else "user" if users else "default",
-        choices={"FLEET_RLM_PROVIDER": provider_choices(), "DSPY_LM_CACHE": ["False", "True"]}.get(name),
+        choices=choices,
     )
 
 
