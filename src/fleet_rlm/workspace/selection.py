@@ -56,7 +56,7 @@ def with_tree(paths: Sequence[StrPath], tree: Path | None) -> list[Entry]:
 
 
 def select(root: Path, name: str, left_out: LeftOut = lambda path, why: None) -> Iterator[Entry]:
-    """A named file, whatever it is; of a folder, what git would not ignore, without `.git` and `.env*`."""
+    """A named file, whatever it is; of a folder, what its repo does not ignore, without `.git` and `.env*`."""
     yield root, name
     if root.is_dir():
         yield from _walk(root, root, name, _inherited_rules(root), left_out)
