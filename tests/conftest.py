@@ -84,10 +84,10 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_xdist_auto_num_workers(config):
-    """Each worker imports everything again, which takes longer than a few named files do."""
+    """One more than the cores, as tests often wait. Starting workers takes longer than a few named files do."""
     cores = yield
     on_the_cloud = config.getoption("markexpr") == "live"  # An account has room for only so many sandboxes.
-    return 0 if on_the_cloud or all(".py" in argument for argument in config.args) else cores
+    return 0 if on_the_cloud or all(".py" in argument for argument in config.args) else cores + 1
 
 
 def pytest_collection_modifyitems(config, items):
