@@ -115,10 +115,15 @@ def remove_folder(folder: str | Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
         if not os.path.exists(folder):
             return
-        for path in Path(folder).rglob("*") if IS_WINDOWS else ():  # It keeps read-only files, such as git's.
-            with suppress(OSError):
-                if path.is_file() and not path.is_symlink():
-                    path.chmod(stat.S_IWRITE)
+        if IS_WINDOWS:  # It keeps read-only files, such as git's.
+            _make_files_writable(Path(folder))
+
+
+def _make_files_writable(folder: Path) -> None:
+    for path in folder.rglob("*"):
+        with suppress(OSError):
+            if path.is_file() and not path.is_symlink():
+                path.chmod(stat.S_IWRITE)
 
 
 def open_temporary(path: Path) -> IO[bytes]:

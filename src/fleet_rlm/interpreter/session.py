@@ -118,8 +118,8 @@ class DaytonaSandboxSession(Files, Closing):
             self.adopt_tree(tree_at(repo_url))
             self.update_context([path for path in self._given if os.path.exists(path)])
             return
-        url, folder = os.fspath(repo_url), Path(tempfile.mkdtemp(prefix="fleet-rlm-repo-"))
-        remove = finalize_here(self, lambda: remove_folder(folder))
+        url = os.fspath(repo_url)
+        folder, remove = self._new_repo_folder()
         try:
             commit = check_out(url, repo_ref, folder, self.driver.timeout)
             self.adopt_checkout(folder, commit, checkout_source(folder, url, repo_ref))
@@ -144,13 +144,18 @@ class DaytonaSandboxSession(Files, Closing):
 
     def adopt_tree(self, tree: Path) -> None:
         """Replace the workspace with the history of the user's folder. Its files follow with `update_context`."""
-        folder = Path(tempfile.mkdtemp(prefix="fleet-rlm-repo-"))
+        folder, remove = self._new_repo_folder()
         try:
             self.adopt_checkout(folder, copy_history(tree, folder, self.driver.timeout))
         finally:
-            remove_folder(folder)
+            remove()
         self.working_tree = self._project = tree
         self._has_tree = True
+
+    def _new_repo_folder(self) -> tuple[Path, Callable[[], object]]:
+        """With what removes it. If nobody calls that, it goes with this session or at the program's exit."""
+        folder = Path(tempfile.mkdtemp(prefix="fleet-rlm-repo-"))
+        return folder, finalize_here(self, lambda: remove_folder(folder))
 
     def update_context(self, paths: Sequence[StrPath]) -> int:
         """Make these the `CONTEXT_PATHS`, as they are now. Returns how many files and folders had to be sent."""
