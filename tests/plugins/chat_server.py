@@ -115,10 +115,11 @@ class Address:
 @contextmanager
 def serving(config, port=0):
     from fleet_rlm.server.app import create_app  # Slow, and most tests need no server.
+    from fleet_rlm.server.serving import listen
 
     app = create_app(config)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None))
-    with socket.create_server(("127.0.0.1", port)) as listener, ExitStack() as clients:
+    with listen("127.0.0.1", port) as listener, ExitStack() as clients:
         thread = threading.Thread(target=server.run, args=[[listener]])
 
         def stop():

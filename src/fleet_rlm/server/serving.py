@@ -16,17 +16,25 @@ _GRACE_SECONDS = 2
 """For open requests at a stop. Giving the sandboxes back comes after it, and has no limit."""
 
 
-def serve(config: ServerRuntimeConfig, on_start: Callable[[str], object]) -> None:
-    """Until SIGTERM or Ctrl-C. `on_start` gets the page's link once the server answers."""
-    app, is_v6 = create_app(config), ":" in config.host
+def listen(host: str, port: int) -> socket.socket:
+    """A socket whose connections send each write at once."""
     try:
-        listener = socket.create_server((config.host, config.port), family=socket.AF_INET6 if is_v6 else socket.AF_INET)
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
         raise ConfigurationError(
-            f"Cannot listen on {config.host} port {config.port}: {cause}. Choose another --port or --host."
+            f"Cannot listen on {host} port {port}: {cause}. Choose another --port or --host."
         ) from None
-    host = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(config.host, f"[{config.host}]" if is_v6 else config.host)
+    # asyncio does not set this on a socket made like ours, and a reply's body would wait 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def serve(config: ServerRuntimeConfig, on_start: Callable[[str], object]) -> None:
+    """Until SIGTERM or Ctrl-C. `on_start` gets the page's link once the server answers."""
+    app, listener = create_app(config), listen(config.host, config.port)
+    host = f"[{config.host}]" if ":" in config.host else config.host
+    host = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(host, host)
     login = "" if config.is_shared else f"#token={quote(config.token.get_secret_value(), safe='')}"
 
     services = AsyncExitStack()
