@@ -1,4 +1,4 @@
-"""Many conversations at once on loopback, with a scripted model: are all events there, and does /health answer?
+"""Many users at once on `fleet-rlm serve-api`, with a scripted model: are all events there, and does /health answer?
 
 uv run python benchmarks/conversations.py [--conversations 100] [--model-seconds 1] [--database-url URL]
 """
@@ -10,7 +10,6 @@ import json
 import multiprocessing
 import os
 import secrets
-import socket
 import statistics
 import sys
 import tempfile
@@ -19,18 +18,25 @@ from multiprocessing.connection import Connection
 from multiprocessing.synchronize import Event
 
 import httpx
+import jwt
 import psutil
 from websockets.asyncio.client import connect
 
 REPLY = " ".join(f"word{number}" for number in range(40))
 
 
-def serve(listener: socket.socket, options: argparse.Namespace, home: str, token: str) -> None:
-    os.environ |= {"FLEET_RLM_HOME": home, "FLEET_RLM_ENV_PATH": os.devnull, "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
-    import uvicorn
+def serve(options: argparse.Namespace, home: str, secret: str, output: Connection) -> None:
+    """The command itself, so that its socket and its collector are the ones that users get."""
+    os.environ |= {
+        "FLEET_RLM_HOME": home,
+        "FLEET_RLM_ENV_PATH": os.devnull,
+        "FLEET_RLM_JWT_SECRET": secret,
+        "DATABASE_URL": options.database_url or f"sqlite:///{home}/load.db",
+        "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    }
+    import dspy
 
-    from fleet_rlm.server.app import create_app
-    from fleet_rlm.server.config import ServerRuntimeConfig
+    from fleet_rlm import cli
     from fleet_rlm.testing import ScriptedLM, say, use_tool
 
     def model(prompt: str) -> object:
@@ -41,16 +47,15 @@ def serve(listener: socket.socket, options: argparse.Namespace, home: str, token
             return use_tool("run_python", code="print(6 * 7)")
         return use_tool("core_memory_replace", block="scratchpad", text="Working.")
 
-    config = ServerRuntimeConfig(
-        lm=ScriptedLM(model),
-        provider="offline",
-        token=token,
-        database_url=options.database_url or f"sqlite:///{home}/load.db",
-        max_turns=options.conversations,
-        max_turns_per_user=options.conversations,
-        max_sockets_per_user=2 * options.conversations,
-    )
-    uvicorn.Server(uvicorn.Config(create_app(config), log_level="warning")).run([listener])
+    dspy.configure(lm=ScriptedLM(model))
+    os.dup2(output.fileno(), sys.stdout.fileno())
+    sys.argv[1:] = ["serve-api", "--port", "0", "--provider", "offline"]
+    cli.main()
+
+
+def login(user: int, secret: str) -> dict[str, str]:
+    token = jwt.encode({"sub": f"user{user}", "tid": "load", "exp": time.time() + 3600}, secret)
+    return {"Authorization": f"Bearer {token}"}
 
 
 def probe(port: int, stop: Event, results: Connection) -> None:
@@ -87,19 +92,19 @@ def is_whole(events: list[dict], saved: list[dict]) -> bool:
     return in_order and events == saved and events[-1]["kind"] == "final" and streamed == REPLY
 
 
-async def measure(port: int, token: str, options: argparse.Namespace, server: psutil.Process) -> bool:
-    headers = {"Authorization": f"Bearer {token}"}
-    await converse(port, headers, 1)  # The first turn pays for imports.
+async def measure(port: int, secret: str, options: argparse.Namespace, server: psutil.Process) -> bool:
+    users = [login(user, secret) for user in range(options.conversations)]
+    await converse(port, users[0], 1)  # The first turn pays for imports.
     stop, (results, sender) = multiprocessing.Event(), multiprocessing.Pipe(duplex=False)
     multiprocessing.Process(target=probe, args=(port, stop, sender), daemon=True).start()
     start, cpu = time.perf_counter(), sum(server.cpu_times()[:2])
-    done = await asyncio.gather(*(converse(port, headers, options.turns) for _ in range(options.conversations)))
+    done = await asyncio.gather(*(converse(port, headers, options.turns) for headers in users))
     seconds, cpu = time.perf_counter() - start, sum(server.cpu_times()[:2]) - cpu
     stop.set()
     times, broken = results.recv(), 0
-    async with httpx.AsyncClient(headers=headers, trust_env=False) as client:
-        for session_id, seen in done:
-            saved = (await client.get(f"http://127.0.0.1:{port}/api/v1/sessions/{session_id}")).json()["turns"]
+    async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}/api/v1", trust_env=False) as client:
+        for headers, (session_id, seen) in zip(users, done, strict=True):
+            saved = (await client.get(f"/sessions/{session_id}", headers=headers)).json()["turns"]
             broken += sum(not is_whole(events, turn["events"]) for events, turn in zip(seen, saved, strict=True))
     turns = [events for _, seen in done for events in seen]
     p50, p99 = (statistics.quantiles(times, n=100, method="inclusive")[index] for index in (49, 98))
@@ -113,20 +118,21 @@ async def measure(port: int, token: str, options: argparse.Namespace, server: ps
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--conversations", type=int, default=100)
+    parser.add_argument("--conversations", type=int, default=100, help="the server runs at most 128 turns at once")
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--model-seconds", type=float, default=1)
     parser.add_argument("--sandboxes", action="store_true", help="each conversation runs code in an offline sandbox")
     parser.add_argument("--database-url")
-    options, token = parser.parse_args(), secrets.token_hex()
-    with tempfile.TemporaryDirectory() as home, socket.create_server(("127.0.0.1", 0), backlog=2048) as listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        server = multiprocessing.Process(target=serve, args=(listener, options, home, token))
+    options, secret = parser.parse_args(), secrets.token_hex()
+    with tempfile.TemporaryDirectory() as home:
+        printed, output = multiprocessing.Pipe(duplex=False)
+        server = multiprocessing.Process(target=serve, args=(options, home, secret, output))
         server.start()
-        port = listener.getsockname()[1]
-        listener.close()  # Or a server that has died would still seem to listen.
+        output.close()  # Or a server that has died would still be waited for.
         try:
-            passed = asyncio.run(measure(port, token, options, psutil.Process(server.pid)))
+            with open(printed.fileno(), closefd=False) as lines:
+                port = httpx.URL(lines.readline().strip()).port
+            passed = asyncio.run(measure(port, secret, options, psutil.Process(server.pid)))
         finally:
             server.terminate()
             server.join()
