@@ -53,16 +53,17 @@ class Context:
     def sync(self, roots: list[Entry]) -> int:
         """Send what has changed, all at once, and remove what has gone. Returns how many entries were sent."""
         parts, tree = (roots, self.tree) if self.parts is None else (self.parts, None)
-        paths = {name: path for part in parts for path, name in (select_tree if part == tree else select)(*part, _warn)}
+        selected = (entry for part in parts for entry in (select_tree if part == tree else select)(*part, _warn))
+        paths = {name: str(path) for path, name in selected}  # A Path takes far more memory.
         given = list(paths)
         self.unpacked = unpack_archives(parts)
-        paths |= {name: path for archive in self.unpacked for path, name in (*archive, *archive.notes)}
+        paths |= {name: str(path) for archive in self.unpacked for path, name in (*archive, *archive.notes)}
         # A document goes again when its copy's name changes, as when a file of that name has come or gone.
         states = {name: (*state_of(path), len(_copy_name(name, paths) or "")) for name, path in paths.items()}
         if self.tree:  # A folder that becomes the tree, or stops being it, has to go again.
             states |= {name: (*states[name], 1) for name in given if f"{name}/".startswith(f"{self.tree[1]}/")}
         self.stamps = [(name, states[name][:2]) for name in given]
-        changed = [(paths[name], name) for name, state in states.items() if self._sent.get(name) != state]
+        changed = [name for name, state in states.items() if self._sent.get(name) != state]
         # What has changed goes too, as a file may have become a folder. A folder's state never changes.
         stale = [name for name, state in self._sent.items() if states.get(name) != state]
         stale += [copy for name in stale if (copy := _copy_name(name, self._sent)) and copy not in paths]
@@ -76,7 +77,7 @@ class Context:
         archive = None
         with ExitStack() as stack:
             if changed or stale or (self.names and not self._sent):
-                size = sum(states[name][0] + _HEADER_BYTES for _, name in changed)
+                size = sum(states[name][0] + _HEADER_BYTES for name in changed)
                 folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="fleet-rlm-text-"))
                 show = stack.enter_context(progress_bar(size, in_bytes=True, show=size > _WORTH_A_BAR_BYTES))
                 entries = _with_text_copies(changed, paths, Path(folder, "text"))
@@ -104,8 +105,7 @@ class Context:
                     self._driver.unpack(archive, "context", stale=stale, clear=not known, **link)
                     self._originals.note(states, paths)
                 self._sent, self.names = states, [name for _, name in roots]
-                names = [*stale, *(name for _, name in changed)]
-                self._edits.sent(sources, _by_root(tracked.keys() & self._edits.sources.keys(), names))
+                self._edits.sent(sources, _by_root(tracked.keys() & self._edits.sources.keys(), stale + changed))
             except BaseException:  # The user's files may have replaced edits, which the next time puts back.
                 self._edits.set_aside(tracked)
                 raise
@@ -129,10 +129,11 @@ def _copy_name(name: str, taken: Container[str]) -> str | None:
     return copy if len(os.fsencode(os.path.basename(copy))) <= _MAX_NAME_BYTES else None
 
 
-def _with_text_copies(entries: list[Entry], taken: dict[str, Path], scratch: Path) -> Iterator[Entry]:
-    for path, name in entries:
+def _with_text_copies(names: list[str], paths: dict[str, str], scratch: Path) -> Iterator[Entry]:
+    for name in names:
+        path = Path(paths[name])
         yield path, name
-        if not (copy := _copy_name(name, taken)) or copy in taken or not os.path.isfile(path):
+        if not (copy := _copy_name(name, paths)) or copy in paths or not os.path.isfile(path):
             continue
         # A link may point at a file that is kept back, such as .env.
         text = None if os.path.islink(path) else documents.to_text(path)

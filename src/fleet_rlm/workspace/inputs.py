@@ -3,7 +3,7 @@
 import io
 import os
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO
 
@@ -46,8 +46,8 @@ class Inputs:
         """The host's path for each path under the sandbox's root."""
         roots = with_tree(paths, tree)
         self._unpacked = unpack_archives(roots)
-        context = [entry for root in roots for entry in (select_tree if root[0] == tree else select)(*root)]
-        context += [entry for archive in self._unpacked for entry in archive]
+        selected = [(select_tree if root[0] == tree else select)(*root) for root in roots]
+        context = chain(*selected, *self._unpacked)
         repo = everything_in(checkout.resolve()) if checkout else ()
         for place, entries in ("workspace", repo), ("context", context):
             for path, name in entries:

@@ -22,10 +22,10 @@ _KEPT_BYTES = 2**24
 _STATE_FIELDS = 3
 
 
-def state_of(path: Path) -> tuple[int, ...]:
+def state_of(path: str | Path) -> tuple[int, ...]:
     """It changes whenever a file does. A folder's never does."""
     try:
-        status = path.lstat()
+        status = os.lstat(path)
     except OSError:
         return (0, -1)
     return (0,) if stat.S_ISDIR(status.st_mode) else (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
@@ -43,10 +43,10 @@ class Originals:
 
     def __init__(self) -> None:
         self._states: Mapping[str, tuple[int, ...]] = {}
-        self._paths: Mapping[str, Path] = {}
+        self._paths: Mapping[str, str] = {}
         self._kept: dict[str, Version] = {}
 
-    def note(self, states: Mapping[str, tuple[int, ...]], paths: Mapping[str, Path]) -> None:
+    def note(self, states: Mapping[str, tuple[int, ...]], paths: Mapping[str, str]) -> None:
         """The sandbox now has these. Each state starts with `state_of`, from before the file was sent."""
         kept = {name: version for name, version in self._kept.items() if states.get(name) == self._states[name]}
         self._states, self._paths, self._kept = states, paths, kept
@@ -56,7 +56,7 @@ class Originals:
                 break
             if name not in kept and state[0] <= min(room, _KEPT_FILE_BYTES):
                 with suppress(LookupError, OSError):
-                    if version := self._read(name, paths[name]):
+                    if version := self._read(name, Path(paths[name])):
                         kept[name], room = version, room - state[0]
 
     def source(self, root: Path, name: str) -> Source:
@@ -64,7 +64,7 @@ class Originals:
 
         def original(path: str) -> Version | None:
             full = f"{name}/{path}".removesuffix("/")
-            return self._kept.get(full) or self._read(full, self._paths.get(full, root / path))
+            return self._kept.get(full) or self._read(full, Path(self._paths.get(full, root / path)))
 
         return Source(os.fspath(root), Tree(name, root), original, root, lambda path: self._is_copy(f"{name}/{path}"))
 
