@@ -48,7 +48,7 @@ def serve(options: argparse.Namespace, home: str, secret: str, output: Connectio
         return use_tool("core_memory_replace", block="scratchpad", text="Working.")
 
     dspy.configure(lm=ScriptedLM(model))
-    os.dup2(output.fileno(), sys.stdout.fileno())
+    sys.stdout = os.fdopen(os.dup(output.fileno()), "w")
     sys.argv[1:] = ["serve-api", "--port", "0", "--provider", "offline"]
     cli.main()
 
@@ -131,7 +131,7 @@ def main() -> None:
         output.close()  # Or a server that has died would still be waited for.
         try:
             with open(printed.fileno(), closefd=False) as lines:
-                port = httpx.URL(lines.readline().strip()).port
+                port = httpx.URL(lines.readline().strip()).port or sys.exit("The server did not start.")
             passed = asyncio.run(measure(port, secret, options, psutil.Process(server.pid)))
         finally:
             server.terminate()
