@@ -194,6 +194,22 @@ def test_a_save_before_the_edit_is_noticed_is_never_overwritten(interp, project,
     assert (project / "a.txt").read_text() == "mine\n" + LINES + "last\n" * kept
 
 
+@pytest.mark.parametrize("kept", [True, False])
+@pytest.mark.parametrize("saved", ["", "mine\n"])
+@pytest.mark.parametrize("action", ["apply", "discard", "undo"])
+def test_an_edit_that_is_settled_leaves_no_conflict(make_agent, project, monkeypatch, caplog, action, saved, kept):
+    monkeypatch.setattr(originals, "_KEPT_FILES", 10 * kept)
+    agent, events = make_agent(context_paths=[project]), []
+    turn(agent, "echo last >> a.txt")
+    (project / "a.txt").write_text(saved + LINES)
+    assert getattr(agent, f"{action}_changes")().paths == ["a.txt"]
+    turn(agent, "true", events=events)
+    expected = saved + LINES + "last\n" * (action == "apply")
+    assert (project / "a.txt").read_text() == printed(agent, "cat a.txt") == expected
+    assert not agent.changes()
+    assert not [event.text for event in events if event.kind == "warning"] + caplog.messages
+
+
 def test_a_failed_turn_and_a_lost_sandbox_keep_their_edits(make_agent, project):
     agent = make_agent(context_paths=[project])
     agent.lm = ScriptedLM([use_tool("write_file", path="project/new", content="1")])

@@ -85,7 +85,8 @@ class Edits:
         """By origin, the changes to what is not in the sandbox now."""
         self._driver = driver
         self._news = Changes()
-        self._seen: dict[_File, str | None] = {}
+        self._seen: dict[_File, str | Version | None] = {}
+        """Each file's stamp at the last look, or what we have written to it since."""
         self._conflicts: dict[_File, Version | None] = {}
         """Each file that lacks the user's save, with that save."""
         self._left_out: set[_File] = set()
@@ -275,6 +276,8 @@ class Edits:
         return Changes(step), left_out
 
     def _first_version(self, file: _File) -> Version | None:
+        if not isinstance(written := self._seen.get(file, ""), str):  # The user's file may be newer by now.
+            return written
         try:
             return self.sources[file[0]].original(file[1])
         except LookupError:  # As a new file, it conflicts with the user's and overwrites nothing.
@@ -305,7 +308,7 @@ class Edits:
         rows = [(*file, new.mode, new.content) if new else (*file, None, b"") for file, new in versions.items()]
         failed = self._job("write", files=rows)
         files = [file for index, file in enumerate(versions) if not isinstance(failed, list) or index in failed]
-        self._seen |= {file: None for file in versions if file not in files}
+        self._seen |= {file: new for file, new in versions.items() if file not in files}
         return files
 
     def _warn_of(self, left_out: Mapping[_File, str]) -> None:
