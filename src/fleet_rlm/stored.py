@@ -8,8 +8,9 @@ import logging
 import os
 import secrets
 import shutil
+import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -17,7 +18,8 @@ from typing import IO, TYPE_CHECKING, Any
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from fleet_rlm.errors import ConfigurationError
-from fleet_rlm.hosts import IS_WINDOWS
+from fleet_rlm.forks import finalize_here
+from fleet_rlm.hosts import IS_WINDOWS, remove_folder
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
@@ -45,6 +47,12 @@ def try_lock(path: Path) -> "BaseFileLock | None":
     except filelock.Timeout:
         return None
     return lock
+
+
+def temporary_folder(owner: object, prefix: str) -> tuple[Path, Callable[[], object]]:
+    """A new folder, and what removes it. If nobody calls that, it goes with its owner or at the program's exit."""
+    folder = Path(tempfile.mkdtemp(prefix=prefix))
+    return folder, finalize_here(owner, lambda: remove_folder(folder))
 
 
 def make_private_folder(folder: Path) -> None:

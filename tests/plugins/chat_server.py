@@ -3,7 +3,6 @@
 import json
 import os
 import secrets
-import socket
 import subprocess
 import sys
 import threading
@@ -140,7 +139,9 @@ def serving(config, port=0):
 @contextmanager
 def killable(replies, **options):
     """A shared server in a process of its own, which `kill()` ends with no warning."""
-    with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as stack:
+    from fleet_rlm.server.serving import listen
+
+    with listen("127.0.0.1", 0) as listener, ExitStack() as stack:
         arguments = json.dumps([options | {"jwt_secret": SECRET}, replies, listener.fileno()])
         process = subprocess.Popen([sys.executable, "-c", SERVER, arguments], pass_fds=[listener.fileno()])
         stack.enter_context(process)

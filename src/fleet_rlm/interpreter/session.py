@@ -4,7 +4,6 @@ import atexit
 import json
 import logging
 import os
-import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fleet_rlm.errors import ConfigurationError, SandboxError
-from fleet_rlm.forks import finalize_here, tell_of_forks
-from fleet_rlm.hosts import remove_folder
+from fleet_rlm.forks import tell_of_forks
 from fleet_rlm.interpreter.arguments import check_count
 from fleet_rlm.sandbox.archives import everything_in
 from fleet_rlm.sandbox.artifacts import Artifacts
@@ -22,7 +20,7 @@ from fleet_rlm.sandbox.files import Files, StrPath
 from fleet_rlm.sandbox.handles import Handle
 from fleet_rlm.sandbox.phases import Phases
 from fleet_rlm.sandbox.provider import Sandbox, detachable
-from fleet_rlm.stored import refuse_newer
+from fleet_rlm.stored import refuse_newer, temporary_folder
 from fleet_rlm.threads import Closing, async_twin, spawn
 from fleet_rlm.workspace.changes import Changes
 from fleet_rlm.workspace.context import Context
@@ -119,7 +117,7 @@ class DaytonaSandboxSession(Files, Closing):
             self.update_context([path for path in self._given if os.path.exists(path)])
             return
         url = os.fspath(repo_url)
-        folder, remove = self._new_repo_folder()
+        folder, remove = temporary_folder(self, "fleet-rlm-repo-")
         try:
             commit = check_out(url, repo_ref, folder, self.driver.timeout)
             self.adopt_checkout(folder, commit, checkout_source(folder, url, repo_ref))
@@ -144,18 +142,13 @@ class DaytonaSandboxSession(Files, Closing):
 
     def adopt_tree(self, tree: Path) -> None:
         """Replace the workspace with the history of the user's folder. Its files follow with `update_context`."""
-        folder, remove = self._new_repo_folder()
+        folder, remove = temporary_folder(self, "fleet-rlm-repo-")
         try:
             self.adopt_checkout(folder, copy_history(tree, folder, self.driver.timeout))
         finally:
             remove()
         self.working_tree = self._project = tree
         self._has_tree = True
-
-    def _new_repo_folder(self) -> tuple[Path, Callable[[], object]]:
-        """With what removes it. If nobody calls that, it goes with this session or at the program's exit."""
-        folder = Path(tempfile.mkdtemp(prefix="fleet-rlm-repo-"))
-        return folder, finalize_here(self, lambda: remove_folder(folder))
 
     def update_context(self, paths: Sequence[StrPath]) -> int:
         """Make these the `CONTEXT_PATHS`, as they are now. Returns how many files and folders had to be sent."""

@@ -5,9 +5,7 @@ The sandbox is made when it is first needed, and made again if it was given back
 
 import copy
 import os
-import tempfile
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,7 +13,7 @@ from typing import Any, NamedTuple, Self
 
 from fleet_rlm.driver.helpers.lines import ENCODING_VARIABLE
 from fleet_rlm.errors import ConfigurationError, SandboxError
-from fleet_rlm.forks import finalize_here, tell_of_forks
+from fleet_rlm.forks import tell_of_forks
 from fleet_rlm.hosts import absolute, remove_folder
 from fleet_rlm.interpreter.arguments import check_workspace
 from fleet_rlm.interpreter.factory import InterpreterFactory
@@ -31,6 +29,7 @@ from fleet_rlm.runtime.skills.store import Skills
 from fleet_rlm.sandbox.files import StrPath
 from fleet_rlm.sandbox.provider import Provider
 from fleet_rlm.sandbox.spec import SandboxSpec
+from fleet_rlm.stored import temporary_folder
 from fleet_rlm.workspace import sources
 from fleet_rlm.workspace.changes import Changes
 from fleet_rlm.workspace.citations import SHARED_ROOTS
@@ -112,7 +111,7 @@ class Mirror:
         self._sent_documents: list[Path] = []
         self._synced: dict[str, str] | None = None
         self._places: dict[str, str] = {}
-        self._removals: list[weakref.finalize[..., Mirror]] = []
+        self._removals: list[Callable[[], object]] = []
 
     def unstarted_copy(self) -> Self:
         """The same files, for a sandbox of its own."""
@@ -420,9 +419,9 @@ class Mirror:
         return []
 
     def _new_folder(self) -> Path:
-        folder = tempfile.mkdtemp(prefix="fleet-rlm-")
-        self._removals.append(finalize_here(self, lambda: remove_folder(folder)))
-        return Path(folder)
+        folder, remove = temporary_folder(self, "fleet-rlm-")
+        self._removals.append(remove)
+        return folder
 
 
 def _tell(text: str, **payload: Any) -> None:

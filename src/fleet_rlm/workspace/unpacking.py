@@ -24,7 +24,6 @@ from fleet_rlm.driver.helpers.copies import ARCHIVES, UNPACKED
 from fleet_rlm.driver.helpers.formats import compression_of
 from fleet_rlm.driver.helpers.unpacking import decompressed
 from fleet_rlm.errors import WorkspaceError
-from fleet_rlm.forks import finalize_here
 from fleet_rlm.hosts import NewFiles
 from fleet_rlm.sandbox.archives import (
     _LONG_HEADERS,
@@ -34,6 +33,7 @@ from fleet_rlm.sandbox.archives import (
     everything_in,
     is_private,
 )
+from fleet_rlm.stored import temporary_folder
 
 logger = logging.getLogger(__name__)
 
@@ -71,10 +71,10 @@ class Unpacked:
     """
 
     def __init__(self, archive: Path, name: str) -> None:
-        folder = self._folder = Path(tempfile.mkdtemp(prefix="fleet-rlm-unpacked-")).resolve()
+        folder, remove = temporary_folder(self, "fleet-rlm-unpacked-")
+        folder = self._folder = folder.resolve()
         self._name = f"{UNPACKED}{name}"
         self.notes: list[Entry] = []
-        remove = finalize_here(self, lambda: shutil.rmtree(folder, ignore_errors=True))
         try:
             with _Rationed(archive) as file:
                 _Unpacker(file).unpack(file, name, folder, 1)
